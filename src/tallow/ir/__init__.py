@@ -1,0 +1,1 @@
+"""What every other package speaks: sizes, types, scalar formulas, graphs and errors."""

@@ -1,0 +1,83 @@
+"""How a front end hands a model to the runtime.
+
+A `Graph` is static: every size in it follows from the sizes of its inputs. Most models are one such
+graph. Where a size or the control flow depends on data, the model is a chain of stages, and each is
+built when the values that it depends on exist.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from tallow.ir.errors import Origin
+from tallow.ir.graph import Graph
+
+
+class TensorInfo(NamedTuple):
+    """A model's declared input or output. A size is an int, a name, or None where it has neither."""
+
+    name: str
+    dtype: np.dtype | None  # None where the model does not say.
+    shape: tuple[int | str | None, ...] | None  # None where the rank is not declared.
+    container: str = ""  # "", "sequence", "optional" or "optional sequence".
+
+
+class Runner(Protocol):
+    """What the runtime lends to a `HostStage`."""
+
+    def run(self, program: Program, feeds: Mapping[str, Any]) -> dict[str, Any]:
+        """Runs a nested program, such as a loop's body. Its plans are kept by the program's identity."""
+
+    def check_interrupt(self) -> None:
+        """Raises if the call was cancelled or has timed out."""
+
+
+@dataclass
+class HostStage:
+    """Python between two graphs. `run` reads the call's values by name and adds its results to them."""
+
+    run: Callable[[dict[str, Any], Runner], None]
+    origin: Origin | None = None
+
+
+@dataclass
+class Stage:
+    """One graph of a program, valid for the values that pass its guards (`graph.facts`).
+
+    A call keeps a dict of values by name, which starts as its feeds. `graph.inputs` are read from it
+    by their names, and `graph.outputs` are written to it under `output_names`. Each size of an input
+    is an int or a single variable, and so is each of its `elements` if it has them: that is how the
+    value of a small integer tensor can decide a shape. Sizes that share a variable are assumed equal.
+    """
+
+    graph: Graph
+    output_names: list[str]
+    host: HostStage | None = None  # Runs after the graph.
+    following: StageBuilder | None = None  # None for the last stage, which leaves the program's outputs.
+    # Inputs whose exact contents the graph was built for. Other contents need another stage.
+    pinned: dict[str, np.ndarray] = field(default_factory=dict)
+
+
+class StageBuilder(Protocol):
+    def structure(self, values: Mapping[str, Any]) -> Hashable:
+        """Stages are only reused for values of equal structure: which are present, sequence lengths.
+
+        The runtime itself compares the dtypes, ranks and sizes of a stage's inputs.
+        """
+
+    def build(self, values: Mapping[str, Any]) -> Stage:
+        """A stage for these values, and for as many others as it can be made to fit."""
+
+
+class Program(Protocol):
+    inputs: Sequence[TensorInfo]  # These must be fed.
+    overridable: Sequence[TensorInfo]  # These have defaults that a feed replaces.
+    outputs: Sequence[TensorInfo]
+    entry: StageBuilder
+
+    def guess(self) -> Stage | None:
+        """The first stage for typical calls without overrides, if it can be built before any call."""

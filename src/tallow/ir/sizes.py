@@ -1,0 +1,295 @@
+"""Symbolic sizes: polynomials with integer coefficients over variables and opaque calls.
+
+Expressions are kept in a normal form and interned, so `==` is identity, and two sizes that were
+computed in different ways usually compare equal. An expression without variables is a plain int.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+import threading
+import weakref
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from typing import Any, TypeAlias, Union
+
+Dim: TypeAlias = Union[int, "Sym"]
+Shape: TypeAlias = tuple[Dim, ...]
+Monomial: TypeAlias = tuple["Atom", ...]
+
+_interned: weakref.WeakValueDictionary[Hashable, Any] = weakref.WeakValueDictionary()
+_interning = threading.RLock()
+_serials = itertools.count()
+
+
+class Atom:
+    """A variable (`function` is None), or `function` applied to other sizes."""
+
+    __slots__ = ("__weakref__", "arguments", "function", "name", "natural", "serial")
+
+    def __init__(self, name: str, function: Callable[..., Any] | None, arguments: tuple, natural: bool):
+        self.name, self.function, self.arguments = name, function, arguments
+        self.natural = natural  # Never negative.
+        self.serial = next(_serials)
+
+    def __repr__(self) -> str:
+        if self.function is None:
+            return self.name
+        if self.function is _floor_divide:
+            return f"(({self.arguments[0]})//({self.arguments[1]}))"
+        return f"{self.name}({', '.join(map(str, self.arguments))})"
+
+
+class Sym:
+    """A size that depends on variables. Order comparisons go through `facts.SizeFacts`."""
+
+    __slots__ = ("__weakref__", "terms")
+
+    def __init__(self, terms: dict[Monomial, int]) -> None:
+        self.terms = terms
+
+    def __add__(self, other: Dim) -> Dim:
+        if other == 0:
+            return self
+        terms = dict(self.terms)
+        for monomial, coefficient in _terms(other).items():
+            terms[monomial] = terms.get(monomial, 0) + coefficient
+        return _polynomial(terms)
+
+    def __mul__(self, other: Dim) -> Dim:
+        if other == 1:
+            return self
+        terms: dict[Monomial, int] = {}
+        for (left, a), (right, b) in itertools.product(self.terms.items(), _terms(other).items()):
+            monomial = tuple(sorted(left + right, key=_serial)) if left and right else left or right
+            terms[monomial] = terms.get(monomial, 0) + a * b
+        return _polynomial(terms)
+
+    __radd__, __rmul__ = __add__, __mul__
+
+    def __neg__(self) -> Dim:
+        return self * -1
+
+    def __sub__(self, other: Dim) -> Dim:
+        return self + -other
+
+    def __rsub__(self, other: Dim) -> Dim:
+        return -self + other
+
+    def __floordiv__(self, other: Dim) -> Dim:
+        return floor_div(self, other)
+
+    def __rfloordiv__(self, other: Dim) -> Dim:
+        return floor_div(other, self)
+
+    def __mod__(self, other: Dim) -> Dim:
+        return self - floor_div(self, other) * other
+
+    def __rmod__(self, other: Dim) -> Dim:
+        return other - floor_div(other, self) * self
+
+    def __bool__(self) -> bool:
+        raise TypeError(f"whether {self} is zero depends on the input sizes")
+
+    def __deepcopy__(self, memo: dict) -> Sym:
+        return self
+
+    @property
+    def atom(self) -> Atom | None:
+        """The atom that this is, if it is nothing more."""
+        if len(self.terms) == 1:
+            ((monomial, coefficient),) = self.terms.items()
+            if coefficient == 1 and len(monomial) == 1:
+                return monomial[0]
+        return None
+
+    def __repr__(self) -> str:
+        parts = [
+            "*".join(([str(factor)] if factor != 1 or not monomial else []) + list(map(repr, monomial)))
+            for monomial, factor in sorted(self.terms.items(), key=lambda term: not term[0])
+        ]
+        return "+".join(parts).replace("+-", "-")
+
+
+def _serial(atom: Atom) -> int:
+    return atom.serial
+
+
+def _terms(size: Dim) -> dict[Monomial, int]:
+    return size.terms if isinstance(size, Sym) else {(): int(size)}
+
+
+def _intern(key: Hashable, make: Callable[[], Any]) -> Any:
+    with _interning:
+        found = _interned.get(key)
+        if found is None:
+            found = _interned[key] = make()
+        return found
+
+
+def _polynomial(terms: dict[Monomial, int]) -> Dim:
+    terms = {monomial: factor for monomial, factor in terms.items() if factor}
+    if not terms or (len(terms) == 1 and () in terms):
+        return terms.get((), 0)
+    return _intern(frozenset(terms.items()), lambda: Sym(terms))
+
+
+def _atom(name: str, function: Callable[..., Any] | None, arguments: tuple, natural: bool) -> Sym:
+    # The types keep 1, 1.0 and True apart.
+    key = (name, function, arguments, tuple(map(type, arguments)), natural)
+    atom = _intern(key, lambda: Atom(name, function, arguments, natural))
+    return _intern(frozenset([((atom,), 1)]), lambda: Sym({(atom,): 1}))
+
+
+def variable(name: str, *, natural: bool = True) -> Sym:
+    return _atom(name, None, (), natural)
+
+
+def call(function: Callable[..., Any], *arguments: Any, natural: bool = True) -> Any:
+    """`function(*arguments)`, put off until the sizes among the (hashable) arguments are known.
+
+    Equal calls are evaluated once per binding. A result that is no integer may only be passed on
+    to other calls.
+    """
+    if not any(isinstance(argument, Sym) for argument in arguments):
+        return function(*arguments)
+    return _atom(getattr(function, "__name__", "call"), function, arguments, natural)
+
+
+def is_natural(size: Dim) -> bool:
+    """True if `size` is provably never negative."""
+    return all(
+        factor >= 0 and all(atom.natural for atom in monomial) for monomial, factor in _terms(size).items()
+    )
+
+
+def _floor_divide(a: int, b: int) -> int:
+    return a // b if b else 0
+
+
+def floor_div(a: Dim, b: Dim) -> Dim:
+    """`a // b`. What it gives where `b` is zero is of no use, but raises nothing."""
+    if isinstance(b, Sym):
+        exact = divide_exactly(a, b)
+        if exact is not None:
+            return exact
+        return _atom("div", _floor_divide, (a, b), is_natural(a) and is_natural(b))
+    if b == 0:
+        return 0
+    if not isinstance(a, Sym):
+        return a // b
+    if b < 0:
+        return floor_div(-a, -b)
+    whole, rest = {}, {}
+    for monomial, factor in a.terms.items():
+        if not monomial:
+            whole[()], rest[()] = divmod(factor, b)
+        elif factor % b == 0:
+            whole[monomial] = factor // b
+        else:
+            rest[monomial] = factor
+    return _polynomial(whole) + _divide_remainder(rest, b)
+
+
+def _divide_remainder(terms: dict[Monomial, int], divisor: int) -> Dim:
+    constant = terms.pop((), 0)
+    if not terms:
+        return 0
+    common = math.gcd(divisor, *terms.values())
+    varying = _polynomial({monomial: factor // common for monomial, factor in terms.items()})
+    constant, divisor = constant // common, divisor // common
+    inner = varying.atom if isinstance(varying, Sym) else None
+    if inner and inner.function is _floor_divide and isinstance(first := inner.arguments[1], int):
+        return floor_div(inner.arguments[0] + constant * first, first * divisor)
+    return _atom("div", _floor_divide, (varying + constant, divisor), is_natural(varying))
+
+
+def ceil_div(a: Dim, b: Dim) -> Dim:
+    return floor_div(a + b - 1, b)
+
+
+def round_up(a: Dim, multiple: int) -> Dim:
+    return ceil_div(a, multiple) * multiple
+
+
+def divide_exactly(a: Dim, b: Dim) -> Dim | None:
+    """The polynomial q with a == q * b, if there is one."""
+
+    def leading(size: Dim) -> tuple[Monomial, int]:
+        return max(_terms(size).items(), key=lambda t: (len(t[0]), [atom.serial for atom in t[0][::-1]]))
+
+    if b == 0:
+        return None
+    divisor, divisor_factor = leading(b)
+    quotient: Dim = 0
+    while a != 0:
+        monomial, factor = leading(a)
+        left = list(monomial)
+        for atom in divisor:
+            if atom not in left:
+                return None
+            left.remove(atom)
+        if factor % divisor_factor:
+            return None
+        term = _polynomial({tuple(left): factor // divisor_factor})
+        quotient, a = quotient + term, a - term * b
+    return quotient
+
+
+def minimum(a: Dim, b: Dim) -> Dim:
+    if is_natural(b - a):
+        return a
+    if is_natural(a - b):
+        return b
+    return _atom("min", min, (a, b), is_natural(a) and is_natural(b))
+
+
+def maximum(a: Dim, b: Dim) -> Dim:
+    if is_natural(a - b):
+        return a
+    if is_natural(b - a):
+        return b
+    return _atom("max", max, (a, b), is_natural(a) or is_natural(b))
+
+
+def product(sizes: Iterable[Dim]) -> Dim:
+    result: Dim = 1
+    for size in sizes:
+        result = result * size
+    return result
+
+
+def is_static(sizes: Iterable[Dim]) -> bool:
+    return not any(isinstance(size, Sym) for size in sizes)
+
+
+def static(sizes: Iterable[Dim]) -> tuple[int, ...]:
+    """Sizes that the caller knows to be plain ints."""
+    return tuple(int(size) for size in sizes)  # type: ignore[arg-type]
+
+
+def evaluator(values: Mapping[Sym, int]) -> Callable[[Any], Any]:
+    """A function from a size, or nested tuples of sizes, to its value. Anything else passes through."""
+    known: dict[Any, Any] = {symbol.atom: value for symbol, value in values.items()}
+
+    def atom_value(atom: Atom) -> Any:
+        if atom not in known:
+            if atom.function is None:
+                raise KeyError(f"the size {atom.name} has no value")
+            known[atom] = atom.function(*map(evaluate, atom.arguments))
+        return known[atom]
+
+    def evaluate(size: Any) -> Any:
+        if type(size) is tuple:
+            return tuple(map(evaluate, size))
+        if not isinstance(size, Sym):
+            return size
+        if size not in known:
+            known[size] = (
+                atom_value(size.atom)
+                if size.atom
+                else sum(factor * math.prod(map(atom_value, atoms)) for atoms, factor in size.terms.items())
+            )
+        return known[size]
+
+    return evaluate

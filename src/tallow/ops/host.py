@@ -1,0 +1,65 @@
+"""Ops that Python computes: tables that follow from sizes, and rare ops without a kernel."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tallow.ir.facts import SizeFacts
+from tallow.ir.graph import Op
+from tallow.ir.sizes import Dim, Shape, static
+from tallow.ir.types import TensorType
+from tallow.ops.views import require_sizes
+
+
+@dataclass(frozen=True)
+class Table(Op):
+    """`function(*arguments)`, a tensor that depends on sizes alone. It is computed once per binding."""
+
+    function: Callable[..., Any]
+    arguments: tuple[Any, ...]  # Sizes, tuples of sizes, and other hashable values.
+    dtype: np.dtype
+    shape: Shape
+
+    def infer(self, facts: SizeFacts) -> TensorType:
+        require_sizes(facts, self.shape)
+        return TensorType(self.dtype, self.shape)
+
+    def reference(self) -> np.ndarray:
+        return np.asarray(self.function(*self.arguments)).astype(self.dtype).reshape(static(self.shape))
+
+    def flops(self, output: TensorType) -> Dim:
+        return 0
+
+
+@dataclass(frozen=True)
+class HostOp(Op):
+    """`function(*inputs, *arguments)` in NumPy on every call, with outputs of known types.
+
+    The function raises a TallowError for data that it can't take. Reports show it as a host step.
+    """
+
+    label: str
+    function: Callable[..., Any]
+    types: tuple[TensorType, ...]
+    arguments: tuple[Any, ...] = ()  # Sizes among them arrive as ints.
+    pure: bool = True  # False for random numbers, which must not be folded or shared.
+
+    @property
+    def name(self) -> str:
+        return self.label
+
+    def infer(self, facts: SizeFacts, *inputs: TensorType) -> tuple[TensorType, ...]:
+        for output in self.types:
+            require_sizes(facts, output.shape)
+        return self.types
+
+    def reference(self, *inputs: np.ndarray) -> tuple[np.ndarray, ...]:
+        with np.errstate(all="ignore"):
+            results = self.function(*inputs, *self.arguments)
+            results = results if isinstance(results, tuple) else (results,)
+            pairs = zip(results, self.types, strict=True)
+            return tuple(np.asarray(result).astype(type_.dtype, copy=False) for result, type_ in pairs)

@@ -1,0 +1,83 @@
+"""Runs graphs on the ops' NumPy references: the oracle for kernels and passes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from tallow.ir.errors import Origin, TallowError
+from tallow.ir.graph import Graph, Op, Value
+from tallow.ir.program import Program, StageBuilder
+from tallow.ir.sizes import Sym, evaluator
+
+
+def run_reference(op: Op, inputs: Sequence[np.ndarray], origin: Origin | None) -> tuple[np.ndarray, ...]:
+    """The outputs of an op whose attributes are concrete. Errors name `origin`."""
+    try:
+        results = op.reference(*inputs)
+    except TallowError as error:
+        error.origin = error.origin or origin
+        raise
+    return tuple(map(np.asarray, results)) if isinstance(results, tuple) else (np.asarray(results),)
+
+
+def input_sizes(graph: Graph, inputs: Sequence[np.ndarray]) -> dict[Sym, int]:
+    """The value of each variable among the sizes and elements of the graph's inputs."""
+    values: dict[Sym, int] = {}
+    for declared, array in zip(graph.inputs, inputs, strict=True):
+        pairs = list(zip(declared.shape, array.shape, strict=True))
+        if declared.elements is not None:
+            pairs += zip(declared.elements.flat, map(int, array.flat), strict=True)
+        values.update((symbol, size) for symbol, size in pairs if isinstance(symbol, Sym))
+    return values
+
+
+def interpret(
+    graph: Graph, inputs: Sequence[np.ndarray], watch: Callable[[Value, np.ndarray], None] | None = None
+) -> list[np.ndarray]:
+    """The graph's outputs, for inputs that pass its guards. `watch` sees every node's output."""
+    evaluate = evaluator(input_sizes(graph, inputs))
+    arrays = dict(zip(graph.inputs, inputs, strict=True))
+    last_reader = {value: node for node in graph.nodes for value in node.inputs}
+
+    def read(value: Value) -> np.ndarray:
+        return value.data if value.is_constant else arrays[value]
+
+    for node in graph.nodes:
+        origin = node.origins[0] if node.origins else None
+        results = run_reference(node.op.map_sizes(evaluate), list(map(read, node.inputs)), origin)
+        for value, array in zip(node.outputs, results, strict=True):
+            assert (array.dtype, array.shape) == (value.dtype, evaluate(value.shape)), (node, array.shape)
+            arrays[value] = array
+            if watch:
+                watch(value, array)
+        for value in set(node.inputs).difference(graph.outputs):
+            if last_reader[value] is node:
+                arrays.pop(value, None)
+    return list(map(read, graph.outputs))
+
+
+class Interpreter:
+    """Runs whole programs, building each stage anew for the values at hand."""
+
+    def __init__(self, watch: Callable[[Value, np.ndarray], None] | None = None) -> None:
+        self._watch = watch
+
+    def run(self, program: Program, feeds: Mapping[str, Any]) -> dict[str, Any]:
+        values = dict(feeds)
+        builder: StageBuilder | None = program.entry
+        while builder is not None:
+            stage = builder.build(values)
+            results = interpret(
+                stage.graph, [values[value.name] for value in stage.graph.inputs], self._watch
+            )
+            values.update(zip(stage.output_names, results, strict=True))
+            if stage.host:
+                stage.host.run(values, self)
+            builder = stage.following
+        return {output.name: values[output.name] for output in program.outputs}
+
+    def check_interrupt(self) -> None:
+        """Nothing cancels an interpreted call but Ctrl-C."""

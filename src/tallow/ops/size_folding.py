@@ -1,0 +1,124 @@
+"""Follows small tensors that are computed from sizes alone, so that shapes stay symbolic."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from tallow.ir import sizes
+from tallow.ir.facts import SizeFacts, at_least, differ, equal
+from tallow.ir.formula import Formula, Instruction
+from tallow.ir.graph import Op, Value
+from tallow.ir.sizes import Dim, Sym
+from tallow.ir.types import TensorType
+from tallow.ops.movement import Concat, Gather, Pad, Repeat
+from tallow.ops.pointwise import Pointwise
+from tallow.ops.reductions import Reduce
+from tallow.ops.views import ViewOp
+
+MOST_ELEMENTS = 64
+
+_POLYNOMIAL: dict[str, Callable[..., Dim]] = {
+    "add": operator.add,
+    "sub": operator.sub,
+    "mul": operator.mul,
+    "neg": operator.neg,
+    "mod": operator.mod,
+    "min": sizes.minimum,
+    "max": sizes.maximum,
+}
+
+
+def is_small(type_: TensorType) -> bool:
+    size = type_.size
+    return isinstance(size, int) and size <= MOST_ELEMENTS and sizes.is_static(type_.shape)
+
+
+def elements_of(value: Value) -> np.ndarray | None:
+    """An object array of numbers and sizes, if `value` is small and known before any data is."""
+    if value.is_constant and value.dtype.kind in "iufb" and is_small(value.type):
+        return value.data.astype(object)
+    return value.elements
+
+
+def fold_sizes(op: Op, inputs: Sequence[Value], output: TensorType, facts: SizeFacts) -> np.ndarray | None:
+    """The elements of the op's output, if they follow from the elements of its inputs."""
+    if not is_small(output) or all(value.elements is None for value in inputs):
+        return None
+    known: list[Any] = [elements_of(value) for value in inputs]
+    if any(elements is None for elements in known) or output.dtype.kind not in "iufb":
+        return None
+    if isinstance(op, Gather):
+        if not inputs[1].is_constant:
+            return None
+        return op.reference(known[0], inputs[1].data)
+    if isinstance(op, ViewOp | Concat | Pad | Repeat):
+        return np.asarray(op.map_sizes(_fixed(facts)).reference(*known), object)
+    if isinstance(op, Pointwise):
+        element = np.frompyfunc(lambda *operands: _run(op.formula, operands, facts), len(known), 1)
+        return np.asarray(element(*known), object)
+    if isinstance(op, Reduce) and op.kind != "mean" and _is_wide_integer(output.dtype) and known[0].size:
+        combine = _POLYNOMIAL[{"sum": "add", "prod": "mul"}.get(op.kind, op.kind)]
+        result = known[0]
+        for axis in op.axes:
+            result = np.frompyfunc(combine, 2, 1).reduce(result, axis, keepdims=True)
+        return np.asarray(result, object)
+    return None
+
+
+def _fixed(facts: SizeFacts) -> Callable[[Any], Any]:
+    def fix(attribute: Any) -> Any:
+        if type(attribute) is tuple:
+            return tuple(map(fix, attribute))
+        return facts.concrete(attribute) if isinstance(attribute, Sym) else attribute
+
+    return fix
+
+
+def _is_wide_integer(dtype: np.dtype) -> bool:
+    return dtype.kind == "i" and dtype.itemsize >= 4
+
+
+def _run(formula: Formula, operands: Sequence[Any], facts: SizeFacts) -> Any:
+    def step(instruction: Instruction, typed: list[tuple[Any, np.dtype]]) -> tuple[Any, np.dtype]:
+        values, dtypes = [value for value, _ in typed], tuple(dtype for _, dtype in typed)
+        alone = instruction._replace(operands=tuple(range(len(typed))))
+        return _run_one(Formula(dtypes, (alone,), len(typed)), values, facts), instruction.dtype
+
+    return formula.interpret(list(zip(operands, formula.inputs, strict=True)), step)[0]
+
+
+def _run_one(formula: Formula, values: list[Any], facts: SizeFacts) -> Any:
+    """One instruction. Truth values are always decided, so they are never symbolic."""
+    op = formula.instructions[0].op
+    if not any(isinstance(value, Sym) for value in values):
+        return _compute(formula, *values)
+    if op == "where":
+        return values[1] if values[0] else values[2]
+    if all(map(_is_wide_integer, formula.inputs)):
+        a, b = values[0], values[-1]
+        if op in _POLYNOMIAL:
+            return _POLYNOMIAL[op](*values)
+        if op in ("lt", "le"):
+            return facts.decide(at_least(b, a + (op == "lt")))
+        if op == "eq":
+            return facts.decide(equal(a, b))
+        if op == "cast" and _is_wide_integer(formula.dtype):
+            return a
+        if op == "div" and facts.decide(at_least(a, 0)) and facts.decide(at_least(b, 1)):
+            return a // b
+    if formula.dtype.kind == "b":
+        return facts.decide(differ(sizes.call(_truth, formula, *values), 0))
+    return sizes.call(_compute, formula, *values, natural=False)
+
+
+def _compute(formula: Formula, *values: Any) -> Any:
+    arrays = [np.asarray(value).astype(dtype) for value, dtype in zip(values, formula.inputs, strict=True)]
+    return formula.evaluate(*arrays).item()
+
+
+def _truth(formula: Formula, *values: Any) -> int:
+    return int(_compute(formula, *values))
