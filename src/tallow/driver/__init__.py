@@ -1,0 +1,1 @@
+"""What back ends share and no op is known to: devices, steps, queues, pools and caches."""

@@ -1,0 +1,1 @@
+"""The CPU back end: kernels generated through llvmlite, and the threads that run them."""

@@ -1,0 +1,1 @@
+"""Writing LLVM IR: the builder, vector maths, and formulas."""

@@ -1,0 +1,82 @@
+"""What lowering hands to the executor: a list of steps whose sizes are still symbolic."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tallow.ir.errors import Origin
+from tallow.ir.graph import Op
+from tallow.ir.memory import Buffer, View
+from tallow.ir.sizes import Dim
+from tallow.targets.cpu.kernel import Kernel
+
+
+class Packed(NamedTuple):
+    """The address of `pack(array, *options)`: fixed weights rearranged for a kernel, aligned to 64 bytes.
+
+    `view` has static sizes and a buffer that `is_fixed`. Equal `Packed`s share their memory.
+    """
+
+    view: View
+    pack: Callable[..., np.ndarray]
+    options: tuple[Any, ...] = ()
+
+
+class Zeros(NamedTuple):
+    """The address of at least `size` bytes of zeros, which nothing writes to."""
+
+    size: int
+
+
+# A `View` is passed as the address of its first element; its sizes and strides are arguments of their own.
+Argument = Dim | View | Packed | Zeros
+
+
+@dataclass
+class Work:
+    """What a step is, for errors and reports."""
+
+    algorithm: str  # "winograd 4x4", "copy", ...
+    origins: tuple[Origin, ...]
+    flops: Dim = 0  # By the textbook algorithm.
+    traffic: Dim = 0  # Bytes read and written, each counted once.
+    declined: tuple[str, ...] = ()  # Faster paths that were not taken, with the reasons.
+
+
+@dataclass
+class KernelStep:
+    """Runs `kernel` for each job in `range(jobs)`, in any order and on any threads.
+
+    A step with no jobs is left out of a binding, and its weights are not packed: that is how one of
+    several algorithms is chosen by size. Neighbouring jobs touch neighbouring memory.
+    """
+
+    kernel: Kernel
+    arguments: list[Argument]
+    jobs: Dim
+    work: Work
+    scratch: Dim = 0  # Bytes for each thread.
+
+
+@dataclass
+class HostStep:
+    """Runs the op's NumPy reference and stores its results in `outputs`."""
+
+    op: Op
+    inputs: list[View]
+    outputs: list[View]
+    work: Work
+
+
+@dataclass
+class Schedule:
+    """A lowered graph. Once its steps have run, every "output" buffer is filled."""
+
+    steps: list[KernelStep | HostStep] = field(default_factory=list)
+    # Buffers of kind "constant" without a value: each holds the result of an op without inputs, which
+    # is computed once per binding.
+    tables: dict[Buffer, tuple[Op, Origin | None]] = field(default_factory=dict)
