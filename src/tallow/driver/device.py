@@ -1,0 +1,121 @@
+"""What a back end implements: a device plans a graph, a plan is bound to sizes, and a binding runs."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tallow.driver import counters, system, trace
+from tallow.driver.interrupt import Interrupt
+from tallow.driver.lru import Lru
+from tallow.driver.pending import Ticket
+from tallow.ir.graph import Graph
+from tallow.ir.sizes import Sym
+
+MOST_BINDINGS = 128  # For each plan.
+# A submit blocks while this many calls, or their arrays of this many bytes, are waiting.
+MOST_QUEUED_CALLS, MOST_QUEUED_BYTES = 1024, 1 << 30
+
+Arrays = Sequence[np.ndarray]
+
+
+class PlanOptions(NamedTuple):
+    threads: int
+    winograd: bool = True
+    precision: str = "f32"
+    # For tests: an instruction set by name, and "after" or "before" to give every buffer memory of
+    # its own with a guard page on that side.
+    isa: str | None = None
+    guard: str | None = None
+
+
+def variables_of(graph: Graph) -> list[Sym]:
+    """The variables among the sizes and elements of the graph's inputs, in the order that `bind` takes."""
+    sizes = [
+        size
+        for value in graph.inputs
+        for size in (*value.shape, *(() if value.elements is None else value.elements.flat))
+    ]
+    return list(dict.fromkeys(size for size in sizes if isinstance(size, Sym)))
+
+
+class Binding(ABC):
+    """A plan at one set of sizes. Any number of threads may run it at once.
+
+    The caller vouches for the dtypes and shapes of all arrays. Inputs may have any strides. Arrays in
+    `out` are dense and writable, and overlap neither the inputs nor each other.
+    """
+
+    outputs: list[tuple[tuple[int, ...], np.dtype]]  # Each one's shape and dtype.
+
+    @abstractmethod
+    def run(self, inputs: Arrays, out: Arrays | None = None, interrupt: Interrupt | None = None) -> Arrays:
+        """The outputs, which are `out` or else new arrays."""
+
+    @abstractmethod
+    def submit(self, inputs: Arrays, out: Arrays | None = None, after: Sequence[Ticket] = ()) -> Ticket:
+        """Queues `run` without copying the inputs, or reading them before its turn."""
+
+
+class Executable(ABC):
+    """A planned graph, with all its kernels compiled."""
+
+    def __init__(self) -> None:
+        self._bindings: Lru[Binding] = Lru(MOST_BINDINGS)
+        self._binding_lock = system.fork_safe_lock()
+
+    def bound(self, sizes: tuple[int, ...]) -> Binding | None:
+        """The binding for `sizes` if it is at hand. This never waits."""
+        return self._bindings.get(sizes)
+
+    def bind(self, sizes: tuple[int, ...]) -> Binding:
+        """`sizes` are the values of `variables_of(graph)`, and have passed the graph's guards."""
+        binding = self._bindings.get(sizes)
+        if binding is None:
+            with self._binding_lock, trace.span("bind"):
+                binding = self._bindings.get(sizes)
+                if binding is None:
+                    binding = self._bindings.put(sizes, self._bind(sizes))
+                    counters.count(bindings=1)
+        return binding
+
+    @abstractmethod
+    def _bind(self, sizes: tuple[int, ...]) -> Binding: ...
+
+
+class Device(ABC):
+    """Somewhere that models run. There is one object for each, from `tallow.device`."""
+
+    name: str
+
+    @property
+    @abstractmethod
+    def description(self) -> str:
+        """The hardware, in a line."""
+
+    @abstractmethod
+    def synchronize(self) -> None:
+        """Waits for everything that was submitted. Errors stay with their own results."""
+
+    @abstractmethod
+    def plan(self, graph: Graph, options: PlanOptions) -> Executable:
+        """Lowers an optimised graph and compiles its kernels."""
+
+    @abstractmethod
+    def enqueue(
+        self, work: Callable[[Interrupt], Any], size: int = 0, after: Sequence[Ticket] = ()
+    ) -> Ticket:
+        """Queues Python that holds `size` bytes. It may run bindings, but must not wait for the queue."""
+
+    def idle_bytes(self) -> int:
+        """Memory from the host pool that the device only holds for its next call."""
+        return 0
+
+    def release_idle(self) -> None:  # noqa: B027
+        """Gives that memory back."""
+
+    def __repr__(self) -> str:
+        return f"tallow.device({self.name!r})"

@@ -1,0 +1,33 @@
+"""A bounded cache that threads share without a lock: each operation on its dict is atomic."""
+
+from __future__ import annotations
+
+import contextlib
+from collections import OrderedDict
+from collections.abc import Hashable
+from typing import Generic, TypeVar
+
+Item = TypeVar("Item")
+
+
+class Lru(Generic[Item]):
+    def __init__(self, capacity: int) -> None:
+        self._capacity = capacity
+        self._items: OrderedDict[Hashable, Item] = OrderedDict()
+
+    def get(self, key: Hashable) -> Item | None:
+        try:
+            self._items.move_to_end(key)
+            return self._items[key]
+        except KeyError:
+            return None
+
+    def put(self, key: Hashable, item: Item) -> Item:
+        self._items[key] = item
+        with contextlib.suppress(KeyError):
+            while len(self._items) > self._capacity:
+                self._items.popitem(last=False)
+        return item
+
+    def __len__(self) -> int:
+        return len(self._items)

@@ -1,0 +1,91 @@
+"""The result of a queued call."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Generator, Sequence
+from typing import Any, Generic, TypeVar
+
+from tallow.driver import trace
+from tallow.driver.interrupt import Interrupt, TimedOutError, cancelled_error, deadline_after
+
+Result = TypeVar("Result")
+
+# Waits come back to Python this often, for Ctrl-C.
+WAIT_SLICE_SECONDS = 0.1
+
+
+class Ticket:
+    """A place in a device's queue. The device sets `value` or `error` before `wait` first gives True."""
+
+    def __init__(self, after: Sequence[Ticket] = ()) -> None:
+        self.interrupt = Interrupt()
+        self.value: Any = None
+        self.error: BaseException | None = None
+        self.after = after  # Earlier calls whose outputs this one reads. It fails if one of them does.
+        self.tag = trace.tag.get()
+
+    def is_finished(self) -> bool:
+        raise NotImplementedError
+
+    def wait(self, seconds: float) -> bool:
+        """Whether the call finished within `seconds`."""
+        raise NotImplementedError
+
+    def wait_until(self, deadline: float) -> bool:
+        if self.is_finished():
+            return self.wait(0)
+        with trace.span("queue wait", "result", self.tag):
+            while not self.wait(max(0, min(WAIT_SLICE_SECONDS, deadline - time.monotonic()))):
+                if time.monotonic() >= deadline:
+                    return False
+        return True
+
+
+class Pending(Generic[Result]):
+    """A call that was submitted. Poll it with `done`, wait with `result`, or await it."""
+
+    def __init__(self, ticket: Ticket, present: Callable[[Any], Result]) -> None:
+        self._ticket, self._present = ticket, present
+
+    def done(self) -> bool:
+        """Whether `result` would return, or raise, without waiting."""
+        return self.cancelled() or self._ticket.is_finished()
+
+    def cancel(self) -> bool:
+        """Skips the call, or stops it after its present step. False if it has already finished."""
+        if not self._ticket.is_finished():
+            self._ticket.interrupt.cancel()
+        return self.cancelled()
+
+    def cancelled(self) -> bool:
+        return bool(self._ticket.interrupt.flag.value)
+
+    def result(self, timeout: float | None = None) -> Result:
+        """The outputs, or the call's error. After a timeout the call goes on, and can be waited for again."""
+        ticket, deadline = self._ticket, deadline_after(timeout)
+        if not self.cancelled() and not ticket.wait_until(deadline):
+            cause = f"the result was not ready within {timeout:g} s"
+            raise TimedOutError(cause, remedy="wait for it again, or cancel it")
+        if self.cancelled():
+            raise cancelled_error()
+        if ticket.error:
+            raise ticket.error
+        return self._present(ticket.value)
+
+    def __await__(self) -> Generator[Any, None, Result]:
+        import asyncio
+
+        try:
+            while not self.done():
+                waiting = asyncio.get_running_loop().run_in_executor(
+                    None, self._ticket.wait, WAIT_SLICE_SECONDS
+                )
+                yield from waiting.__await__()
+        except asyncio.CancelledError:
+            self.cancel()
+            raise
+        return self.result()
+
+    def __repr__(self) -> str:
+        return f"<Pending: {'cancelled' if self.cancelled() else 'done' if self.done() else 'queued'}>"

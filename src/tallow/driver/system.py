@@ -1,0 +1,198 @@
+"""Everything that tallow asks of the operating system, for Linux, macOS and Windows."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+import math
+import mmap
+import os
+import sys
+import threading
+import weakref
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+HUGE_PAGE = 2 << 20
+PAGE = mmap.PAGESIZE
+IS_WINDOWS = sys.platform == "win32"
+
+
+@functools.cache
+def _c_library() -> Any:
+    return ctypes.CDLL("kernel32" if IS_WINDOWS else None)
+
+
+def _address(function: Any) -> int:
+    return ctypes.cast(function, ctypes.c_void_p).value or 0
+
+
+# Processors and memory
+
+
+def _cgroup_settings(controller: str, *names: str, root: Path = Path("/")) -> list[list[str]]:
+    """The words in the files `names`, for each control group above this process that has them all."""
+    try:
+        lines = (root / "proc/self/cgroup").read_text().splitlines()
+    except OSError:
+        return []
+    found = []
+    for _, controllers, path in (line.split(":", 2) for line in lines):
+        if controllers and controller not in controllers.split(","):
+            continue
+        group = Path(path.lstrip("/"))
+        for level in (group, *group.parents):
+            folder = root / "sys/fs/cgroup" / controllers / level
+            with contextlib.suppress(OSError):
+                found.append([word for name in names for word in (folder / name).read_text().split()])
+    return found
+
+
+def cpu_quota(root: Path = Path("/")) -> int | None:
+    """How many CPUs a container's quota pays for, if it has one."""
+    settings = _cgroup_settings("cpu", "cpu.max", root=root)
+    settings += _cgroup_settings("cpu", "cpu.cfs_quota_us", "cpu.cfs_period_us", root=root)
+    shares = [math.ceil(int(quota) / int(period)) for quota, period in settings if quota.isdigit()]
+    return min(shares, default=None)
+
+
+def cpu_count() -> int:
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min(allowed, cpu_quota() or allowed)
+
+
+@functools.cache
+def total_memory() -> int:
+    """Bytes of physical memory, or a container's limit if that is lower."""
+    if IS_WINDOWS:
+        status = (ctypes.c_uint64 * 8)(64)  # MEMORYSTATUSEX: its own size, then the physical total.
+        _c_library().GlobalMemoryStatusEx(status)
+        return int(status[1])
+    settings = _cgroup_settings("memory", "memory.max") + _cgroup_settings("memory", "memory.limit_in_bytes")
+    limits = [int(limit) for (limit,) in settings if limit.isdigit()]
+    return min([os.sysconf("SC_PHYS_PAGES") * PAGE, *limits])
+
+
+def _map(size: int) -> tuple[mmap.mmap, int]:
+    # Private, or a forked child would write into its parent's results.
+    pages = mmap.mmap(-1, size) if sys.platform == "win32" else mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+    return pages, ctypes.addressof(ctypes.c_char.from_buffer(pages))
+
+
+def map_pages(size: int) -> tuple[mmap.mmap, int]:
+    """Fresh memory and its address. It lasts as long as the first result, and costs nothing until touched."""
+    advice = getattr(mmap, "MADV_HUGEPAGE", None)
+    if advice is None or size < HUGE_PAGE:
+        return _map(size)
+    pages, address = _map(size + HUGE_PAGE)
+    with contextlib.suppress(OSError):  # A kernel built without huge pages.
+        pages.madvise(advice)
+    return pages, address + -address % HUGE_PAGE
+
+
+def map_guarded_pages(size: int) -> tuple[mmap.mmap, int]:
+    """Like `map_pages` for a multiple of PAGE, between two pages that fault when touched."""
+    pages, address = _map(size + 2 * PAGE)
+    for guard in (address, address + PAGE + size):
+        where = ctypes.c_void_p(guard), ctypes.c_size_t(PAGE)
+        if IS_WINDOWS:
+            failed = not _c_library().VirtualProtect(*where, 1, ctypes.byref(ctypes.c_uint32()))
+        else:
+            failed = _c_library().mprotect(*where, 0)
+        if failed:
+            raise OSError("can't protect a guard page")
+    return pages, address + PAGE
+
+
+# Files
+
+
+def cache_home() -> Path:
+    if IS_WINDOWS:
+        return Path(os.environ.get("LOCALAPPDATA") or os.path.expanduser("~/AppData/Local"))
+    if sys.platform == "darwin":
+        return Path(os.path.expanduser("~/Library/Caches"))
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
+
+
+def is_private(status: os.stat_result) -> bool:
+    """Whether only this user, or the administrator, can have written a file."""
+    if sys.platform == "win32":
+        return True  # The profile folder's access list does this job.
+    return status.st_uid in (os.geteuid(), 0) and not status.st_mode & 0o022
+
+
+# Threads and processes
+
+
+class NativeCalls(NamedTuple):
+    """What generated code calls without the GIL. All but the last two are addresses of C functions."""
+
+    # CPython's own locks are semaphores with a timed wait, alike on every system.
+    new_lock: int
+    free_lock: int
+    acquire: int  # (lock, microseconds or -1, 0) gives 1 on success.
+    release: int
+    give_way: int
+    clock: int  # The clock of `time.perf_counter_ns`.
+    clock_id: int  # For clock_gettime.
+    clock_frequency: int  # For QueryPerformanceCounter; 0 elsewhere.
+
+
+def native_calls() -> NativeCalls:
+    names = ("allocate_lock", "free_lock", "acquire_lock_timed", "release_lock")
+    locks = [_address(ctypes.pythonapi[f"PyThread_{name}"]) for name in names]
+    library, frequency = _c_library(), ctypes.c_int64()
+    if IS_WINDOWS:
+        library.QueryPerformanceFrequency(ctypes.byref(frequency))
+        others = [_address(library.SwitchToThread), _address(library.QueryPerformanceCounter), 0]
+    else:
+        clock_id = 8 if sys.platform == "darwin" else 1  # CLOCK_UPTIME_RAW, CLOCK_MONOTONIC
+        others = [_address(library.sched_yield), _address(library.clock_gettime), clock_id]
+    return NativeCalls._make([*locks, *others, frequency.value])
+
+
+def new_native_lock() -> int:
+    """A lock that is already taken, for a thread to sleep on. It is never freed."""
+    calls = native_calls()
+    lock: int = ctypes.PYFUNCTYPE(ctypes.c_void_p)(calls.new_lock)()
+    ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int)(calls.acquire)(lock, 0, 0)
+    return lock
+
+
+def math_function(name: str) -> int:
+    """The address of a function that LLVM calls in place of a missing instruction, or 0."""
+    libraries = ["ucrtbase", "vcruntime140", "ntdll"] if IS_WINDOWS else [None, "libm.so.6", "libgcc_s.so.1"]
+    for library in libraries:
+        with contextlib.suppress(OSError, AttributeError):
+            return _address(ctypes.CDLL(library)[name])
+    return 0
+
+
+def keep_forever(thing: object) -> None:
+    """Parked threads use `thing` until the process ends, which is after Python has freed its modules."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(thing))
+
+
+def after_fork(reset: Callable[[], None]) -> None:
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=reset)
+
+
+_locks: weakref.WeakSet[Any] = weakref.WeakSet()
+
+
+def fork_safe_lock(make: Callable[[], Any] = threading.RLock) -> Any:
+    """A lock that a forked child finds open, whichever thread held it in the parent."""
+    _locks.add(lock := make())
+    return lock
+
+
+def _open_locks() -> None:
+    for lock in _locks:
+        lock._at_fork_reinit()
+
+
+after_fork(_open_locks)

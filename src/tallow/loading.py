@@ -1,0 +1,38 @@
+"""`tallow.load`: where the ONNX front end meets the runtime."""
+
+from __future__ import annotations
+
+import functools
+import os
+from typing import Any
+
+from tallow.driver import registry, trace
+from tallow.driver.device import Device
+from tallow.onnx import open_program
+from tallow.runtime.model import Model
+from tallow.runtime.planned import plan_options
+
+
+def load(
+    source: Any,
+    device: str | Device | None = None,
+    threads: int | None = None,
+    *,
+    winograd: bool = True,
+    precision: str = "f32",
+) -> Model:
+    """Opens an ONNX model from a path, bytes or a ModelProto. Its first call plans and compiles it.
+
+    `threads` defaults to TALLOW_THREADS, or else to every CPU that the process may use.
+    `winograd=False` keeps to direct convolution.
+    """
+    with trace.span("load"):
+        options = plan_options(threads, winograd=winograd, precision=precision)
+        chosen = registry.device(device)
+        if isinstance(source, bytearray | memoryview):
+            source = bytes(source)  # Weights are read from it later.
+        program = open_program(source)
+        if isinstance(source, str | os.PathLike):
+            source = os.path.abspath(source)
+        recipe = functools.partial(load, source, chosen, threads, winograd=winograd, precision=precision)
+        return Model(program, chosen, options, recipe)

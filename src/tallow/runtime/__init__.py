@@ -1,0 +1,1 @@
+"""Runs programs and bare graphs on a device."""

@@ -1,0 +1,142 @@
+"""Checks what a caller gives a model, and converts it to arrays."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from tallow.driver import pool
+from tallow.ir.errors import InputError, ShapeError
+from tallow.ir.program import Program, TensorInfo
+
+_PYTHON_DATA = (list, tuple, range, bool, int, float, complex, str, bytes)
+_TEXT_KINDS = "OSUT"
+
+
+def listed(names: Iterable[Any]) -> str:
+    return ", ".join(map(repr, names))
+
+
+def unknown_name(role: str, name: Any, known: list[str]) -> InputError:
+    import difflib
+
+    nearest = difflib.get_close_matches(str(name), known, 1)
+    remedy = f"its {role}s are {listed(known)}" if known else f"it takes no {role}s"
+    guess = f"use {nearest[0]!r}; " if nearest and len(known) > 1 else "use one of its names; "
+    return InputError(f"the model has no {role} called {name!r}", remedy=guess + remedy)
+
+
+def checked_feeds(program: Program, feeds: Any) -> dict[str, Any]:
+    """The feeds as arrays, lists of arrays and None. Arrays are not copied unless they must be."""
+    if not isinstance(feeds, Mapping):
+        example = ", ".join(f"{info.name!r}: array" for info in program.inputs)
+        raise InputError(f"the feeds are a {type(feeds).__name__}", remedy=f"pass a dict: {{{example}}}")
+    declared = {info.name: info for info in (*program.inputs, *program.overridable)}
+    for name in feeds:
+        if name not in declared:
+            raise unknown_name("input", name, [info.name for info in program.inputs])
+    absent = [info for info in program.inputs if info.name not in feeds]
+    if missing := [info for info in absent if "optional" not in info.container]:
+        raise InputError(
+            f"no value was given for the input{'s' * (len(missing) > 1)} {listed(info.name for info in missing)}",
+            remedy="feed " + ", ".join(f"{info.name!r} as {_described(info)}" for info in missing),
+        )
+    converted = {name: _converted(declared[name], value) for name, value in feeds.items()}
+    return converted | {info.name: None for info in absent}
+
+
+def _described(info: TensorInfo) -> str:
+    sizes = ", ".join("?" if size is None else str(size) for size in info.shape or ())
+    tensor = ("an array" if info.dtype is None else str(info.dtype)) + (
+        "" if info.shape is None else f"[{sizes}]"
+    )
+    return f"a list of {tensor}" if "sequence" in info.container else tensor
+
+
+def _converted(info: TensorInfo, value: Any) -> Any:
+    if value is None and "optional" in info.container:
+        return None
+    is_list = isinstance(value, list | tuple)
+    if value is None or ("sequence" in info.container and not is_list):
+        cause = f"the input {info.name!r} is {'None' if value is None else 'not a list'}"
+        raise InputError(cause, remedy=f"feed it as {_described(info)}")
+    if "sequence" in info.container:
+        # Exporters declare one element's shape even for sequences whose elements differ.
+        return [_tensor(info._replace(shape=None), element) for element in value]
+    return _tensor(info, value)
+
+
+def _tensor(info: TensorInfo, value: Any) -> np.ndarray:
+    try:
+        array = _as_array(value, info.dtype)
+    except (TypeError, ValueError, OverflowError, RuntimeError, BufferError) as error:
+        cause = f"the input {info.name!r} ({type(value).__name__}) does not convert to {_described(info)}: {error}"
+        raise InputError(cause, remedy="feed a NumPy array, or a tensor that is on the CPU") from error
+    if info.dtype is not None and array.dtype != info.dtype:
+        raise InputError(
+            f"the input {info.name!r} is {array.dtype}, but the model takes {info.dtype}",
+            remedy=f"convert it with .astype({str(info.dtype)!r})",
+        )
+    if info.shape is not None:
+        _check_shape(info, info.shape, array.shape)
+    return array
+
+
+def _as_array(value: Any, dtype: np.dtype | None) -> np.ndarray:
+    if isinstance(value, _PYTHON_DATA) and dtype is not None and not isinstance(value, np.generic):
+        found = np.asarray(value)
+        if dtype.hasobject:
+            return np.array(value, object) if found.dtype.kind in _TEXT_KINDS or not found.size else found
+        # Python's numbers have no width, but a fraction is not an integer and text is not a number.
+        allowed = {"b": "b", "i": "biu", "u": "biu", "c": "biufc"}.get(dtype.kind, "biuf")
+        if found.size and found.dtype.kind not in allowed:
+            raise TypeError(f"it holds {found.dtype.name} values")
+        return np.array(value, dtype)
+    if hasattr(value, "detach") and hasattr(value, "requires_grad"):
+        value = value.detach()
+        if dtype is not None and str(value.dtype) == f"torch.{dtype.name}" == "torch.bfloat16":
+            return np.asarray(value.float()).astype(dtype)  # NumPy has no such type to receive it as.
+    if not hasattr(value, "__array__") and hasattr(value, "__dlpack__"):
+        value = np.from_dlpack(value)
+    array = np.asarray(value)
+    if array.dtype.kind in _TEXT_KINDS and (dtype is None or dtype.hasobject):
+        return array.astype(object, copy=False)
+    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
+
+
+def _check_shape(info: TensorInfo, declared: tuple, shape: tuple[int, ...]) -> None:
+    def fits(candidate: tuple[int, ...]) -> bool:
+        return len(candidate) == len(declared) and all(
+            wanted == size or not isinstance(wanted, int)
+            for wanted, size in zip(declared, candidate, strict=True)
+        )
+
+    if fits(shape):
+        return
+    if fits((1, *shape)):
+        remedy = "add a batch axis with x[None]"
+    elif len(shape) == 4 and fits((shape[0], shape[3], shape[1], shape[2])):
+        remedy = "put the channels first with x.transpose(0, 3, 1, 2)"
+    elif len(shape) == 4 and fits((shape[0], shape[2], shape[3], shape[1])):
+        remedy = "put the channels last with x.transpose(0, 2, 3, 1)"
+    elif len(shape) != len(declared):
+        remedy = f"give it rank {len(declared)}"
+    else:
+        remedy = "give it the declared sizes, or export the model with dynamic axes"
+    cause = f"the input {info.name!r} has shape {list(shape)}, but the model takes {_described(info)}"
+    raise ShapeError(cause, remedy=remedy)
+
+
+def copied(value: Any) -> Any:
+    """A value that shares no memory with `value`."""
+    if isinstance(value, np.ndarray | np.generic):
+        return pool.copy_of(np.asarray(value))
+    return [copied(element) for element in value] if isinstance(value, list | tuple) else value
+
+
+def arrays_in(value: Any) -> list[np.ndarray]:
+    if isinstance(value, list | tuple):
+        return [array for element in value for array in arrays_in(element)]
+    return [value] if isinstance(value, np.ndarray) else []

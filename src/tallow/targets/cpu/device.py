@@ -1,0 +1,81 @@
+"""The CPU as a device."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from tallow.driver import system
+from tallow.driver.device import Device, Executable, PlanOptions
+from tallow.driver.interrupt import Interrupt
+from tallow.driver.pending import Ticket
+from tallow.ir.errors import DeviceError
+from tallow.ir.graph import Graph
+from tallow.targets.cpu.executor import jit
+from tallow.targets.cpu.executor.executable import CpuExecutable
+from tallow.targets.cpu.executor.queue import Queue
+from tallow.targets.cpu.executor.teams import Teams
+from tallow.targets.cpu.isa import Isa, available_isas, chosen_isa
+from tallow.targets.cpu.steps import Schedule
+
+
+def _isa(name: str | None) -> Isa:
+    if name is None:
+        return chosen_isa()
+    available = {isa.name: isa for isa in available_isas()}
+    if name not in available:
+        raise DeviceError(f"this CPU can't run {name!r}", remedy=f"use one of {', '.join(available)}")
+    return available[name]
+
+
+class CpuDevice(Device):
+    name = "cpu"
+
+    def __init__(self) -> None:
+        self._teams: Teams | None = None
+        self._lock = system.fork_safe_lock()
+        self._queue = Queue(self.teams)
+
+    @property
+    def description(self) -> str:
+        isa = chosen_isa()
+        return f"{jit.cpu_and_features(isa)[0]}, {system.cpu_count()} CPUs, {isa.name}"
+
+    def teams(self) -> Teams:
+        with self._lock:
+            if self._teams is None:
+                self._teams = Teams()
+            return self._teams
+
+    def plan(self, graph: Graph, options: PlanOptions) -> Executable:
+        from tallow.targets.cpu.lowering import lower
+
+        isa = _isa(options.isa)
+        schedule = lower(
+            graph, isa, threads=options.threads, winograd=options.winograd, precision=options.precision
+        )
+        return self.adopt(graph, schedule, options)
+
+    def adopt(self, graph: Graph, schedule: Schedule, options: PlanOptions) -> CpuExecutable:
+        """Compiles a finished schedule. Of `graph` only the inputs, outputs and hints matter."""
+        return CpuExecutable(graph, schedule, _isa(options.isa), options, self.teams(), self._queue)
+
+    def enqueue(
+        self, work: Callable[[Interrupt], Any], size: int = 0, after: Sequence[Ticket] = ()
+    ) -> Ticket:
+        return self._queue.post(work, size, after)
+
+    def synchronize(self) -> None:
+        self._queue.synchronize()
+
+    def idle_bytes(self) -> int:
+        return self._teams.idle_bytes() if self._teams else 0
+
+    def release_idle(self) -> None:
+        self._queue.retire()
+        if self._teams:
+            self._teams.release_idle()
+
+
+def find_devices() -> list[Device]:
+    return [CpuDevice()]

@@ -1,0 +1,1 @@
+"""Runs schedules: compiles their kernels, binds them to sizes and walks their steps on threads."""

@@ -1,0 +1,188 @@
+"""A plan at one set of sizes, and Python's part in running it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tallow.driver import pool, trace
+from tallow.driver.device import Arrays, Binding
+from tallow.driver.interrupt import Interrupt
+from tallow.driver.pending import Ticket
+from tallow.ir.memory import Buffer, View
+from tallow.ir.sizes import evaluator
+from tallow.ops.interpreter import run_reference
+from tallow.targets.cpu.executor import weights
+from tallow.targets.cpu.executor.call import Call
+from tallow.targets.cpu.executor.queue import Queue
+from tallow.targets.cpu.executor.teams import Teams
+from tallow.targets.cpu.executor.template import Template
+from tallow.targets.cpu.steps import HostStep, Schedule
+
+_NOTHING = np.empty(0, pool.BYTE)
+
+
+class Plan(NamedTuple):
+    """What the bindings of one executable share."""
+
+    schedule: Schedule
+    template: Template
+    weights: weights.Weights
+    teams: Teams
+    queue: Queue
+    guarded: Callable[[int], np.ndarray] | None
+
+
+class Layout(NamedTuple):
+    """What follows from the sizes."""
+
+    sizes: tuple[int, ...]
+    words: np.ndarray  # The `Table` record.
+    jobs: np.ndarray
+    offsets: np.ndarray  # Of the temporaries, in the arena.
+    outputs: list[tuple[tuple[int, ...], np.dtype]]
+    separate_sizes: list[int]
+    scratch_sizes: np.ndarray
+    tables: dict[Buffer, np.ndarray]
+
+
+class CpuBinding(Binding):
+    def __init__(self, plan: Plan, layout: Layout) -> None:
+        self.plan, self.layout, self.outputs = plan, layout, layout.outputs
+        self.address = pool.address_of(layout.words)
+        self._start = plan.teams.start
+        self._makers = [(pool.allocator(shape, dtype), shape, dtype) for shape, dtype in layout.outputs]
+        frozen = plan.template.frozen
+        self._frozen = [
+            (packed, weights.frozen_key(packed)) if needed else None
+            for packed, needed in zip(
+                frozen.listed, frozen.needed(layout.jobs) if frozen.listed else (), strict=True
+            )
+        ]
+        self._is_plain = plan.teams.reads_arrays and not (self._frozen or layout.separate_sizes)
+        self._evaluate: Callable[[Any], Any] | None = None
+        self._host_steps: dict[int, tuple] = {}
+        self._reports: list[tuple[trace.Phase, str, tuple]] | None = None
+
+    def run(self, inputs: Arrays, out: Arrays | None = None, interrupt: Interrupt | None = None) -> Arrays:
+        if interrupt or trace.listeners or not self._is_plain or not self._makers:
+            return self._run_attended(inputs, out, interrupt)
+        outputs = out or [make(shape, dtype) for make, shape, dtype in self._makers]
+        arrays = (*inputs, *outputs)
+        try:
+            status = self._start(self.address, id(arrays), None)
+            if status and not Call(self, arrays).carry_on(status):
+                self._run_attended(inputs, outputs, None)
+        except BaseException:
+            self.plan.teams.release(id(arrays))
+            raise
+        return outputs
+
+    def _run_attended(self, inputs: Arrays, out: Arrays | None, interrupt: Interrupt | None) -> Arrays:
+        outputs = out or self._new_outputs()
+        with trace.span("upload"):
+            readable = [pool.dense(array) for array in inputs]
+        packed = [
+            weights.pack_frozen(inputs[use[0].view.buffer.position], *use) if use else _NOTHING
+            for use in self._frozen
+        ]
+        if outputs:
+            Call(self, (*readable, *outputs, *self._new_separate(), *packed), interrupt).run()
+        return outputs
+
+    def _new_outputs(self) -> list[np.ndarray]:
+        with trace.span("allocation", "outputs"):
+            return [make(shape, dtype) for make, shape, dtype in self._makers]
+
+    def _new_separate(self) -> list[np.ndarray]:
+        pairs = zip(self.layout.separate_sizes, self.plan.template.separate.values(), strict=True)
+        allocate = self.plan.guarded or pool.aligned_bytes
+        return [
+            np.empty(size // dtype.itemsize, dtype) if dtype.hasobject else allocate(size)
+            for size, dtype in pairs
+        ]
+
+    def submit(self, inputs: Arrays, out: Arrays | None = None, after: Sequence[Ticket] = ()) -> Ticket:
+        outputs = out or self._new_outputs()
+        size = sum([array.nbytes for array in (*inputs, *outputs)])
+        packed = [
+            weights.packed_already(inputs[use[0].view.buffer.position], use[1]) if use else _NOTHING
+            for use in self._frozen
+        ]
+
+        def in_python(interrupt: Interrupt) -> Arrays:
+            return self.run(inputs, outputs, interrupt)
+
+        ready = [array for array in packed if array is not None]
+        is_native = self.plan.teams.reads_arrays and not self.plan.guarded and not self.layout.separate_sizes
+        if not (is_native and outputs and len(ready) == len(packed)):
+            return self.plan.queue.post(in_python, size, after)
+        return self.plan.queue.post(in_python, size, after, Call(self, (*inputs, *outputs, *ready)), outputs)
+
+    def evaluate(self, size: Any) -> Any:
+        if self._evaluate is None:
+            self._evaluate = evaluator(
+                dict(zip(self.plan.template.variables, self.layout.sizes, strict=True))
+            )
+        return self._evaluate(size)
+
+    def step_reports(self) -> list[tuple[trace.Phase, str, tuple]]:
+        """Each step's phase, name, and the fields of its StepReport but the last."""
+        if self._reports is None:
+            reports: list[tuple[trace.Phase, str, tuple]] = []
+            for index, step in enumerate(self.plan.schedule.steps):
+                work, jobs = step.work, int(self.layout.jobs[index])
+                flops, traffic = self.evaluate((work.flops, work.traffic))
+                detail = (index, work.algorithm, work.origins, flops, traffic, work.declined, jobs)
+                if isinstance(step, HostStep):
+                    reports.append(("host steps", step.op.name, detail))
+                else:
+                    reports.append(("kernels", step.kernel.name, detail))
+            self._reports = reports
+        return self._reports
+
+    def run_host_step(self, index: int, arrays: Arrays, arena: np.ndarray) -> None:
+        step = self.plan.schedule.steps[index]
+        assert isinstance(step, HostStep)
+        if index not in self._host_steps:
+            inputs, outputs = (
+                [View(view.buffer, view.dtype, *self.evaluate(view[2:])) for view in views]
+                for views in (step.inputs, step.outputs)
+            )
+            self._host_steps[index] = step.op.map_sizes(self.evaluate), inputs, outputs
+        op, inputs, outputs = self._host_steps[index]
+        operands = [view.read_from(self._memory(view.buffer, arrays, arena)) for view in inputs]
+        results = run_reference(op, operands, next(iter(step.work.origins), None))
+        for view, result in zip(outputs, results, strict=True):
+            view.read_from(self._memory(view.buffer, arrays, arena))[...] = result
+
+    def _memory(self, buffer: Buffer, arrays: Arrays, arena: np.ndarray) -> np.ndarray:
+        template = self.plan.template
+        if (position := template.array_position(buffer)) is not None:
+            return arrays[position]
+        if buffer.kind == "temporary":
+            start = self.layout.offsets[template.temporaries.items[buffer]]
+            return arena[start : start + self.evaluate(buffer.size)]
+        if buffer in self.layout.tables:
+            return self.layout.tables[buffer]
+        return self.plan.weights.get(buffer)
+
+
+class GuardedBinding(CpuBinding):
+    """For tests of kernels: every buffer, and each step's scratch, lies against a page that faults."""
+
+    def run(self, inputs: Arrays, out: Arrays | None = None, interrupt: Interrupt | None = None) -> Arrays:
+        allocate = self.plan.guarded
+        assert allocate is not None
+        inputs = [array if array.dtype.hasobject else weights.copy_into(allocate, array) for array in inputs]
+        outputs = out or self._new_outputs()
+        guarded = [
+            array if array.dtype.hasobject else allocate(array.nbytes).view(array.dtype).reshape(array.shape)
+            for array in outputs
+        ]
+        self._run_attended(inputs, guarded, interrupt)
+        for array, result in zip(outputs, guarded, strict=True):
+            array[...] = result
+        return outputs

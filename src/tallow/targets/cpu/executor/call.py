@@ -1,0 +1,145 @@
+"""Attends to one call whenever its walk comes back to Python before the end."""
+
+from __future__ import annotations
+
+import ctypes
+import threading
+import time
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from tallow.driver import pool, trace
+from tallow.driver.interrupt import Interrupt, cancelled_error
+from tallow.ops.movement import index_error
+from tallow.targets.cpu.executor.records import (
+    FOREVER,
+    SLICE_NANOSECONDS,
+    Controls,
+    Status,
+    Table,
+    Team,
+    trace_row_size,
+)
+from tallow.targets.cpu.executor.teams import Crew
+from tallow.targets.cpu.kernel import FAULT_INDEX, FAULT_LIMIT
+
+if TYPE_CHECKING:
+    from tallow.targets.cpu.executor.binding import CpuBinding
+
+_Controls = ctypes.c_int64 * Controls.SIZE
+
+
+class Call:
+    def __init__(
+        self, binding: CpuBinding, arrays: tuple[np.ndarray, ...], interrupt: Interrupt | None = None
+    ) -> None:
+        self.binding, self.arrays, self.interrupt = binding, arrays, interrupt
+        self.handle = id(arrays)
+        if not binding.plan.teams.reads_arrays:
+            self._addresses = np.array([pool.address_of(array) for array in arrays], np.uint64)
+            self.handle = pool.address_of(self._addresses)
+        self._times: np.ndarray | None = None
+
+    def begin_trace(self) -> int:
+        """The address of a trace buffer, or 0 if nobody listens."""
+        if not trace.listeners:
+            return 0
+        words = self.binding.layout.words
+        self._times = np.zeros((words[Table.STEPS], trace_row_size(words[Table.THREADS])), np.int64)
+        return pool.address_of(self._times)
+
+    def run(self) -> None:
+        """From start to end, for arrays that are dense."""
+        teams = self.binding.plan.teams
+        cancel = ctypes.addressof(self.interrupt.flag) if self.interrupt else 0
+        controls = _Controls(cancel, self.begin_trace(), self._slice())
+        try:
+            while True:
+                if self.binding.plan.guarded:
+                    teams.release_idle()  # So that the walk comes back before its first step.
+                status = teams.start(self.binding.address, self.handle, controls)
+                if self.carry_on(status):
+                    break
+                assert status != Status.NOT_DENSE
+        finally:
+            teams.release(self.handle)
+            self.report(threading.get_ident(), trace.tag.get())
+
+    def carry_on(self, status: int) -> bool:
+        """Finishes a walk that gave `status`, and frees its team. False if the call must start afresh."""
+        teams, words = self.binding.plan.teams, self.binding.layout.words
+        if status == Status.DONE:
+            return True
+        if status == Status.NO_TEAM:
+            teams.add()
+            return False
+        try:
+            crew = teams.held_by(self.handle)
+            while status != Status.DONE:
+                if status == Status.NOT_DENSE:
+                    return False
+                if status == Status.NEEDS_ROOM:
+                    crew.make_room(*words[[Table.THREADS, Table.ARENA_SIZE, Table.SCRATCH_SIZE]].tolist())
+                elif status == Status.HOST_STEP:
+                    self._run_host_step(crew)
+                elif status == Status.FAULT:
+                    raise self._fault(crew)
+                elif status == Status.CANCELLED:
+                    raise cancelled_error()
+                crew.words[Team.SLICE] = self._slice()
+                if self.binding.plan.guarded:
+                    self._guard_scratch(crew)
+                status = teams.walk(crew.address)
+        finally:
+            if self.binding.plan.guarded:
+                teams.held_by(self.handle).drop_memory()
+            teams.release(self.handle)
+        return True
+
+    def _slice(self) -> int:
+        """Nanoseconds until the walk should pause: only for Ctrl-C or a timeout, as it then needs the GIL."""
+        if self.interrupt:
+            self.interrupt.check()
+        if self.binding.plan.guarded:
+            return 0
+        if self.interrupt and self.interrupt.timeout is not None:
+            return int(min(SLICE_NANOSECONDS, (self.interrupt.deadline - time.monotonic()) * 1e9))
+        return SLICE_NANOSECONDS if threading.current_thread() is threading.main_thread() else FOREVER
+
+    def _guard_scratch(self, crew: Crew) -> None:
+        layout, allocate = self.binding.layout, self.binding.plan.guarded
+        first = crew.words[Team.NEXT_STEP]
+        coming = layout.scratch_sizes[first:][layout.jobs[first:] > 0]
+        size = int(coming[0]) if len(coming) else 0
+        assert allocate is not None
+        blocks = [allocate(size + -size % pool.ALIGNMENT) for _ in range(crew.words[Team.THREADS])]
+        crew.seat_scratch(blocks, int(layout.words[Table.SCRATCH_SIZE]))
+
+    def _run_host_step(self, crew: Crew) -> None:
+        index, began = crew.words[Team.NEXT_STEP], time.perf_counter_ns()
+        self.binding.run_host_step(index, self.arrays, crew.arena)
+        if self._times is not None:
+            self._times[index, :2] = began, time.perf_counter_ns()
+        crew.words[Team.NEXT_STEP] = index + 1
+
+    def _fault(self, crew: Crew) -> Exception:
+        bases = crew.arena[: pool.ALIGNMENT].view(np.int64)
+        error = index_error(int(bases[FAULT_INDEX]), int(bases[FAULT_LIMIT]))
+        step = self.binding.plan.schedule.steps[crew.words[Team.NEXT_STEP]]
+        error.origin = next(iter(step.work.origins), None)
+        return error
+
+    def report(self, thread: int, tag: object) -> None:
+        """Hands the listeners a span for each step that ran."""
+        if self._times is None:
+            return
+        for (phase, name, detail), (begin, end, *times) in zip(
+            self.binding.step_reports(), self._times.tolist(), strict=True
+        ):
+            if end:
+                pairs = enumerate(zip(times[::2], times[1::2], strict=True))
+                workers = tuple([(worker, *pair) for worker, pair in pairs if pair[1]]) or ((0, begin, end),)
+                trace.report(
+                    trace.Span(phase, name, begin, end, thread, tag, trace.StepReport(*detail, workers))
+                )

@@ -1,0 +1,98 @@
+"""A schedule with its kernels compiled, and how it is bound to sizes."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+
+import numpy as np
+
+from tallow.driver import pool
+from tallow.driver.device import Executable, PlanOptions
+from tallow.ir.errors import ShapeError
+from tallow.ir.graph import Graph
+from tallow.ir.sizes import evaluator
+from tallow.ops.interpreter import run_reference
+from tallow.targets.cpu.executor import jit
+from tallow.targets.cpu.executor.binding import CpuBinding, GuardedBinding, Layout, Plan
+from tallow.targets.cpu.executor.queue import Queue
+from tallow.targets.cpu.executor.records import FIRST_ARRAY_BASE, Step, Table
+from tallow.targets.cpu.executor.teams import Teams
+from tallow.targets.cpu.executor.template import Template
+from tallow.targets.cpu.executor.weights import Weights, copy_into
+from tallow.targets.cpu.isa import Isa
+from tallow.targets.cpu.steps import Schedule
+
+_MOST_JOBS = (1 << 31) - 1
+_LARGEST_SIZE = 1 << 62
+_SMALLER = "use a smaller batch or smaller inputs"
+
+
+class CpuExecutable(Executable):
+    def __init__(
+        self, graph: Graph, schedule: Schedule, isa: Isa, options: PlanOptions, teams: Teams, queue: Queue
+    ) -> None:
+        super().__init__()
+        self._guarded: Callable[[int], np.ndarray] | None = None
+        if options.guard:
+            self._guarded = functools.partial(pool.guarded_bytes, at_end=options.guard == "after")
+        compile_kernel = functools.partial(jit.address_of, isa=isa)
+        template = Template(graph, schedule, compile_kernel, isolate=bool(options.guard))
+        self.plan = Plan(schedule, template, Weights(self._guarded), teams, queue, self._guarded)
+        self._threads = options.threads
+        self._dtypes = [value.dtype for value in graph.outputs]
+        self._addresses = np.zeros(len(template.constants.listed), np.int64)
+        bases_size = 8 * (FIRST_ARRAY_BASE + template.array_count)
+        self._bases_size = bases_size + -bases_size % pool.ALIGNMENT
+
+    def _bind(self, sizes: tuple[int, ...]) -> CpuBinding:
+        template = self.plan.template
+        try:
+            listed = template.evaluate(*sizes)
+            values = np.array(listed, np.int64)
+            words = template.fill(values)
+        except OverflowError:
+            raise ShapeError("these inputs lead to sizes that overflow 64 bits", remedy=_SMALLER) from None
+        steps = int(words[Table.STEPS])
+        jobs = words[Table.SIZE + Step.JOBS : Table.SIZE + steps * Step.SIZE : Step.SIZE]
+        most_jobs = int(jobs.max(initial=1))
+        threads = min(self._threads, most_jobs)
+        scratch_sizes = values[template.scratch_sizes]
+        scratch_size = int(scratch_sizes[jobs > 0].max(initial=0))
+        offsets, arena_size = template.arena.lay_out(values[template.temporary_sizes].clip(0, _LARGEST_SIZE))
+        shapes = [tuple([listed[index] for index in shape]) for shape in template.output_shapes]
+        outputs = list(zip(shapes, self._dtypes, strict=True))
+        separate_sizes = values[template.separate_sizes].tolist()
+
+        others = sum(separate_sizes) + sum(values[template.table_sizes].tolist())
+        pool.check_fits(outputs, arena_size + scratch_size * threads + others)
+        if most_jobs > _MOST_JOBS:
+            raise ShapeError(f"these inputs split a step into {most_jobs:,} jobs", remedy=_SMALLER)
+
+        offsets = offsets + self._bases_size
+        words[template.temporaries.words] += offsets[template.temporaries.which]
+        words[Table.SHARED], words[Table.THREADS] = self.plan.teams.address, threads
+        words[Table.ARENA_SIZE], words[Table.SCRATCH_SIZE] = self._bases_size + arena_size, scratch_size
+        self._place_constants(words, jobs)
+        tables = self._place_tables(words, sizes)
+        layout = Layout(sizes, words, jobs, offsets, outputs, separate_sizes, scratch_sizes, tables)
+        return (GuardedBinding if self._guarded else CpuBinding)(self.plan, layout)
+
+    def _place_constants(self, words: np.ndarray, jobs: np.ndarray) -> None:
+        uses, addresses = self.plan.template.constants, self._addresses
+        for index in np.flatnonzero(uses.needed(jobs) & (addresses == 0)):
+            addresses[index] = pool.address_of(self.plan.weights.get(uses.listed[index]))
+        words[uses.words] += addresses[uses.which]
+
+    def _place_tables(self, words: np.ndarray, sizes: tuple[int, ...]) -> dict:
+        template, tables = self.plan.template, {}
+        if self.plan.schedule.tables:
+            evaluate = evaluator(dict(zip(template.variables, sizes, strict=True)))
+            for buffer, (op, origin) in self.plan.schedule.tables.items():
+                (table,) = run_reference(op.map_sizes(evaluate), [], origin)
+                tables[buffer] = copy_into(self._guarded, table) if self._guarded else pool.dense(table)
+            addresses = np.array(
+                [pool.address_of(tables[buffer]) for buffer in template.tables.listed], np.int64
+            )
+            words[template.tables.words] += addresses[template.tables.which]
+        return tables

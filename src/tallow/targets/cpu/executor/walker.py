@@ -1,0 +1,246 @@
+"""The generated code that runs a binding's steps on a team of threads.
+
+The calling thread leads. For a step of several jobs it gives each seat a contiguous range, so a
+thread meets the same region in one step after another. Owners claim jobs from the front and thieves
+from the back. The leader waits for jobs and never for threads, so a helper that is asleep or has lost
+its core holds nothing up unless it has claimed a job.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from tallow.targets.cpu.codegen.builder import I32, I64, Operand, Val
+from tallow.targets.cpu.executor.array_layout import DENSE_FLAGS
+from tallow.targets.cpu.executor.records import (
+    ARENA_BASE,
+    FIRST_ARRAY_BASE,
+    SLICE_NANOSECONDS,
+    Controls,
+    Seat,
+    Shared,
+    Status,
+    Step,
+    Table,
+    Team,
+    trace_row_size,
+)
+from tallow.targets.cpu.executor.routine import Native, Routine, record
+from tallow.targets.cpu.kernel import FAULT, NO_BASE
+
+_LOW_HALF = (1 << 32) - 1
+# Nanoseconds of spinning before sleep. The leader never gives way: beside a busy process, that would
+# cost it a whole time slice at every step.
+IDLE_BUSY, IDLE_POLITE, _LEADER_BUSY = 50_000, 950_000, 500_000
+
+
+def _seat(team: Val, worker: Operand) -> Val:
+    return team + Team.SEATS + worker * Seat.SIZE
+
+
+def _has_jobs(jobs: Val) -> Val:
+    return (jobs & _LOW_HALF) < (jobs >> 32)
+
+
+def _work(k: Native, team: Val, worker: Val, *, leads: bool) -> Val:
+    """Runs the jobs of the worker's own seat, then what is left on the others. Returns how many."""
+    own = _seat(team, worker)
+    width = k.max(k.read(own + Seat.WIDTH), worker + 1)
+    with k.loop(0, width, 1, [k.lift(0)]) as visit:
+        neighbour = worker + visit.index
+        seat = _seat(team, k.select(neighbour < width, neighbour, neighbour - width))
+        is_own, drained = visit.index.equals(0), k.new_label()
+        with k.forever([k.lift(0)]) as claims:
+            (ran,) = claims.carried
+            jobs = k.read(seat + Seat.RANGE)
+            k.exit_if(~_has_jobs(jobs), drained)
+            rest = k.select(is_own, jobs + 1, jobs - (1 << 32))
+            with k.when(k.replace(seat + Seat.RANGE, jobs, rest), [ran]) as claimed:
+                _run_job(k, seat, own, worker, k.select(is_own, jobs & _LOW_HALF, rest >> 32))
+                claimed.carried = [ran + 1]
+            claims.carried = claimed.carried
+        k.line("unreachable")
+        k.place(drained)
+        if not leads:
+            with k.when(ran > 0):
+                k.add(team + Team.FINISHED, ran)
+                k.wake(team + Team.SLEEPER)
+        visit.carried = [visit.carried[0] + ran]
+    return visit.carried[0]
+
+
+def _run_job(k: Native, seat: Val, own: Val, worker: Val, job: Val) -> None:
+    row = seat[Seat.TRACE_ROW]
+    # A helper that is late from a wider step has no place in the row.
+    traced, times = row.differs(0) & (worker < seat[Seat.WIDTH]), record(row) + trace_row_size(worker)
+    with k.when(traced):
+        with k.when(times[0].equals(0)):
+            times[0] = k.now()
+    k.invoke(seat[Seat.FUNCTION], seat[Seat.ARGUMENTS], seat[Seat.BASES], job, own[Seat.SCRATCH])
+    with k.when(traced):
+        times[1] = k.now()
+
+
+@dataclass(frozen=True)
+class Help(Routine):
+    """A helper's whole life."""
+
+    arity = 2
+
+    def body(self, k: Native, *parameters: Any) -> Operand:
+        team, worker = record(parameters[0]), parameters[1]
+        k.shared, own = record(team[Team.SHARED]), _seat(team, worker)
+        k.flush_denormals()
+
+        def ready() -> Val:
+            return _has_jobs(k.read(own + Seat.RANGE))
+
+        with k.forever():
+            called = k.new_label()
+            k.spin(ready, called, IDLE_BUSY, IDLE_POLITE)
+            k.sleep(own + Seat.SLEEPER, ready)
+            k.end_at(called)
+            _work(k, team, worker, leads=False)
+        return 0
+
+
+@dataclass(frozen=True)
+class Walk(Routine):
+    """Goes on with the call that holds a team, from its next step. Returns a Status."""
+
+    arity = 1
+
+    def body(self, k: Native, *parameters: Any) -> Operand:
+        team = record(parameters[0])
+        k.shared, table = record(team[Team.SHARED]), record(team[Team.TABLE])
+        threads = k.min(table[Table.THREADS], team[Team.MOST_THREADS])
+        cramped = (
+            (table[Table.ARENA_SIZE] > team[Team.ARENA_SIZE])
+            | (table[Table.SCRATCH_SIZE] > team[Team.SCRATCH_SIZE])
+            | (threads > team[Team.THREADS])
+        )
+        k.leave_if(cramped, Status.NEEDS_ROOM)
+        bases = record(team[Team.ARENA])  # Every arena starts with room for them.
+        self._fill_bases(k, bases, team[Team.OWNER], table[Table.ARRAYS])
+
+        k.add(k.shared + Shared.LEADERS, 1)
+        restore = k.flush_denormals()
+
+        def stop_if(condition: Val, status: int) -> None:
+            with k.when(condition):
+                restore()
+                k.add(k.shared + Shared.LEADERS, -1)
+                k.leave(status)
+
+        steps, first = table[Table.STEPS], team[Team.NEXT_STEP]
+        with k.when(steps - first > 1, [k.lift(0)]) as timed:
+            timed.carried = [k.now() + team[Team.SLICE]]
+        with k.loop(first, steps) as walk:
+            step = table + Table.SIZE + walk.index * Step.SIZE
+            with k.when(step[Step.JOBS] > 0):
+                team[Team.NEXT_STEP] = walk.index
+                with k.when(team[Team.CANCEL].differs(0)):
+                    stop_if(k.read(record(team[Team.CANCEL])).differs(0), Status.CANCELLED)
+                stop_if(step[Step.FUNCTION].equals(0), Status.HOST_STEP)
+                with k.when(walk.index > first):
+                    stop_if(k.now() >= timed.carried[0], Status.PAUSED)
+                offset = walk.index * trace_row_size(table[Table.THREADS]) * 8
+                row = k.select(team[Team.TRACE].equals(0), 0, team[Team.TRACE] + offset)
+                self._run_step(k, team, table, step, threads, row)
+                stop_if(bases[FAULT].differs(0), Status.FAULT)
+        restore()
+        k.add(k.shared + Shared.LEADERS, -1)
+        return Status.DONE
+
+    def _fill_bases(self, k: Native, bases: Val, arrays: Val, count: Val) -> None:
+        shared = k.shared
+        bases[FAULT], bases[NO_BASE], bases[ARENA_BASE] = 0, 0, bases.to(I64)
+        with k.loop(0, count) as each:
+            item = record(arrays + shared[Shared.ITEMS_OFFSET])[each.index]
+            with k.when(shared[Shared.ARRAY_TYPE].differs(0), [item]) as unwrapped:
+                type_ = record(item + shared[Shared.TYPE_OFFSET])[0]
+                k.leave_if(type_.differs(shared[Shared.ARRAY_TYPE]), Status.NOT_DENSE)
+                flags = record(item + shared[Shared.FLAGS_OFFSET]).pointing_to(I32)[0]
+                k.leave_if((flags & DENSE_FLAGS).differs(DENSE_FLAGS), Status.NOT_DENSE)
+                unwrapped.carried = [record(item + shared[Shared.DATA_OFFSET])[0]]
+            bases[each.index + FIRST_ARRAY_BASE] = unwrapped.carried[0]
+
+    def _run_step(self, k: Native, team: Val, table: Val, step: Val, threads: Val, row: Val) -> None:
+        jobs, function, bases = step[Step.JOBS], step[Step.FUNCTION], team[Team.ARENA]
+        arguments = (table + step[Step.ARGUMENTS]).to(I64)
+        # Calls that run side by side divide the cores between them, step by step.
+        leaders = k.read(k.shared + Shared.LEADERS)
+        fair_share = k.select(leaders > 1, k.shared[Shared.CORES] // leaders, threads)
+        width = k.min(k.min(threads, fair_share), jobs)
+
+        def alone() -> None:
+            with k.loop(0, jobs, nonempty=True) as job:
+                k.invoke(function, arguments, bases, job.index, _seat(team, 0)[Seat.SCRATCH])
+
+        def together() -> None:
+            before = k.read(team + Team.FINISHED)
+            with k.loop(0, width, nonempty=True) as each:
+                seat = _seat(team, each.index)
+                seat[Seat.FUNCTION], seat[Seat.ARGUMENTS], seat[Seat.BASES] = function, arguments, bases
+                seat[Seat.WIDTH], seat[Seat.TRACE_ROW] = width, row
+                start, end = jobs * each.index // width, jobs * (each.index + 1) // width
+                k.swap(seat + Seat.RANGE, start | (end << 32))
+                k.wake(seat + Seat.SLEEPER)
+            target, finished = before + jobs - _work(k, team, k.lift(0), leads=True), k.new_label()
+
+            def ready() -> Val:
+                return k.read(team + Team.FINISHED).equals(target)
+
+            with k.forever():
+                k.spin(ready, finished, _LEADER_BUSY)
+                k.sleep(team + Team.SLEEPER, ready)
+            k.end_at(finished)
+
+        with k.when(row.differs(0)):
+            record(row)[0] = k.now()
+        k.either(width > 1, together, alone)
+        with k.when(row.differs(0)):
+            record(row)[1] = k.now()
+
+
+@dataclass(frozen=True)
+class Start(Routine):
+    """A whole call, from a table, a handle to arrays, and Controls or 0: leases the first free team and walks.
+
+    The handle marks the team as this call's, so Python finds it even if Ctrl-C loses the status.
+    """
+
+    arity = 3
+
+    def body(self, k: Native, *parameters: Any) -> Operand:
+        table, arrays, controls = parameters
+        k.shared, leased = record(record(table)[Table.SHARED]), k.new_label()
+        with k.forever([k.read(k.shared + Shared.FIRST_TEAM)]) as search:
+            k.leave_if(search.carried[0].equals(0), Status.NO_TEAM)
+            team = record(search.carried[0])
+            k.exit_if(k.replace(team + Team.OWNER, 0, arrays), leased)
+            search.carried = [k.read(team + Team.NEXT_TEAM)]
+        k.line("unreachable")
+        k.place(leased)
+        team[Team.TABLE], team[Team.NEXT_STEP] = table, 0
+        team[Team.CANCEL], team[Team.TRACE], team[Team.SLICE] = 0, 0, SLICE_NANOSECONDS
+        with k.when(controls.differs(0)):
+            team[Team.CANCEL] = record(controls)[Controls.CANCEL]
+            team[Team.TRACE] = record(controls)[Controls.TRACE]
+            team[Team.SLICE] = record(controls)[Controls.SLICE]
+        status = k.invoke(k.shared[Shared.WALK], team)
+        with k.when(status.equals(Status.DONE)):
+            k.swap(team + Team.OWNER, 0)
+        return status
+
+
+@dataclass(frozen=True)
+class Replace(Routine):
+    """Compare-and-swap for Python: (address, old, new) gives 1 if it swapped."""
+
+    arity = 3
+
+    def body(self, k: Native, *parameters: Any) -> Operand:
+        word, old, new = parameters
+        return k.replace(record(word), old, new).to(I64)

@@ -1,0 +1,85 @@
+"""Hand-made schedules of toy kernels, which test the executor apart from lowering."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+import tallow
+from tallow.driver.device import PlanOptions
+from tallow.ir.errors import Origin
+from tallow.ir.facts import SizeFacts
+from tallow.ir.graph import Graph, Value
+from tallow.ir.memory import Buffer, View
+from tallow.ir.sizes import variable
+from tallow.ir.types import FLOAT32, TensorType
+from tallow.targets.cpu.codegen.builder import F32, I64
+from tallow.targets.cpu.kernel import Kernel
+from tallow.targets.cpu.steps import KernelStep, Schedule, Work
+
+N = variable("n")
+
+
+@dataclass(frozen=True)
+class Add(Kernel):
+    """One job an element: y[i] = x[i] + w[0], by way of scratch, after `delay` idle turns."""
+
+    def emit(self, job):
+        x, w, y, delay = job.address(), job.address(), job.address(), job.size()
+        job.scratch[0] = x[job.index]
+        with job.k.loop(0, delay):
+            job.scratch.load(once=True)
+        y[job.index] = job.scratch.load(once=True) + w[0]
+
+
+@dataclass(frozen=True)
+class Unary(Kernel):
+    intrinsic: str
+
+    def emit(self, job):
+        x, y = job.address(), job.address()
+        y[job.index] = job.k.intrinsic(self.intrinsic, x[job.index])
+
+
+@dataclass(frozen=True)
+class Below(Kernel):
+    """Copies, and reports an element at or above `limit` as a bad index."""
+
+    limit: int
+
+    def emit(self, job):
+        x, y = job.address(F32), job.address(F32)
+        y[job.index] = x[job.index]
+        with job.k.when(x[job.index] >= float(self.limit)):
+            job.report_bad_index(x[job.index].to(I64), job.k.lift(self.limit))
+
+
+def vector(kind, position=-1, size=N, dtype=FLOAT32, value=None):
+    return View(Buffer(kind, size * dtype.itemsize, position, value), dtype, (size,), (1,))
+
+
+def constant(*numbers):
+    data = np.array(numbers, np.float32)
+    return vector(
+        "constant", size=len(data), value=Value(TensorType(FLOAT32, data.shape), source=lambda: data)
+    )
+
+
+def step(kernel, *arguments, jobs=N, name="toy", scratch=64):
+    return KernelStep(kernel, list(arguments), jobs, Work("toy", (Origin(name, "Toy"),), flops=N), scratch)
+
+
+def chain(length, delay=0):
+    """Adds 1 `length` times."""
+    views = [vector("input", 0), *[vector("temporary") for _ in range(length - 1)], vector("output", 0)]
+    one = constant(1)
+    return [step(Add(), views[i], one, views[i + 1], delay, name=f"add{i}") for i in range(length)]
+
+
+def executable(steps, threads=2, inputs=None, outputs=None, tables=None, **options):
+    types = [inputs or [TensorType(FLOAT32, (N,))], outputs or [TensorType(FLOAT32, (N,))]]
+    graph = Graph(list(map(Value, types[0])), [], list(map(Value, types[1])), SizeFacts({N: 100}))
+    return tallow.device("cpu").adopt(graph, Schedule(steps, tables or {}), PlanOptions(threads, **options))
+
+
+def ramp(n):
+    return np.arange(n, dtype=np.float32)
