@@ -80,6 +80,11 @@ class SizeFacts:
         self.origin: Origin | None = None  # Who is asking at the moment.
         self.hint = evaluator(self.hints)
 
+    def add_hints(self, hints: Mapping[Sym, int]) -> None:
+        """For variables that come to light while the graph is built."""
+        self.hints.update(hints)
+        self.hint = evaluator(self.hints)
+
     def _holds(self, condition: Condition) -> bool:
         return bool(Condition(self.hint(condition.size), condition.relation).proven())
 

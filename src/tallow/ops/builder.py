@@ -11,7 +11,7 @@ import numpy as np
 from tallow.ir.facts import SizeFacts, equal
 from tallow.ir.formula import Formula, Term
 from tallow.ir.graph import Graph, Node, Op, Value
-from tallow.ir.sizes import Dim, Shape, Sym, is_static
+from tallow.ir.sizes import Dim, Shape, Sym, is_static, static
 from tallow.ir.types import INT64, TensorType, replaced
 from tallow.ops.host import HostOp, Table
 from tallow.ops.interpreter import run_reference
@@ -24,6 +24,10 @@ from tallow.ops.views import Expand, Reshape, Slice, Transpose
 MOST_EAGER_ELEMENTS = 4096
 # How many such computations may be chained; a diamond of them would repeat work exponentially.
 MOST_DEFERRED_DEPTH = 6
+# What is not folded, and so is left to run time: a result with this many elements more than its
+# inputs have, and an op that takes this much arithmetic beyond a pass over them.
+MOST_FOLDED_GROWTH = 2**24
+MOST_FOLDED_FLOPS = 2**30
 
 
 class Deferred:
@@ -98,6 +102,10 @@ class GraphBuilder:
         if _has_symbols(op) or not all(is_static(type_.shape) for type_ in types):
             return ()
         size = types[0].size
+        given, made = (sum(static(each.size for each in part)) for part in ([v.type for v in inputs], types))
+        (flops,) = static([op.flops(types[0], *(value.type for value in inputs))])
+        if made > given + MOST_FOLDED_GROWTH or flops > 32 * given + MOST_FOLDED_FLOPS:
+            return ()
         if len(types) == 1 and isinstance(size, int) and size > MOST_EAGER_ELEMENTS:
             source = Deferred(op, inputs)
             if source.depth <= MOST_DEFERRED_DEPTH:

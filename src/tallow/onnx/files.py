@@ -1,0 +1,142 @@
+"""Gets a model's bytes, and says what a file is when it is no model.
+
+Files are read whole and never mapped: a plan for new sizes may need the weights again long after
+loading, when the file may have been deleted, cut short or overwritten.
+"""
+
+from __future__ import annotations
+
+import os
+import stat
+from pathlib import Path, PureWindowsPath
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tallow.ir.errors import InputError, ModelError
+
+_EXPORT_TORCH = "export the network with torch.onnx.export, and load the .onnx file"
+_DOWNLOAD = "download the model again"
+_SIGNATURES = [
+    (b"version https://git-lfs", "a Git LFS pointer", "run `git lfs pull` to fetch the model itself"),
+    ((b"/annex/objects", b"../.git/annex"), "a git-annex pointer", "run `git annex get` on it"),
+    (b"\x1f\x8b", "a gzip archive", "unpack it, and load the .onnx file inside"),
+    (tuple(bytes([128, version]) for version in range(2, 6)), "a PyTorch checkpoint (pickle)", _EXPORT_TORCH),
+    (b"\x89HDF", "an HDF5 file, such as a Keras model", "convert it to ONNX with tf2onnx"),
+    (b"GGUF", "a GGUF file", "use an ONNX export of the model"),
+    (b"\x93NUMPY", "a NumPy array", "give the model's path here, and arrays as its inputs"),
+    ((b"\x89PNG", b"\xff\xd8\xff"), "a picture", "give the model's path here, and pictures as its inputs"),
+]
+
+
+class Source(NamedTuple):
+    data: memoryview
+    label: str  # How messages name it.
+    folder: Path | None  # Where its external data lies.
+
+
+def open_source(source: Any) -> Source:
+    if isinstance(source, str | os.PathLike):
+        path = Path(os.fsdecode(source))
+        return Source(read_file(path, "the model"), repr(str(path)), path.absolute().parent)
+    if hasattr(source, "SerializeToString"):
+        try:
+            source = source.SerializeToString()
+        except Exception as error:
+            remedy = "save it with onnx.save(..., save_as_external_data=True), and load the path"
+            raise ModelError(f"the model can't be serialised: {error}", remedy=remedy) from error
+    try:
+        # The caller may go on to change any buffer but `bytes`.
+        data = source if isinstance(source, bytes) else memoryview(source).tobytes()
+    except TypeError:
+        cause = f"can't load a model from a {type(source).__name__}"
+        raise InputError(cause, remedy="give a path, bytes or an onnx.ModelProto") from None
+    return Source(memoryview(data), "the given data", None)
+
+
+def read_file(path: Path, what: str) -> memoryview:
+    name = f"{what} {str(path)!r}"
+    try:
+        status = path.stat()
+        if stat.S_ISDIR(status.st_mode):
+            inside = sorted(file.name for file in path.glob("*.onnx"))[:3]
+            remedy = "give the path of the .onnx file" + (f", such as {', '.join(inside)}" if inside else "")
+            raise ModelError(f"{name} is a directory", remedy=remedy)
+        if not stat.S_ISREG(status.st_mode):
+            raise ModelError(f"{name} is not a regular file", remedy="save it to a file, or pass its bytes")
+        # NumPy asks for huge pages, which makes this about twice as quick as `read()`.
+        data = np.empty(status.st_size, np.uint8).data
+        with open(path, "rb") as file:
+            return data[: file.readinto(data)].toreadonly()
+    except FileNotFoundError:
+        raise ModelError(f"{name} does not exist", remedy="check the path") from None
+    except (OSError, ValueError, MemoryError) as error:
+        raise ModelError(f"{name} can't be read: {error}", remedy="check the path and its access") from None
+
+
+def identify(data: memoryview) -> tuple[str, str] | None:
+    """What the data is and what to do about it, if it is something known that is not ONNX."""
+    head = bytes(data[:512])
+    if not head:
+        return "empty", f"{_DOWNLOAD}, or export it again"
+    for signature, what, remedy in _SIGNATURES:
+        if head.startswith(signature):  # type: ignore[arg-type]
+            return what, remedy
+    if head.startswith(b"PK\x03\x04"):
+        if b".pkl" in head or b".pkl" in bytes(data[-65536:]):
+            return "a PyTorch checkpoint (zip)", _EXPORT_TORCH
+        return "a zip archive", "unpack it, and load the .onnx file inside"
+    if head[8:10] == b'{"' and head[4:8] == bytes(4):
+        return "a safetensors file, which holds weights but no graph", _EXPORT_TORCH
+    if head[4:8] == b"TFL3":
+        return "a TensorFlow Lite model", "convert it to ONNX with tf2onnx"
+    if head[4:8] == b"ORTM":
+        return "in onnxruntime's own .ort format", "load the .onnx file that it was made from"
+    start = head.removeprefix(b"\xef\xbb\xbf").lstrip().lower()
+    if start.startswith((b"<!doctype", b"<html", b"<head", b"<?xml", b"<!--")):
+        return "an HTML or XML page", f"{_DOWNLOAD}, from the link to the raw file"
+    if all(32 <= byte < 127 or byte in b"\t\r\n" for byte in head):
+        return "text", "give the binary .onnx file"
+    return None
+
+
+def not_a_model(source: Source, reason: str, *, truncated: bool = False) -> ModelError:
+    if known := identify(source.data):
+        return ModelError(f"{source.label} is not an ONNX model: it is {known[0]}", remedy=known[1])
+    if source.data[0] != 8:  # Models begin with their IR version.
+        return ModelError(f"{source.label} is not an ONNX model", remedy="give the path of a .onnx file")
+    state = "truncated" if truncated else "damaged"
+    return ModelError(f"{source.label} is {state}: {reason}", remedy=f"{_DOWNLOAD}, or export it again")
+
+
+class ExternalData:
+    """The files beside a model that hold its weights."""
+
+    def __init__(self, folder: Path | None) -> None:
+        self._folder = folder
+        self._files: dict[Path, memoryview] = {}
+
+    def read(self, name: str, entries: dict[str, str], size: int) -> memoryview:
+        location = entries.get("location", "")
+        if self._folder is None:
+            cause = f"the tensor {name!r} is kept in the file {location!r}, and the model came with no path"
+            raise ModelError(cause, remedy="load the model by its path, with that file beside it")
+        strict = PureWindowsPath(location)  # Knows both separators, and drives.
+        if not location or strict.anchor or ".." in strict.parts:
+            cause = f"the tensor {name!r} is kept in {location!r}, which is outside the model's folder"
+            raise ModelError(cause, remedy="save the model with its external data beside it")
+        path = self._folder / location
+        if path not in self._files:
+            self._files[path] = read_file(path, "the external data file")
+        data = self._files[path]
+        try:
+            offset, length = int(entries.get("offset") or 0), int(entries.get("length") or size)
+        except ValueError:
+            offset = length = -1
+        if offset < 0 or length != size:
+            cause = f"the tensor {name!r} takes {size:,} bytes, which does not fit its entry {entries}"
+            raise ModelError(cause, remedy="export the model again")
+        if offset + size > len(data):
+            what, remedy = identify(data) or ("truncated", f"{_DOWNLOAD}, with its external data")
+            raise ModelError(f"{str(path)!r} lacks the data of {name!r}: it is {what}", remedy=remedy)
+        return data[offset : offset + size]

@@ -1,0 +1,105 @@
+"""The Python that runs between two stages."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from tallow.ir.errors import TallowError
+from tallow.ir.facts import SizeFacts
+from tallow.ir.graph import Value
+from tallow.ir.program import HostStage, Program, Runner, TensorInfo
+from tallow.onnx.dtypes import STRING, is_half
+from tallow.onnx.lowering import Lowering, OnHost, misfits_as_errors
+from tallow.onnx.resolve import Step
+from tallow.onnx.slots import Carried, fetch, is_text
+from tallow.ops.builder import constant
+from tallow.ops.interpreter import interpret
+
+Action = Callable[[dict[str, Any], Runner], None]
+
+
+def host_stage(actions: Sequence[Action], first: Step | None) -> HostStage | None:
+    def run(values: dict[str, Any], runner: Runner) -> None:
+        for action in actions:
+            action(values, runner)
+
+    return HostStage(run, first.origin if first else None) if actions else None
+
+
+def node_action(step: Step, work: OnHost, inputs: Sequence[Carried], body: Program | None) -> Action:
+    def run(values: dict[str, Any], runner: Runner) -> None:
+        arguments = [_widened(fetch(carried, values)) for carried in inputs]
+        if body is not None:
+            assert work.body is not None
+            arguments.insert(0, _body_function(body, len(work.body.inputs), values, runner))
+        try:
+            with misfits_as_errors(step.origin), np.errstate(all="ignore"):
+                results = work.function(*arguments)
+                results = results if isinstance(results, tuple) else (results,)
+                values.update((name, results[index]) for index, name in enumerate(step.outputs) if name)
+        except TallowError as error:
+            error.origin = error.origin or step.origin
+            raise
+
+    return run
+
+
+def _widened(held: Any) -> Any:
+    return held.astype(np.float32) if isinstance(held, np.ndarray) and is_half(held.dtype) else held
+
+
+def _body_function(body: Program, arity: int, values: dict[str, Any], runner: Runner) -> Callable[..., Any]:
+    names = [info.name for info in body.inputs[:arity]]
+    captured = {info.name: values[info.name] for info in body.inputs[arity:]}
+
+    def run(*inputs: Any) -> list[Any]:
+        runner.check_interrupt()
+        results = runner.run(body, captured | dict(zip(names, inputs, strict=True)))
+        return [results[info.name] for info in body.outputs]
+
+    return run
+
+
+def output_action(info: TensorInfo, carried: Carried) -> Action:
+    """Delivers an output that no graph can: a sequence, an optional or strings."""
+
+    def deliver(held: Any) -> Any:
+        if isinstance(held, list | tuple):
+            return list(map(deliver, held))
+        if held is None:
+            return None
+        narrow = info.dtype is not None and is_half(info.dtype)
+        return np.array(held, info.dtype if narrow else None)  # A copy, for the caller to keep.
+
+    def run(values: dict[str, Any], runner: Runner) -> None:
+        values[info.name] = deliver(fetch(carried, values))
+
+    return run
+
+
+def eagerly(step: Step) -> OnHost:
+    """Runs any node on lists or strings, by importing it with its inputs as constants."""
+
+    def run(*arrays: Any) -> tuple[Any, ...]:
+        g = Lowering(SizeFacts(), {})
+
+        def wrap(held: Any) -> Any:
+            if isinstance(held, list | tuple):
+                return list(map(wrap, held))
+            return None if held is None else constant(_widened(held), STRING if is_text(held) else None)
+
+        def unwrap(item: Any) -> Any:
+            if isinstance(item, Value):
+                return item.data if item.is_constant else interpret(g.finish([item]), [])[0]
+            return None if item is None else list(map(unwrap, item))
+
+        results = g.run_importer(step, list(map(wrap, arrays)))
+        if isinstance(results, OnHost):
+            return results.function(*arrays)
+        assert isinstance(results, tuple)
+        return tuple(map(unwrap, results))
+
+    return OnHost(run)

@@ -1,0 +1,53 @@
+"""Matrix products."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from tallow.ir.facts import equal
+from tallow.ir.graph import Value
+from tallow.ir.types import FLOAT64
+from tallow.onnx.lowering import Lowering
+from tallow.onnx.registry import Flag, importer
+from tallow.ops.compose import arithmetic
+from tallow.ops.compose.arithmetic import add, scaled, swap_last
+
+
+@importer("MatMul")
+def matmul(g: Lowering, a: Value, b: Value) -> Value:
+    return arithmetic.matmul(g, a, b)
+
+
+@importer("Gemm")
+def gemm(
+    g: Lowering,
+    a: Value,
+    b: Value,
+    c: Value | None = None,
+    *,
+    alpha: float = 1.0,
+    beta: float = 1.0,
+    transA: int = 0,
+    transB: int = 0,
+    broadcast: Flag = 0,
+) -> Value:
+    g.expect_rank(a, 2)
+    g.expect_rank(b, 2)
+    y = arithmetic.matmul(g, swap_last(g, a) if transA else a, swap_last(g, b) if transB else b)
+    exact = a.dtype.kind == "f" or (float(alpha).is_integer() and float(beta).is_integer())
+    dtype = a.dtype if exact else FLOAT64
+    term = None if c is None or beta == 0 else scaled(g, g.cast(c, dtype), beta)
+    return g.cast(add(g, scaled(g, g.cast(y, dtype), alpha), term), a.dtype)
+
+
+@importer("Einsum")
+def einsum(g: Lowering, first: Value, *others: Value, equation: str) -> Value:
+    from tallow.ops.compose.einsum import einsum
+
+    return einsum(g, equation, [first, *others])
+
+
+@importer("Det", runs="host")
+def det(g: Lowering, x: Value) -> tuple[Value, ...]:
+    g.facts.require(equal(x.shape[-1], x.shape[-2]), "the matrices of {} are not square", x.shape)
+    return g.host(np.linalg.det, [x], [x.type.with_shape(x.shape[:-2])])

@@ -1,0 +1,31 @@
+"""What one model may ask for. Each limit is well above what real models need."""
+
+from __future__ import annotations
+
+from tallow.ir.errors import ModelError
+from tallow.ir.sizes import Shape
+
+MOST_NODES = 500_000  # With subgraphs, and with every call of a function expanded.
+MOST_NESTING = 48  # Subgraphs and function calls inside one another.
+MOST_RANK = 32
+MOST_ELEMENTS = 2**34  # In one tensor.
+MOST_SPARSE_ELEMENTS = 2**30  # In a sparse initializer once it is made dense.
+MOST_PARTS = 2**16  # Tensors that one node splits its input into, while the graph is built.
+
+
+def over_limit(what: str, limit: int) -> ModelError:
+    return ModelError(
+        f"{what}, over tallow's limit of {limit:,}",
+        remedy="check that the file is not damaged, or split the model",
+    )
+
+
+def check_shape(shape: Shape, what: str = "a tensor") -> None:
+    if len(shape) > MOST_RANK:
+        raise over_limit(f"{what} has {len(shape)} axes", MOST_RANK)
+    elements = 1
+    for size in shape:
+        if isinstance(size, int) and size > 1:  # An empty tensor's other axes still reach strides.
+            elements *= size
+    if elements > MOST_ELEMENTS:
+        raise over_limit(f"{what} of shape {list(shape)} has too many elements", MOST_ELEMENTS)

@@ -1,0 +1,282 @@
+"""What an importer works with: a graph builder that knows the node at hand."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from tallow.ir.errors import InputError, ModelError, Origin
+from tallow.ir.facts import NeedsSizes, SizeFacts
+from tallow.ir.graph import Value
+from tallow.ir.sizes import Dim, Sym, call, variable
+from tallow.ir.types import FLOAT32, TensorType
+from tallow.onnx.dtypes import is_half
+from tallow.onnx.limits import MOST_PARTS, check_shape, over_limit
+from tallow.onnx.resolve import EXPORT_AGAIN, Body, Step
+from tallow.ops.builder import GraphBuilder
+from tallow.ops.host import HostOp
+from tallow.ops.size_folding import elements_of, fold_sizes, is_small
+
+# A tensor, a sequence of them, or an optional that is empty.
+Item: TypeAlias = Value | list[Value] | None
+# What is known of a shape: sizes, names that equal sizes share, and None for anything.
+Pattern: TypeAlias = tuple[Dim | str | None, ...]
+
+# What Python and NumPy raise when a node's inputs make no sense for it.
+_MISFITS = (ArithmeticError, AssertionError, AttributeError, LookupError, TypeError, ValueError)
+_MISFITS += (MemoryError, RecursionError, StopIteration)  # type: ignore[assignment]
+# Inputs up to this size are followed through arithmetic when they turn out to decide a shape.
+_MOST_FOLLOWED_ELEMENTS = 8
+_MOST_FOLLOWED_NODES = 24
+
+
+class NeedsValue(Exception):
+    """The node needs the contents of a tensor that this stage computes: it waits for the next one."""
+
+
+class NeedsStaticShape(Exception):
+    """The stage must be built again with the shape of the input `args[0]` fixed."""
+
+
+@dataclass
+class OnHost:
+    """An importer's answer for a node that Python runs between two stages, on its inputs' arrays.
+
+    With a `body`, `function` is first given a function from the body's inputs to its outputs.
+    """
+
+    function: Callable[..., Any]
+    shapes: Sequence[Pattern | None] = ()
+    body: Body | None = None
+
+
+@dataclass
+class Inline:
+    """An importer's answer for a node that stands for other steps."""
+
+    steps: Sequence[Step]
+    constants: Mapping[str, Value]
+
+
+@contextlib.contextmanager
+def misfits_as_errors(origin: Origin | None) -> Iterator[None]:
+    try:
+        yield
+    except _MISFITS as error:
+        cause = f"it can't take these inputs ({type(error).__name__}: {error})"
+        raise InputError(cause, remedy="check their shapes and values", origin=origin) from error
+
+
+@dataclass(frozen=True)
+class _Guarded:
+    function: Callable[..., Any]
+
+    def __call__(self, *arguments: Any) -> Any:
+        with misfits_as_errors(None):
+            return self.function(*arguments)
+
+
+class Lowering(GraphBuilder):
+    step: Step
+
+    def __init__(self, facts: SizeFacts, values: Mapping[str, Any]) -> None:
+        super().__init__(facts)
+        self._values = values
+        self.fed: dict[Value, str] = {}  # The name under which the call already holds each of these.
+        self.pinned: dict[str, np.ndarray] = {}
+        self.halves: dict[Value, np.dtype] = {}  # float32 values that the model regards as 16-bit.
+        self._keeps_type = True
+
+    def run_importer(self, step: Step, inputs: Sequence[Item]) -> tuple[Item, ...] | OnHost | Inline:
+        self.step, self.facts.origin, self._keeps_type = step, step.origin, True
+        tensors = [item for item in inputs if isinstance(item, Value)]
+        if not step.importer.takes_containers and len(tensors) < sum(map(bool, step.inputs)):
+            raise self.invalid("it takes tensors, but is given a sequence or an empty optional")
+        try:
+            results = step.importer.function(self, *inputs, **step.attributes)
+        except _MISFITS as error:
+            types = ", ".join(str(value.type) for value in tensors)
+            cause = f"its attributes and inputs ({types}) don't fit together"
+            raise self.invalid(f"{cause} ({type(error).__name__}: {error})") from error
+        if isinstance(results, OnHost | Inline):
+            return results
+        results = results if isinstance(results, tuple) else (results,)
+        if any(step.outputs[len(results) :]):
+            raise self.invalid(f"it has {len(step.outputs)} outputs, where {len(results)} are supported")
+        half = self.half_among(tensors) if self._keeps_type else None
+        return tuple([self._settle(item, half) if isinstance(item, Value) else item for item in results])
+
+    def _settle(self, value: Value, half: np.dtype | None) -> Value:
+        try:
+            check_shape(value.shape, "its output")
+        except ModelError as error:
+            error.origin = self.facts.origin
+            raise
+        if half is not None and value.dtype == FLOAT32:
+            self.halves.setdefault(value, half)
+        return self.widen(value)
+
+    def widen(self, value: Value) -> Value:
+        if not is_half(value.dtype):
+            return value
+        wide = self.cast(value, FLOAT32)
+        self.halves[wide] = value.dtype
+        return wide
+
+    def half_among(self, tensors: Iterable[Value]) -> np.dtype | None:
+        """The 16-bit type that float32 results of these inputs stand for: that of the first float."""
+        floats = (value for value in tensors if value.dtype == FLOAT32)
+        return self.halves.get(next(floats, None)) if self.halves else None  # type: ignore[arg-type]
+
+    def declared_dtype(self, value: Value) -> np.dtype:
+        """The dtype that the model gives `value`, which may be narrower than the one it is computed in."""
+        return self.halves.get(value, value.dtype)
+
+    def convert(self, value: Value, dtype: np.dtype) -> Value:
+        """A result whose dtype the node states, and does not take over from its inputs."""
+        self._keeps_type = False
+        if dtype == FLOAT32 and value in self.halves:
+            return self.pointwise(lambda x: x, value)
+        return self.cast(value, dtype)
+
+    @property
+    def opset(self) -> int:
+        return self.step.opset
+
+    def wants(self, output: int) -> bool:
+        return any(self.step.outputs[output : output + 1])
+
+    def invalid(self, cause: str, remedy: str = EXPORT_AGAIN) -> ModelError:
+        return ModelError(cause, remedy=remedy, origin=self.facts.origin)
+
+    def expect_rank(self, value: Value, *ranks: int) -> None:
+        if value.rank not in ranks:
+            wanted = " or ".join(map(str, ranks))
+            raise self.facts.error(f"it takes a tensor of {wanted} axes, and is given {value.type}")
+
+    def axis(self, axis: int, rank: int) -> int:
+        if not -rank <= axis < rank:
+            raise self.facts.error(f"there is no axis {axis} in a tensor of {rank} axes")
+        return axis % rank
+
+    def axes(self, axes: Iterable[int], rank: int) -> list[int]:
+        resolved = [self.axis(axis, rank) for axis in axes]
+        if len(set(resolved)) < len(resolved):
+            raise self.invalid(f"the axes {resolved} repeat")
+        return resolved
+
+    def host(
+        self,
+        function: Callable[..., Any],
+        inputs: Sequence[Value],
+        types: Sequence[TensorType],
+        *arguments: Any,
+        pure: bool = True,
+    ) -> tuple[Value, ...]:
+        """`function(*inputs, *arguments)` in NumPy, inside the graph."""
+        op = HostOp(self.step.origin.kind, _Guarded(function), tuple(types), arguments, pure)
+        return self.apply_many(op, *inputs)
+
+    # The rest reads tensors whose contents decide how a node is imported.
+
+    def is_known(self, value: Value) -> bool:
+        return value.is_constant or value.elements is not None
+
+    def dims(self, value: Value) -> list[Dim]:
+        """Integers that may stay symbolic, such as a shape."""
+        if value.dtype.kind not in "iu":
+            return [int(number) for number in self.array(value).flat]
+        return self.numbers(value)
+
+    def dim(self, value: Value) -> Dim:
+        sizes = self.dims(value)
+        if len(sizes) != 1:
+            raise self.facts.error(f"it takes a single number, and is given {value.type}")
+        return sizes[0]
+
+    def ints(self, value: Value) -> list[int]:
+        """Integers that the graph is tied to, such as axes."""
+        return [int(number) for number in self.array(value).flat]
+
+    def numbers(self, value: Value) -> list[Any]:
+        """Numbers of any kind. A symbolic one that is no integer may only be passed to `sizes.call`."""
+        if value.is_constant:
+            if value.data.size > MOST_PARTS:
+                raise over_limit(f"{value.type} is used as a list of sizes", MOST_PARTS)
+            return value.data.ravel().tolist()
+        if value.elements is None and value in self.fed and value.dtype.kind in "iu":
+            self._expose(value)
+        if value.elements is None and not self._follow(value):
+            return self.array(value).ravel().tolist()
+        assert value.elements is not None
+        return list(value.elements.flat)
+
+    def array(self, value: Value) -> np.ndarray:
+        """The exact contents. Other contents need another stage."""
+        if value.is_constant:
+            return value.data
+        if value.type.size == 0:
+            return np.empty(0, value.dtype)
+        if value.elements is None and value in self.fed:
+            if self.facts.guessed:
+                raise NeedsSizes
+            name = self.fed[value]
+            return self.pinned.setdefault(name, np.array(self._values[name])).astype(value.dtype)
+        if value.elements is None and not self._follow(value):
+            raise NeedsValue
+        assert value.elements is not None
+        numbers = [self._concrete(number, value.dtype) for number in value.elements.flat]
+        return np.array(numbers, value.dtype).reshape(value.elements.shape)
+
+    def _concrete(self, number: Any, dtype: np.dtype) -> Any:
+        if not isinstance(number, Sym) or dtype.kind != "f":
+            return self.facts.concrete(number)
+        return np.int64(self.facts.concrete(call(_float_bits, number, natural=False))).view(np.float64)
+
+    def _expose(self, value: Value) -> None:
+        """Makes each element of a small integer input a variable."""
+        if self.facts.guessed:
+            raise NeedsSizes
+        name = self.fed[value]
+        array = np.asarray(self._values[name])
+        if not is_small(TensorType(array.dtype, array.shape)):
+            return
+        if value.shape != array.shape:
+            raise NeedsStaticShape(name)
+        symbols = [variable(f"{name}[{index}]", natural=False) for index in range(array.size)]
+        self.facts.add_hints(dict(zip(symbols, array.ravel().tolist(), strict=True)))
+        value.elements = np.array(symbols, object).reshape(array.shape)
+
+    def _follow(self, value: Value) -> bool:
+        """Gives `value` elements if a little arithmetic on small integer inputs is all that it takes."""
+        chain: dict[Value, None] = {}
+
+        def reaches_inputs(at: Value, depth: int) -> bool:
+            if at in chain or elements_of(at) is not None:
+                return True
+            if depth + len(chain) > _MOST_FOLLOWED_NODES or not is_small(at.type):
+                return False
+            if at.node is None:
+                found = at in self.fed and at.dtype.kind == "i" and at.rank <= 1
+                found = found and at.type.size in range(_MOST_FOLLOWED_ELEMENTS + 1)
+            else:
+                found = all(reaches_inputs(source, depth + 1) for source in at.node.inputs)
+            chain[at] = None
+            return found
+
+        if not reaches_inputs(value, 0):
+            return False
+        for link in chain:
+            if link.node is None:
+                self._expose(link)
+            else:
+                link.elements = fold_sizes(link.node.op, link.node.inputs, link.type, self.facts)
+        return value.elements is not None
+
+
+def _float_bits(number: float) -> int:
+    return int(np.float64(number).view(np.int64))

@@ -1,0 +1,230 @@
+"""The parts of a ModelProto that running it needs. Field numbers are those of onnx.proto."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from tallow.ir.errors import ModelError
+from tallow.ir.graph import Value
+from tallow.ir.program import TensorInfo
+from tallow.onnx import wire
+from tallow.onnx.dtypes import dtype_of
+from tallow.onnx.files import ExternalData, Source, not_a_model
+from tallow.onnx.limits import MOST_NESTING, MOST_NODES, check_shape, over_limit
+from tallow.onnx.tensors import read_sparse_tensor, read_tensor
+
+# The field of an AttributeProto that holds each of its types.
+_ATTRIBUTE_FIELDS = {1: 2, 2: 3, 3: 4, 4: 5, 5: 6, 6: 7, 7: 8, 8: 9, 11: 22, 13: 14}
+_LONGEST_CACHED_ATTRIBUTE = 128
+
+
+class Reference(NamedTuple):
+    """In a function's body: the attribute of this name on the calling node."""
+
+    name: str
+
+
+class NodeDef(NamedTuple):
+    name: str
+    op: str
+    domain: str
+    overload: str
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    attributes: dict[str, Any]
+    encoded: memoryview
+
+
+class GraphDef(NamedTuple):
+    name: str
+    description: str
+    inputs: list[TensorInfo]
+    outputs: list[TensorInfo]
+    initializers: dict[str, Value]
+    nodes: list[NodeDef]
+
+
+class FunctionDef(NamedTuple):
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    defaults: dict[str, Any]  # Every attribute that it takes; None where there is no default.
+    nodes: list[NodeDef]
+    opsets: dict[str, int]
+
+
+class Metadata(NamedTuple):
+    producer: str
+    producer_version: str
+    graph_name: str
+    graph_description: str
+    domain: str
+    description: str
+    version: int
+    ir_version: int
+    opsets: dict[str, int]  # By domain; ONNX's own is "".
+    custom: dict[str, str]
+
+
+class ModelDef(NamedTuple):
+    metadata: Metadata
+    graph: GraphDef
+    functions: dict[tuple[str, str, str], FunctionDef]  # By domain, name and overload.
+
+
+def read_model(source: Source) -> ModelDef:
+    try:
+        fields = wire.read_fields(source.data)
+    except wire.WireError as error:
+        raise not_a_model(source, str(error), truncated=isinstance(error, wire.Truncated)) from None
+    try:
+        graph = wire.message(fields, 7)
+        if graph is None:
+            raise not_a_model(source, "it holds no graph", truncated=True)
+        if not wire.blobs(fields, 8) and wire.integer(fields, 1) >= 3:
+            raise not_a_model(source, "it does not say which opset it uses", truncated=True)
+        return Reader(ExternalData(source.folder)).model(fields, graph)
+    except wire.WireError as error:
+        raise not_a_model(source, str(error)) from None
+
+
+def _domain(name: str) -> str:
+    return "" if name == "ai.onnx" else name
+
+
+def _opsets(fields: wire.Fields, number: int) -> dict[str, int]:
+    return {_domain(wire.text(entry, 1)): wire.integer(entry, 2) for entry in wire.messages(fields, number)}
+
+
+def _size(dimension: wire.Fields) -> int | str | None:
+    """Exporters write an unknown size as -1, 0, "?" or nothing."""
+    value, name = wire.integer(dimension, 1), wire.text(dimension, 2)
+    return value if value > 0 else None if name in ("", "?", "-1", "None") else name
+
+
+def _read_type(name: str, fields: wire.Fields | None) -> TensorInfo:
+    containers: list[str] = []
+    while fields and len(containers) < MOST_NESTING:
+        if (tensor := wire.message(fields, 1)) is not None:
+            code, declared = wire.integer(tensor, 1), wire.message(tensor, 2)
+            shape = None if declared is None else tuple(map(_size, wire.messages(declared, 1)))
+            check_shape(tuple(size if isinstance(size, int) else 1 for size in shape or ()), repr(name))
+            return TensorInfo(name, dtype_of(code) if code else None, shape, " ".join(containers))
+        if (inner := wire.message(fields, 4)) is not None:
+            containers.append("sequence")
+        elif (inner := wire.message(fields, 9)) is not None:
+            containers.append("optional")
+        elif wire.blobs(fields, 5) or wire.blobs(fields, 8):
+            return TensorInfo(name, None, None, "map" if wire.blobs(fields, 5) else "sparse tensor")
+        fields = wire.message(inner or {}, 1)
+    return TensorInfo(name, None, None, " ".join(containers))
+
+
+def _read_infos(fields: wire.Fields, number: int) -> list[TensorInfo]:
+    return [_read_type(wire.text(info, 1), wire.message(info, 2)) for info in wire.messages(fields, number)]
+
+
+class Reader:
+    def __init__(self, external: ExternalData) -> None:
+        self._external = external
+        self._attributes: dict[bytes, tuple[str, Any]] = {}  # Most of a model's attributes repeat.
+        self._nodes_read = 0
+
+    def model(self, fields: wire.Fields, graph_fields: wire.Fields) -> ModelDef:
+        graph = self._graph(graph_fields, 0)
+        metadata = Metadata(
+            producer=wire.text(fields, 2),
+            producer_version=wire.text(fields, 3),
+            graph_name=graph.name,
+            graph_description=graph.description,
+            domain=wire.text(fields, 4),
+            description=wire.text(fields, 6),
+            version=wire.integer(fields, 5),
+            ir_version=wire.integer(fields, 1),
+            opsets=_opsets(fields, 8) or {"": 1},
+            custom={wire.text(entry, 1): wire.text(entry, 2) for entry in wire.messages(fields, 14)},
+        )
+        functions = {
+            (_domain(wire.text(each, 10)), wire.text(each, 1), wire.text(each, 13)): self.function(each)
+            for each in wire.messages(fields, 25)
+        }
+        return ModelDef(metadata, graph, functions)
+
+    def function(self, fields: wire.Fields) -> FunctionDef:
+        defaults: dict[str, Any] = dict.fromkeys(wire.texts(fields, 6))
+        defaults.update(self._attribute(blob, 1) for blob in wire.blobs(fields, 11))
+        nodes = self._nodes(wire.blobs(fields, 7), 1)
+        return FunctionDef(wire.texts(fields, 4), wire.texts(fields, 5), defaults, nodes, _opsets(fields, 9))
+
+    def _graph(self, fields: wire.Fields, depth: int) -> GraphDef:
+        if depth > MOST_NESTING:
+            raise over_limit("subgraphs are nested too deeply", MOST_NESTING)
+        nodes = self._nodes(wire.blobs(fields, 1), depth)
+        tensors = [read_tensor(each, self._external) for each in wire.messages(fields, 5)]
+        tensors += [read_sparse_tensor(each, self._external) for each in wire.messages(fields, 15)]
+        return GraphDef(
+            name=wire.text(fields, 2),
+            description=wire.text(fields, 10),
+            inputs=_read_infos(fields, 11),
+            outputs=_read_infos(fields, 12),
+            initializers={tensor.name: tensor for tensor in tensors},
+            nodes=nodes,
+        )
+
+    def _nodes(self, encoded: list[memoryview], depth: int) -> list[NodeDef]:
+        self._nodes_read += len(encoded)
+        if self._nodes_read > MOST_NODES:
+            raise over_limit("the model has too many nodes", MOST_NODES)
+        return [self._node(blob, depth) for blob in encoded]
+
+    def _node(self, encoded: memoryview, depth: int) -> NodeDef:
+        fields = wire.read_fields(encoded)
+        outputs = wire.texts(fields, 2)
+        return NodeDef(
+            name=wire.text(fields, 3) or next(filter(None, outputs), ""),
+            op=wire.text(fields, 4),
+            domain=_domain(wire.text(fields, 7)),
+            overload=wire.text(fields, 8),
+            inputs=wire.texts(fields, 1),
+            outputs=outputs,
+            attributes=dict([self._attribute(blob, depth) for blob in wire.blobs(fields, 5)]),
+            encoded=encoded,
+        )
+
+    def _attribute(self, encoded: memoryview, depth: int) -> tuple[str, Any]:
+        key = bytes(encoded) if len(encoded) <= _LONGEST_CACHED_ATTRIBUTE else None
+        if key in self._attributes:
+            return self._attributes[key]
+        fields = wire.read_fields(encoded)
+        name, referred = wire.text(fields, 1), wire.text(fields, 21)
+        attribute = name, Reference(referred) if referred else self._attribute_value(name, fields, depth)
+        if key:
+            self._attributes[key] = attribute
+        return attribute
+
+    def _attribute_value(self, name: str, fields: wire.Fields, depth: int) -> Any:
+        number = _ATTRIBUTE_FIELDS.get(wire.integer(fields, 20))
+        if not wire.integer(fields, 20):  # The oldest models give no type.
+            number = next((tag >> 3 for tag in fields if tag >> 3 in _ATTRIBUTE_FIELDS.values()), 8)
+        match number:
+            case 2:
+                return float([0.0, *wire.float_array(fields, number)][-1])
+            case 3:
+                return wire.integer(fields, number)
+            case 4:
+                return wire.text(fields, number)
+            case 5:
+                return read_tensor(wire.message(fields, number) or {}, self._external)
+            case 6:
+                return self._graph(wire.message(fields, number) or {}, depth + 1)
+            case 7:
+                return tuple(wire.float_array(fields, number).tolist())
+            case 8:
+                return wire.integers(fields, number)
+            case 9:
+                return wire.texts(fields, number)
+            case 14:
+                return _read_type(name, wire.message(fields, number))
+            case 22:
+                return read_sparse_tensor(wire.message(fields, number) or {}, self._external)
+        cause = f"the attribute {name!r} is of type {wire.integer(fields, 20)}, which no supported op takes"
+        raise ModelError(cause, remedy="export the model with standard ONNX ops")

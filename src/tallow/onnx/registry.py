@@ -1,0 +1,128 @@
+"""The table of importers. An importer's signature declares the inputs and attributes that it takes.
+
+Positional parameters after the first are the node's inputs, and keyword-only parameters are its
+attributes. Whatever a node has beyond them is refused, so nothing is ever ignored.
+"""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import inspect
+import types
+import typing
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, TypeVar
+
+Flag = Literal[0, 1]
+Ints = tuple[int, ...]
+Floats = tuple[float, ...]
+Strings = tuple[str, ...]
+
+# Where an op's work is done: in generated kernels, in NumPy, or while the graph is built.
+Runs = Literal["native", "host", "plan"]
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+MICROSOFT = "com.microsoft"
+NEWEST_OPSET = 29
+# Modules of `importers`, loaded in this order until an op is found.
+FAMILIES = (
+    "constants",
+    "elementwise",
+    "activations",
+    "shapes",
+    "slicing",
+    "windows",
+    "linear",
+    "reductions",
+    "normalization",
+    "resize",
+)
+
+
+@dataclass(frozen=True)
+class Importer:
+    function: Callable[..., Any]
+    runs: Runs
+    note: str  # For the manual.
+    takes_containers: bool  # Whether inputs may be sequences and optionals.
+
+    @functools.cached_property
+    def _parameters(self) -> list[inspect.Parameter]:
+        return list(inspect.signature(self.function, eval_str=True).parameters.values())[1:]
+
+    @functools.cached_property
+    def inputs(self) -> list[inspect.Parameter]:
+        return [each for each in self._parameters if each.kind != each.KEYWORD_ONLY]
+
+    @functools.cached_property
+    def attributes(self) -> dict[str, inspect.Parameter]:
+        return {each.name: each for each in self._parameters if each.kind == each.KEYWORD_ONLY}
+
+    @functools.cached_property
+    def _required_attributes(self) -> list[str]:
+        return [name for name, each in self.attributes.items() if each.default is each.empty]
+
+    def objections(self, inputs: Sequence[str], attributes: Mapping[str, Any]) -> Iterator[str]:
+        """Why a node with these inputs and attributes can't be imported."""
+        for position, parameter in enumerate(self.inputs):
+            if parameter.kind == parameter.VAR_POSITIONAL:
+                if not all(inputs[position:]):
+                    yield "one of its inputs is missing"
+                break
+            if parameter.default is parameter.empty and not (position < len(inputs) and inputs[position]):
+                yield f"its input {position} ({parameter.name}) is missing"
+        else:
+            if len(inputs) > len(self.inputs):
+                yield f"it has {len(inputs)} inputs, and at most {len(self.inputs)} are supported"
+        for name in self._required_attributes:
+            if name not in attributes:
+                yield f"the attribute {name!r} is missing"
+        for name, value in attributes.items():
+            if name not in self.attributes:
+                yield f"the attribute {name!r} is not supported"
+            elif not _acceptor(self.attributes[name].annotation)(value):
+                yield f"the value {name}={value!r:.60} is not supported"
+
+
+@functools.cache
+def _acceptor(annotation: Any) -> Callable[[Any], bool]:
+    origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
+    if origin is Literal:
+        return lambda value: type(value) in (int, str) and value in arguments
+    if origin is tuple:
+        element = _acceptor(arguments[0])
+        return lambda value: type(value) is tuple and all(map(element, value))
+    if origin in (typing.Union, types.UnionType):
+        choices = list(map(_acceptor, arguments))
+        return lambda value: any(accepts(value) for accepts in choices)
+    return lambda value: isinstance(value, (int, float) if annotation is float else annotation)
+
+
+_importers: dict[tuple[str, str], Importer] = {}
+
+
+def importer(
+    *ops: str, domain: str = "", runs: Runs = "native", note: str = "", takes_containers: bool = False
+) -> Callable[[Function], Function]:
+    def register(function: Function) -> Function:
+        for op in ops:
+            assert (domain, op) not in _importers, f"{op} has two importers"
+            _importers[domain, op] = Importer(function, runs, note, takes_containers)
+        return function
+
+    return register
+
+
+def find_importer(domain: str, op: str) -> Importer | None:
+    for family in FAMILIES:
+        if (domain, op) in _importers:
+            break
+        importlib.import_module(f"tallow.onnx.importers.{family}")
+    return _importers.get((domain, op))
+
+
+def all_importers() -> dict[tuple[str, str], Importer]:
+    find_importer("", "")
+    return dict(sorted(_importers.items()))

@@ -1,0 +1,140 @@
+"""How values pass from the caller into a stage, and from one stage to the next."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from tallow.ir.facts import NeedsSizes
+from tallow.ir.graph import Value
+from tallow.ir.sizes import Dim, Sym, is_natural, variable
+from tallow.ir.types import TensorType
+from tallow.onnx.lowering import Lowering, Pattern
+
+
+@dataclass(frozen=True, eq=False)
+class Slot:
+    """Something that a call holds under `name`, with what is known of it beforehand."""
+
+    name: str
+    shape: Pattern | None = None
+    dtype: np.dtype | None = None  # Only needed to build a stage before any call.
+    elements: np.ndarray | None = None  # As the stage that computed it knew them.
+    half: np.dtype | None = None
+    is_tensor: bool = False  # Otherwise it may turn out to be a list, or None.
+
+
+@dataclass(frozen=True, eq=False)
+class Constant:
+    value: Value
+    half: np.dtype | None = None
+
+
+Carried: TypeAlias = Slot | Constant | list["Carried"] | None
+
+
+def slots_in(carried: Carried) -> Iterator[Slot]:
+    if isinstance(carried, Slot):
+        yield carried
+    elif isinstance(carried, list):
+        for part in carried:
+            yield from slots_in(part)
+
+
+def fetch(carried: Carried, values: Mapping[str, Any]) -> Any:
+    """The array, list or None that `carried` stands for in a call."""
+    if isinstance(carried, Slot):
+        return values[carried.name]
+    if isinstance(carried, list):
+        return [fetch(part, values) for part in carried]
+    return carried and carried.value.data
+
+
+def is_text(array: Any) -> bool:
+    return isinstance(array, np.ndarray) and array.dtype.kind in "OUS"
+
+
+def _typical_size(axis: int, rank: int) -> int:
+    """Not 1, which broadcasts, and large enough for any network's strides."""
+    if axis == 0 and rank > 1:
+        return 2
+    if rank < 4:
+        return 64
+    return 3 if axis == 1 else 256
+
+
+class SlotOpener:
+    """Makes a stage's inputs. Sizes that were the same in an earlier stage share a variable."""
+
+    def __init__(self, g: Lowering, values: Mapping[str, Any], number: int, static: Collection[str]) -> None:
+        self._g, self._values, self._static = g, values, static
+        self._suffix = f"@{number}" if number else ""
+        self._variables: dict[tuple[Any, int], Sym] = {}
+        self._names: set[str] = set()
+        self._opened: dict[str, Any] = {}
+
+    def open(self, carried: Carried) -> Any:
+        """An `Item`; or the slot itself for what graphs can't hold: strings and lists of any length."""
+        if isinstance(carried, list):
+            return [self.open(part) for part in carried]
+        if isinstance(carried, Constant):
+            if carried.half is not None:
+                self._g.halves[carried.value] = carried.half
+            return carried.value
+        if carried is None:
+            return None
+        if carried.name not in self._opened:
+            self._opened[carried.name] = self._open_slot(carried)
+        return self._opened[carried.name]
+
+    def _open_slot(self, slot: Slot) -> Any:
+        if self._g.facts.guessed:
+            if slot.shape is None or slot.dtype is None or not slot.is_tensor or slot.dtype.kind == "O":
+                raise NeedsSizes
+            rank = len(slot.shape)
+            shape = [n if isinstance(n, int) else _typical_size(i, rank) for i, n in enumerate(slot.shape)]
+            return self._input(slot, slot.dtype, tuple(shape))
+        held = self._values[slot.name]
+        if held is None:
+            return None
+        if isinstance(held, list | tuple) or is_text(held):
+            return slot
+        return self._input(slot, held.dtype, held.shape)
+
+    def _input(self, slot: Slot, dtype: np.dtype, actual: tuple[int, ...]) -> Value:
+        g, pattern = self._g, slot.shape
+        if slot.name in self._static:
+            pattern = actual
+        elif pattern is None or len(pattern) != len(actual):
+            pattern = (None,) * len(actual)
+        shape = [
+            self._size(known, size, f"{slot.name}.{axis}")
+            for axis, (known, size) in enumerate(zip(pattern, actual, strict=True))
+        ]
+        value = g.input(slot.name, TensorType(dtype, tuple(shape)))
+        if slot.elements is not None:
+            pairs = enumerate(zip(slot.elements.flat, self._values[slot.name].ravel().tolist(), strict=True))
+            elements = [self._size(old, now, f"{slot.name}[{i}]", is_natural(old)) for i, (old, now) in pairs]
+            value.elements = np.array(elements, object).reshape(actual)
+        value = g.widen(value)
+        g.fed[value] = slot.name
+        if slot.half is not None and value.dtype == np.float32:
+            g.halves[value] = slot.half
+        return value
+
+    def _size(self, known: Dim | str | None, actual: int, label: str, natural: bool = True) -> Dim:
+        if isinstance(known, int) and known == actual:
+            return actual
+        shared = known if isinstance(known, Sym | str) else object()
+        key = (shared, 0 if self._g.facts.guessed else actual)
+        if key not in self._variables:
+            name = (known if isinstance(known, str) else label) + self._suffix
+            while name in self._names:
+                name += "'"
+            self._names.add(name)
+            self._variables[key] = variable(name, natural=natural)
+            self._g.facts.add_hints({self._variables[key]: actual})
+        return self._variables[key]

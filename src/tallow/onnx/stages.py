@@ -1,0 +1,213 @@
+"""Imports steps into a graph until the rest must wait for data, and leaves those to the next stage."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tallow.ir.facts import SizeFacts
+from tallow.ir.graph import Value
+from tallow.ir.program import Stage, TensorInfo
+from tallow.ir.types import FLOAT32
+from tallow.onnx.dtypes import STRING, is_half
+from tallow.onnx.host_steps import Action, eagerly, host_stage, node_action, output_action
+from tallow.onnx.lowering import Inline, Lowering, NeedsStaticShape, NeedsValue, OnHost
+from tallow.onnx.registry import find_importer
+from tallow.onnx.resolve import Body, Step, unique_name
+from tallow.onnx.slots import Carried, Constant, Slot, SlotOpener, slots_in
+from tallow.ops.builder import GraphBuilder
+
+
+def carried_constants(constants: Mapping[str, Value]) -> dict[str, Carried]:
+    widen = GraphBuilder(SizeFacts()).cast
+    return {
+        name: Constant(widen(value, FLOAT32), value.dtype) if is_half(value.dtype) else Constant(value)
+        for name, value in constants.items()
+    }
+
+
+class Remainder:
+    """The steps that are still to run, what they can read, and the outputs that are still due."""
+
+    def __init__(
+        self,
+        steps: Sequence[Step],
+        known: Mapping[str, Carried],
+        outputs: Sequence[TensorInfo],
+        number: int = 0,
+    ) -> None:
+        self.steps, self.known, self.outputs, self.number = steps, known, outputs, number
+        self._uncertain = [s.name for each in known.values() for s in slots_in(each) if not s.is_tensor]
+
+    def structure(self, values: Mapping[str, Any]) -> Hashable:
+        held = map(values.get, self._uncertain)
+        return tuple([(type(each).__name__, getattr(each, "dtype", None) == STRING) for each in held])
+
+    def build(
+        self, values: Mapping[str, Any], *, guessed: bool = False, checked: Sequence[str] = ()
+    ) -> Stage:
+        """`checked` become inputs of the graph even if it does not read them."""
+        static: set[str] = set()
+        while True:
+            try:
+                return _StageImport(self, values, SizeFacts(guessed=guessed), static).run(checked)
+            except NeedsStaticShape as need:
+                static.add(need.args[0])
+
+
+@dataclass(eq=False)
+class Subprogram:
+    """A loop's body. Its inputs are the body's own, and then the outer tensors that it reads."""
+
+    inputs: Sequence[TensorInfo]
+    outputs: Sequence[TensorInfo]
+    entry: Any
+    overridable: Sequence[TensorInfo] = ()
+
+    @staticmethod
+    def of(body: Body, captured: Mapping[str, Carried]) -> Subprogram:
+        own = {info.name: Slot(info.name, info.shape) for info in body.inputs}
+        outer = dict.fromkeys(slot.name for each in captured.values() for slot in slots_in(each))
+        outputs = [TensorInfo(info.name, None, None, info.container) for info in body.outputs]
+        entry = Remainder(body.steps, {**captured, **carried_constants(body.constants), **own}, outputs)
+        return Subprogram([TensorInfo(name, None, None) for name in [*own, *outer]], outputs, entry)
+
+    def guess(self) -> Stage | None:
+        return None
+
+
+class _StageImport:
+    def __init__(
+        self, todo: Remainder, values: Mapping[str, Any], facts: SizeFacts, static: Collection[str]
+    ) -> None:
+        self.todo, self.g = todo, Lowering(facts, values)
+        self.opener = SlotOpener(self.g, values, todo.number, static)
+        self.known = dict(todo.known)  # From before this stage.
+        self.items: dict[str, Any] = {}  # Computed or opened in it.
+        self.waiting: list[Step] = []
+        self.on_host: list[tuple[Step, OnHost]] = []
+        self.results: dict[str, Value] = {}  # The graph's outputs.
+        self.stored: dict[Value, str] = {}
+        self.identity = find_importer("", "Identity")
+
+    def run(self, checked: Sequence[str]) -> Stage:
+        for name in checked:
+            self._read(name)
+        steps = list(reversed(self.todo.steps))
+        while steps:
+            steps += reversed(self._import(steps.pop()))
+        return self._finish()
+
+    def _has(self, name: str) -> bool:
+        return name in self.items or name in self.known
+
+    def _read(self, name: str) -> Any:
+        if name not in self.items:
+            self.items[name] = self.opener.open(self.known[name])
+        return self.items[name]
+
+    def _import(self, step: Step) -> Sequence[Step]:
+        """Returns the steps that take this one's place, if any."""
+        if not all(map(self._has, step.reads)):
+            self.waiting.append(step)
+            return ()
+        inputs = [self._read(name) if name else None for name in step.inputs]
+        if step.importer is self.identity and len(step.outputs) == 1:
+            self.items[step.outputs[0]] = inputs[0]  # Whatever it is, even a slot.
+            return ()
+        try:
+            results = eagerly(step) if _needs_python(step, inputs) else self.g.run_importer(step, inputs)
+        except NeedsValue:
+            self.waiting.append(step)
+            return ()
+        if isinstance(results, Inline):
+            self.known.update(carried_constants(results.constants))
+            return results.steps
+        if isinstance(results, OnHost):
+            self.on_host.append((step, results))
+        else:
+            self.items.update(zip(step.outputs, results, strict=False))
+        return ()
+
+    def _finish(self) -> Stage:
+        due, deliveries = self._deliver_outputs()
+        actions, produced = [], {}
+        for step, work in self.on_host:
+            actions.append(self._host_action(step, work))
+            produced.update(self._host_results(step, work))
+        # An output that Python computes under its own name only needs its type settled.
+        for info in [info for info in due if info.name in produced]:
+            deliveries.append(output_action(info, produced[info.name]))
+            due.remove(info)
+        following = None
+        if self.waiting:
+            read = dict.fromkeys(name for step in self.waiting for name in step.reads)
+            known = {name: self._carry_name(name) for name in read if self._has(name)}
+            known.update((name, produced[name]) for name in read if name in produced)
+            following = Remainder(self.waiting, known, due, self.todo.number + 1)
+        self.g.facts.origin = None
+        host = host_stage(actions + deliveries, self.on_host[0][0] if self.on_host else None)
+        graph = self.g.finish(list(self.results.values()))
+        return Stage(graph, list(self.results), host, following, self.g.pinned)
+
+    def _deliver_outputs(self) -> tuple[list[TensorInfo], list[Action]]:
+        due, deliveries = [], []
+        for info in self.todo.outputs:
+            if not self._has(info.name):
+                due.append(info)
+            elif isinstance(item := self._read(info.name), Value) and item.dtype != STRING:
+                dtype = self.g.declared_dtype(item) if info.dtype is None else info.dtype
+                self.g.facts.origin = item.node.origins[0] if item.node and item.node.origins else None
+                narrowed = self.g.cast(item, dtype) if item.dtype == FLOAT32 and is_half(dtype) else item
+                self.results[info.name] = narrowed
+                if narrowed is item:
+                    self.stored[item] = info.name
+            else:
+                deliveries.append(output_action(info, self._carry_name(info.name)))
+        return due, deliveries
+
+    def _host_action(self, step: Step, work: OnHost) -> Action:
+        inputs = [self._carry_name(name) if name else None for name in step.inputs]
+        if work.body is None:
+            return node_action(step, work, inputs, None)
+        captured = {name: self._carry_name(name) for name in work.body.captures}
+        return node_action(step, work, inputs, Subprogram.of(work.body, captured))
+
+    def _host_results(self, step: Step, work: OnHost) -> dict[str, Carried]:
+        inputs = [self.items.get(name) for name in step.inputs]
+        half = self.g.half_among(item for item in inputs if isinstance(item, Value))
+        shapes = [*work.shapes, *[None] * len(step.outputs)]
+        return {
+            name: Slot(name, shape, half=half, is_tensor=shape is not None)
+            for name, shape in zip(step.outputs, shapes, strict=False)
+        }
+
+    def _carry_name(self, name: str) -> Carried:
+        return self._carry(self.items[name], name) if name in self.items else self.known[name]
+
+    def _carry(self, item: Any, label: str) -> Carried:
+        if isinstance(item, list):
+            return [self._carry(part, label) for part in item]
+        if not isinstance(item, Value):
+            return item
+        half = self.g.halves.get(item)
+        if item.is_constant:
+            return Constant(item, half)
+        name = self.g.fed.get(item) or self.stored.get(item)
+        if name is None:
+            name = self.stored[item] = unique_name(label)
+            self.results[name] = item
+        elements = item.elements if item.dtype.kind == "i" else None
+        return Slot(name, item.shape, item.dtype, elements, half, is_tensor=True)
+
+
+def _needs_python(step: Step, inputs: Sequence[Any]) -> bool:
+    """Whether the node reads strings, or a sequence whose length only the call knows."""
+    if step.importer.takes_containers and any(isinstance(each, Body) for each in step.attributes.values()):
+        return False
+    parts = [part for item in inputs for part in (item if isinstance(item, list) else (item,))]
+    if any(isinstance(part, Slot) for part in parts):
+        return True
+    tensors = [part for part in parts if part is not None]
+    return any(each.dtype == STRING for each in tensors) and not all(each.is_constant for each in tensors)
