@@ -126,13 +126,15 @@ class Val:
         return self ^ -1
 
     def to(self, element: Type) -> Val:
-        """Converts each lane's value. Floats saturate on their way to integers."""
+        """Converts each lane's value. A float beyond an integer's range gives some integer."""
         source, target = self.type, element.times(self.type.lanes)
         if source.kind == "p" or target.kind == "p":
             instruction = "ptrtoint" if source.kind == "p" else "inttoptr"
         elif source.kind == "f" and target.kind != "f":
-            name = f"llvm.fpto{'si' if target.kind == 'i' else 'ui'}.sat.{target.suffix}.{source.suffix}"
-            return self.k.call(name, target, self)
+            signed = target.kind == "i" or target.bits < 32
+            wide = Type("i" if signed else "u", max(target.bits, 32), source.lanes)
+            whole = self.k.emit(wide, f"fpto{wide.kind.replace('i', 's')}i {self} to {wide}")
+            return self.k.emit(wide, f"freeze {whole}").to(element)
         elif source.kind != "f" and target.kind == "f":
             instruction = "sitofp" if source.kind == "i" else "uitofp"
         elif source.bits == target.bits:

@@ -1,0 +1,17 @@
+"""Graph-to-graph rewrites that every back end gains from, one per file."""
+
+from tallow.ir.graph import Graph
+from tallow.passes.fold_padding import fold_padding
+from tallow.passes.fold_scales import fold_scales
+from tallow.passes.fuse_epilogues import fuse_epilogues
+from tallow.passes.fuse_pointwise import fuse_pointwise
+from tallow.passes.simplify import simplify
+
+PASSES = (simplify, fold_padding, fold_scales, fuse_pointwise, fuse_epilogues)
+
+
+def optimize(graph: Graph) -> None:
+    """Rewrites `graph` in place. Constants were already folded when it was built."""
+    for rewrite in PASSES:
+        rewrite(graph)
+        graph.prune()

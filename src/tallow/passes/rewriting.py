@@ -1,0 +1,39 @@
+"""Questions and edits that several passes share."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+
+from tallow.ir.graph import Graph, Node, Op, Value
+
+
+class Readers:
+    """Who reads each value of a graph, as it was when this was made."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.of = graph.users()
+        self.outputs = set(graph.outputs)
+
+    def sole(self, value: Value) -> Node | None:
+        """The only reader of a value that is not a graph output."""
+        readers = self.of[value]
+        return readers[0] if len(readers) == 1 and value not in self.outputs else None
+
+    def why_shared(self, value: Value) -> str:
+        return "is a graph output" if value in self.outputs else f"has {len(self.of[value])} readers"
+
+
+def rewrite(node: Node, op: Op, inputs: Iterable[Value], absorbed: Sequence[Node] = ()) -> None:
+    """Gives `node` a new way to compute its outputs, which includes the work of the `absorbed` nodes."""
+    node.op, node.inputs = op, tuple(inputs)
+    node.origins = tuple(dict.fromkeys(origin for part in (*absorbed, node) for origin in part.origins))
+    node.declined = tuple(reason for part in (*absorbed, node) for reason in part.declined)
+
+
+def decline(node: Node, reason: str) -> None:
+    node.declined = (*node.declined, reason)
+
+
+def repeats_nothing(part: Value, whole: Value) -> bool:
+    """Whether `part`, an operand of the pointwise op that gives `whole`, is not broadcast by it."""
+    return all(a != 1 or b == 1 for a, b in zip(part.shape, whole.shape, strict=True))

@@ -1,0 +1,142 @@
+"""Renders scalar formulas on vectors.
+
+In registers a bool is one bit, and a float16 is a float32 that has been rounded to float16.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from tallow.ir.formula import Formula, Instruction
+from tallow.ir.types import BOOL, FLOAT16
+from tallow.targets.cpu.codegen import vector_math
+from tallow.targets.cpu.codegen.builder import BIT, F32, F64, Builder, Type, Val
+from tallow.targets.cpu.isa import Isa
+
+_HALF = Type("f", 16)
+_OPERATORS: dict[str, Callable[..., Val]] = {
+    "add": operator.add,
+    "sub": operator.sub,
+    "mul": operator.mul,
+    "neg": operator.neg,
+    "lt": operator.lt,
+    "le": operator.le,
+    "eq": Val.equals,
+    "and": operator.and_,
+    "or": operator.or_,
+    "xor": operator.xor,
+    "not": operator.invert,
+}
+_FLOAT_INTRINSICS = {"abs": "fabs", "sqrt": "sqrt", "floor": "floor", "ceil": "ceil", "round": "rint"}
+
+
+def can_render(formula: Formula, isa: Isa) -> bool:
+    dtypes = {*formula.inputs, *(step.dtype for step in formula.instructions)}
+    if any(dtype.kind not in "fiub" or dtype.itemsize > 8 or dtype.isbuiltin == 2 for dtype in dtypes):
+        return False
+    return FLOAT16 not in dtypes or isa.name != "generic"  # The baseline CPU can't convert float16.
+
+
+def from_memory(stored: Val, dtype: np.dtype) -> Val:
+    return stored.differs(0) if dtype == BOOL else stored.to(F32) if dtype == FLOAT16 else stored
+
+
+def to_memory(value: Val, dtype: np.dtype) -> Val:
+    return value.to(Type.of(dtype))
+
+
+def render(k: Builder, formula: Formula, inputs: Sequence[Val]) -> Val:
+    """The inputs are vectors of one length."""
+    lanes = inputs[0].type.lanes
+
+    def run(step: Instruction, operands: list[Val]) -> Val:
+        type_ = BIT if step.dtype == BOOL else F32 if step.dtype == FLOAT16 else Type.of(step.dtype)
+        if step.op == "constant":
+            return k.lift(step.value.item(), type_.times(lanes))
+        if step.op == "cast":
+            result = operands[0].differs(0) if step.dtype == BOOL else operands[0].to(type_)
+        elif step.op == "where":
+            result = k.select(*operands)
+        elif type_ == BIT and step.op in ("add", "max"):
+            result = operands[0] | operands[1]
+        elif step.op in _OPERATORS:
+            result = _OPERATORS[step.op](*operands)
+        elif step.op in ("min", "max"):
+            result = extreme(step.op, *operands)
+        else:
+            result = (_on_floats if type_.kind == "f" else _on_integers)(step.op, *operands)
+        return result.to(_HALF).to(F32) if step.dtype == FLOAT16 else result
+
+    return formula.interpret(inputs, run)
+
+
+def extreme(kind: str, a: Val, b: Val) -> Val:
+    """The minimum or maximum. NaN wins from either side."""
+    result = a.k.min(a, b) if kind == "min" else a.k.max(a, b)
+    return a.k.select(a.differs(a), a, result) if a.type.kind == "f" else result
+
+
+def elementary(name: str, x: Val) -> Val:
+    """A function such as `exp`: our own for float32 where we have one, else the system's."""
+    if x.type.bits == 32 and name in vector_math.FUNCTIONS:
+        return vector_math.FUNCTIONS[name](x)
+    return 1 / (_system_function("exp", -x) + 1) if name == "sigmoid" else _system_function(name, x)
+
+
+def _system_function(name: str, *arguments: Val) -> Val:
+    """The C maths library's function in double precision, lane by lane."""
+    k, type_ = arguments[0].k, arguments[0].type
+    with k.loop(0, type_.lanes, 1, [arguments[0]]) as lane:
+        value = k.call(name, F64, *(argument[lane.index].to(F64) for argument in arguments)).to(type_.element)
+        lane.carried = [k.emit(type_, f"insertelement {lane.carried[0]}, {value}, {lane.index}")]
+    return lane.carried[0]
+
+
+def _with_divisor_sign(remainder: Val, divisor: Val) -> Val:
+    opposed = remainder.differs(0) & ((remainder < 0) ^ (divisor < 0))
+    return remainder.k.select(opposed, remainder + divisor, remainder)
+
+
+def _on_floats(op: str, a: Val, *others: Val) -> Val:
+    if op in _FLOAT_INTRINSICS:
+        return a.k.intrinsic(_FLOAT_INTRINSICS[op], a)
+    if op == "div":
+        return a / others[0]
+    if op == "mod":
+        remainder = _with_divisor_sign(_system_function("fmod", a, *others), *others)
+        return a.k.intrinsic("copysign", remainder, *others)
+    return _system_function(op, a, *others) if others else elementary(op, a)
+
+
+def _on_integers(op: str, a: Val, *others: Val) -> Val:
+    k, signed = a.k, a.type.kind == "i"
+    if op in ("floor", "ceil", "round"):
+        return a
+    if op == "abs":
+        return k.select(a < 0, -a, a)
+    if not others:
+        return _on_floats(op, a.to(F64)).to(a.type.element)
+    (b,) = others
+    if op in ("shl", "shr"):
+        shifted = (operator.lshift if op == "shl" else operator.rshift)(a, b & (a.type.bits - 1))
+        beyond = a >> (a.type.bits - 1) if signed and op == "shr" else 0
+        return k.select(b.below(a.type.bits), shifted, beyond)
+    if op == "pow":
+        return _integer_power(a, b)
+    # Dividing by 0, or the lowest integer by -1, would trap.
+    negates = b.equals(-1) & int(signed)
+    quotient = k.select(negates, -a, a / k.select(b.equals(0) | negates, 1, b))
+    remainder = a - quotient * b
+    result = quotient if op == "div" else remainder if op == "fmod" else _with_divisor_sign(remainder, b)
+    return k.select(b.equals(0), 0, result)
+
+
+def _integer_power(base: Val, exponent: Val) -> Val:
+    k = base.k
+    with k.loop(0, base.type.bits, 1, [k.lift(1, base.type), base, exponent]) as bit:
+        result, square, left = bit.carried
+        bit.carried = [k.select((left & 1).equals(1), result * square, result), square * square, left >> 1]
+    return k.select((exponent < 0) & (base.differs(1) & base.differs(-1)), 0, bit.carried[0])

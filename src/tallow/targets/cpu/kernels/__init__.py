@@ -1,0 +1,1 @@
+"""The kernels, one family per file. Each states the arguments that it takes."""

@@ -1,0 +1,115 @@
+"""The register block at the heart of every product: rows of accumulators, each some vectors wide."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from tallow.targets.cpu.codegen.builder import F32, U8, Builder, Operand, Val
+from tallow.targets.cpu.kernel import Job
+from tallow.targets.cpu.kernels.operands import Output
+
+
+def zeros(job: Job, count: int) -> list[Val]:
+    return [job.k.lift(0, F32.times(job.isa.lanes))] * count
+
+
+def accumulate(job: Job, totals: Sequence[Val], scalars: Sequence[Val], vectors: Sequence[Val]) -> list[Val]:
+    """One step of depth: `totals[row][j] += *scalars[row] * *vectors[j]`, with `totals` flat."""
+    k, lanes, width = job.k, job.isa.lanes, len(vectors)
+    loaded = [pointer.load(lanes) for pointer in vectors]
+    following = []
+    for row, pointer in enumerate(scalars):
+        factor = k.splat(pointer.load(), lanes)
+        following += [k.fma(factor, loaded[j], totals[row * width + j]) for j in range(width)]
+    return following
+
+
+def side_by_side(job: Job, start: Val, count: int) -> list[Val]:
+    return [start + j * job.isa.lanes for j in range(count)]
+
+
+def prefetch_ahead(cursor: Val, step: Val, times: int = 1) -> Val:
+    """Draws weights from memory into L2 a little at a time, under the arithmetic. `step` is in bytes."""
+    for _ in range(times):
+        cursor.prefetch(level=2)
+        cursor = cursor.pointing_to(U8) + step
+    return cursor
+
+
+def by_height(k: Builder, left: Val, heights: Sequence[int], emit: Callable[[int], None]) -> None:
+    """Runs the lowest block that covers `left` rows, or else the highest. `heights` descend."""
+    if len(heights) == 1:
+        emit(heights[0])
+    else:
+        k.either(left > heights[1], lambda: emit(heights[0]), lambda: by_height(k, left, heights[1:], emit))
+
+
+def spill(job: Job, totals: Sequence[Val], target: Val) -> None:
+    for pointer, total in zip(side_by_side(job, target, len(totals)), totals, strict=True):
+        pointer.store(total)
+
+
+def fills_block(job: Job, columns_left: Val, vectors: int) -> Val:
+    """Whether `write_block` can store a block that has only so many columns."""
+    lanes = job.isa.lanes
+    return columns_left > (vectors - 1) * lanes if job.isa.cheap_masks else columns_left >= vectors * lanes
+
+
+def write_block(
+    job: Job,
+    output: Output,
+    totals: Sequence[Val],
+    vectors: int,
+    row: list[Val],
+    column: Val,
+    columns_left: Val,
+) -> None:
+    """Stores whole rows straight from registers."""
+    lanes = job.isa.lanes
+    last = job.k.first_lanes(columns_left - (vectors - 1) * lanes, lanes) if job.isa.cheap_masks else None
+    masks = [None] * (vectors - 1) + [last]
+    columns = [column + j * lanes for j in range(vectors)]
+    shared = [output.shared(at, mask) for at, mask in zip(columns, masks, strict=True)]
+    # Scalars are the same for every column, and would otherwise take a register for each.
+    for index, mode in enumerate(output.epilogue.modes):
+        for loaded in shared if mode == "scalar" else ():
+            loaded[index] = shared[0][index]
+    for first in range(0, len(totals), vectors):
+        for j in range(vectors):
+            output.write(totals[first + j], row, columns[j], masks[j], shared[j])
+        row = output.moved(row, 1)
+
+
+def write_spilled(
+    job: Job,
+    output: Output,
+    source: Val,
+    width: Operand,
+    rows: Operand,
+    row: list[Val],
+    column: Val,
+    columns: Val,
+) -> None:
+    """Stores `rows` by `columns` results that were spilled `width` apart."""
+    k, lanes = job.k, job.isa.lanes
+    with k.loop(0, rows) as each:
+        line, pointers = source + each.index * width, output.moved(row, each.index)
+        k.sweep(
+            0,
+            columns,
+            lanes,
+            lambda at, mask: output.write((line + at).load(lanes), pointers, column + at, mask),
+        )
+
+
+def store_up_to(job: Job, target: Val, vector: Val, count: Val) -> None:
+    """Stores the first `count` lanes, without a mask where that is slow and not needed."""
+    k, lanes = job.k, vector.type.lanes
+    if job.isa.cheap_masks:
+        target.store(vector, k.first_lanes(count, lanes))
+    else:
+        k.either(
+            count < lanes,
+            lambda: target.store(vector, k.first_lanes(count, lanes)),
+            lambda: target.store(vector),
+        )

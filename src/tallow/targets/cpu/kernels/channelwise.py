@@ -1,0 +1,133 @@
+"""Windows that keep channels apart: depthwise convolution and pooling, channels last."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+from tallow.targets.cpu.codegen.builder import F32, I64, PTR, Val
+from tallow.targets.cpu.codegen.formulas import extreme
+from tallow.targets.cpu.kernel import Job, Kernel
+from tallow.targets.cpu.kernels import block
+from tallow.targets.cpu.kernels.operands import Epilogue, Output, Strided, each_unit
+
+_GROUP = 8  # Pointers that are computed together.
+
+
+@dataclass(frozen=True)
+class Channelwise(Kernel):
+    """Takes `pixels` neighbouring outputs at a time through all channels, loading each input once.
+
+    Arguments: the input as a `Strided` over [batch, y, x], its height and width; channels and the
+    output's width; the window's height, the stride and dilation along y, the padding above and to the
+    left; for "weighted" the filters as panels of one vector; an `Output` over [batch, y, x]; the grid
+    [batch, output height, runs of pixels].
+    """
+
+    kind: Literal["weighted", "max", "sum"]
+    window: int  # These three are along x.
+    stride: int
+    dilation: int
+    pixels: int
+    epilogue: Epilogue
+    ragged: bool  # Whether the channels may end in part of a vector.
+
+    @property
+    def reach(self) -> list[int]:
+        """The input columns under a run of pixels."""
+        return sorted(
+            {i * self.stride + j * self.dilation for i in range(self.pixels) for j in range(self.window)}
+        )
+
+    @property
+    def pitch(self) -> int:
+        return -(-len(self.reach) // _GROUP) * _GROUP
+
+    def scratch_floats(self, window_height: int) -> int:
+        """Without the row of padding, which is as long as the channels rounded up to 16."""
+        return 16 * self.pixels + 2 * self.pitch * window_height
+
+    def emit(self, job: Job) -> None:
+        k, lanes, reach = job.k, job.isa.lanes, self.reach
+        image, (height, width, channels, output_width) = Strided(job, 3), job.sizes(4)
+        window_height, stride, dilation, above, before = job.sizes(5)
+        filters = job.address() if self.kind == "weighted" else job.scratch
+        output = Output(job, self.epilogue, 3)
+        table = (job.scratch + 16 * self.pixels).pointing_to(I64)
+        padding = (table + window_height * self.pitch).pointing_to(F32)
+        neutral = k.lift(-math.inf if self.kind == "max" else 0, F32.times(lanes))
+        with k.loop(0, channels, lanes) as group:
+            (padding + group.index).store(neutral)
+        padded_reach = reach + reach[-1:] * (self.pitch - len(reach))
+        steps = [k.vector(padded_reach[at : at + _GROUP], I64) for at in range(0, self.pitch, _GROUP)]
+        distances = [step * (image.strides[2] * 4) for step in steps]
+
+        with each_unit(job, 3) as (batch, y, run):
+            x = run * self.pixels
+            left = x * self.stride - before
+            across = [(step + left).below(width) for step in steps]
+            with k.loop(0, window_height, nonempty=True) as tap:
+                line = y * stride - above + tap.index * dilation
+                start = image.at(batch, line, left).to(I64)
+                for index, (inside, distance) in enumerate(zip(across, distances, strict=True)):
+                    pointers = k.select(inside, distance + start, padding.to(I64))
+                    pointers = k.select(line.below(height), pointers, padding.to(I64))
+                    (table + (tap.index * self.pitch + index * _GROUP)).store(pointers)
+
+            row, pixels = output.row(batch, y, x), k.min(output_width - x, self.pixels)
+            with k.loop(0, channels, lanes, nonempty=True) as group:
+                channel, remaining = group.index, channels - group.index
+                mask = k.first_lanes(remaining, lanes) if self.ragged else None
+                weights = filters + channel * window_height * self.window
+                with k.loop(0, window_height, 1, [neutral] * self.pixels, nonempty=True) as tap:
+                    entries = (table + tap.index * self.pitch).pointing_to(PTR)
+                    factors = block.side_by_side(
+                        job, weights + tap.index * (self.window * lanes), self.window
+                    )
+                    tap.carried = self._add_line(job, tap.carried, entries, channel, mask, factors)
+                self._write(job, output, tap.carried, row, pixels, channel, remaining, mask)
+
+    def _add_line(
+        self, job: Job, totals: list[Val], entries: Val, channel: Val, mask: Val | None, weights: list[Val]
+    ) -> list[Val]:
+        totals, lanes = list(totals), job.isa.lanes
+        factors = [pointer.load(lanes) for pointer in weights] if self.kind == "weighted" else []
+        for index, column in enumerate(self.reach):
+            x = (entries[index] + channel).load(lanes, mask)
+            for i, total in enumerate(totals):
+                j, between = divmod(column - i * self.stride, self.dilation)
+                if between or not 0 <= j < self.window:
+                    continue
+                if self.kind == "weighted":
+                    totals[i] = job.k.fma(x, factors[j], total)
+                else:
+                    totals[i] = extreme("max", x, total) if self.kind == "max" else total + x
+        return totals
+
+    def _write(
+        self,
+        job: Job,
+        output: Output,
+        totals: list[Val],
+        row: list[Val],
+        pixels: Val,
+        channel: Val,
+        remaining: Val,
+        mask: Val | None,
+    ) -> None:
+        k, lanes = job.k, job.isa.lanes
+
+        def whole() -> None:
+            used = mask if job.isa.cheap_masks else None
+            shared = output.shared(channel, used)
+            for i, total in enumerate(totals):
+                output.write(total, output.moved(row, i), channel, used, shared)
+
+        def spilled() -> None:
+            block.spill(job, totals, job.scratch)
+            block.write_spilled(
+                job, output, job.scratch, lanes, pixels, row, channel, k.min(remaining, lanes)
+            )
+
+        k.either(pixels.equals(self.pixels) & block.fills_block(job, remaining, 1), whole, spilled)

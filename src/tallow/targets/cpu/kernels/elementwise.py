@@ -1,0 +1,152 @@
+"""Pointwise formulas and strided copies."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+from tallow.ir.formula import Formula
+from tallow.targets.cpu.codegen.builder import I32, I64, PTR, Type, Val
+from tallow.targets.cpu.codegen.formulas import from_memory, render, to_memory
+from tallow.targets.cpu.kernel import Job, Kernel
+from tallow.targets.cpu.kernels.block import store_up_to
+from tallow.targets.cpu.kernels.operands import Strided, each_unit
+
+# How a tensor is stepped through along the axis that vectors run along.
+Access = Literal["dense", "same", "strided"]
+
+
+@dataclass(frozen=True)
+class Map(Kernel):
+    """A formula over [*outer, rows, columns], in blocks of rows and columns.
+
+    Arguments: rows, columns, a block's rows and columns, a `Strided` for the result and for each
+    input, and the grid [*outer, row blocks, column blocks].
+    """
+
+    formula: Formula
+    access: tuple[Access, ...]  # The result's, then the inputs'.
+    outer: int
+
+    def emit(self, job: Job) -> None:
+        k, lanes, formula = job.k, job.isa.lanes, self.formula
+        rows, columns, block_rows, block_columns = job.sizes(4)
+        tensors = [Strided(job, self.outer + 2, Type.of(dtype)) for dtype in (formula.dtype, *formula.inputs)]
+        with each_unit(job, self.outer + 2) as (*outer, row_block, column_block):
+            top, left = row_block * block_rows, column_block * block_columns
+            planes = [tensor.at(*outer) for tensor in tensors]
+            with k.loop(top, k.min(top + block_rows, rows)) as row:
+                lines = [
+                    _Line(plane + row.index * tensor.strides[-2], tensor.strides[-1], access, lanes)
+                    for plane, tensor, access in zip(planes, tensors, self.access, strict=True)
+                ]
+
+                def vector(column: Val, mask: Val | None) -> None:
+                    pairs = zip(lines[1:], formula.inputs, strict=True)
+                    inputs = [from_memory(line.load(column, mask), dtype) for line, dtype in pairs]
+                    lines[0].store(column, to_memory(render(k, formula, inputs), formula.dtype), mask)
+
+                k.sweep(left, k.min(left + block_columns, columns), lanes, vector)
+
+
+class _Line:
+    """One row of a tensor. Whole strided vectors move lane by lane, which beats gather instructions."""
+
+    def __init__(self, start: Val, stride: Val, access: Access, lanes: int) -> None:
+        self.k, self.start, self.stride, self.access, self.lanes = start.k, start, stride, access, lanes
+        self.type = start.pointee.times(lanes)
+        self.repeated = self.k.splat(start.load(), lanes) if access == "same" else None
+
+    def _pointers(self, column: Val) -> list[Val]:
+        pointers = [self.start + column * self.stride]
+        while len(pointers) < self.lanes:
+            pointers.append(pointers[-1] + self.stride)
+        return pointers
+
+    def _pointer_vector(self, column: Val) -> Val:
+        offsets = (self.k.vector(range(self.lanes), I64) + column) * self.stride
+        return self.k.emit(
+            PTR.times(self.lanes), f"getelementptr {self.start.pointee}, {self.start}, {offsets}"
+        )
+
+    def load(self, column: Val, mask: Val | None) -> Val:
+        k = self.k
+        if self.repeated is not None:
+            return self.repeated
+        if self.access == "dense":
+            return (self.start + column).load(self.lanes, mask)
+        vector = k.lift(0, self.type)
+        if mask is not None:
+            name = f"llvm.masked.gather.{self.type.suffix}.v{self.lanes}p0"
+            return k.call(name, self.type, self._pointer_vector(column), k.lift(1, I32), mask, vector)
+        for lane, pointer in enumerate(self._pointers(column)):
+            vector = k.insert(vector, lane, pointer.load())
+        return vector
+
+    def store(self, column: Val, vector: Val, mask: Val | None) -> None:
+        if self.access == "dense":
+            (self.start + column).store(vector, mask)
+        elif mask is not None:
+            name = f"llvm.masked.scatter.{self.type.suffix}.v{self.lanes}p0"
+            self.k.call(name, None, vector, self._pointer_vector(column), self.k.lift(1, I32), mask)
+        else:
+            for lane, pointer in enumerate(self._pointers(column)):
+                pointer.store(vector[lane])
+
+
+def transpose_square(vectors: list[Val]) -> list[Val]:
+    """Transposes as many vectors as they have lanes, by swapping ever larger blocks."""
+    k, lanes, size = vectors[0].k, len(vectors), 1
+    vectors = list(vectors)
+    while size < lanes:
+        low = [lane + (lanes - size if lane & size else 0) for lane in range(lanes)]
+        for first in (index for index in range(lanes) if not index & size):
+            a, b = vectors[first], vectors[first + size]
+            vectors[first], vectors[first + size] = (
+                k.shuffle(a, b, low),
+                k.shuffle(a, b, [p + size for p in low]),
+            )
+        size *= 2
+    return vectors
+
+
+@dataclass(frozen=True)
+class TransposingCopy(Kernel):
+    """Copies 4-byte elements where the source is dense along rows and the result along columns.
+
+    Its arguments are those of `Map`.
+    """
+
+    outer: int
+
+    def emit(self, job: Job) -> None:
+        k, lanes = job.k, job.isa.lanes
+        rows, columns, block_rows, block_columns = job.sizes(4)
+        result, source = Strided(job, self.outer + 2), Strided(job, self.outer + 2)
+        result_step, source_step = result.strides[-2], source.strides[-1]
+        with each_unit(job, self.outer + 2) as (*outer, row_block, column_block):
+            top, left = row_block * block_rows, column_block * block_columns
+            bottom, right = k.min(top + block_rows, rows), k.min(left + block_columns, columns)
+            result_plane, source_plane = result.at(*outer), source.at(*outer)
+            with k.loop(top, bottom, lanes) as row, k.loop(left, right, lanes) as column:
+                height, width = bottom - row.index, right - column.index
+                read = source_plane + (column.index * source_step + row.index)
+                write = result_plane + (row.index * result_step + column.index)
+
+                def whole() -> None:
+                    square = [(read + source_step * lane).load(lanes) for lane in range(lanes)]
+                    for lane, vector in enumerate(transpose_square(square)):
+                        (write + result_step * lane).store(vector)
+
+                def ragged() -> None:
+                    mask = k.first_lanes(height, lanes)
+                    square = [
+                        (read + source_step * k.min(width - 1, i)).load(lanes, mask) for i in range(lanes)
+                    ]
+                    for lane, vector in enumerate(transpose_square(square)):
+                        (job.scratch + lane * lanes).store(vector)
+                    with k.loop(0, k.min(height, lanes)) as line:
+                        vector = (job.scratch + line.index * lanes).load(lanes)
+                        store_up_to(job, write + result_step * line.index, vector, width)
+
+                k.either((height >= lanes) & (width >= lanes), whole, ragged)

@@ -1,0 +1,197 @@
+"""Convolutions with few input channels, such as a network's first layer.
+
+A job copies the band of input that it needs into scratch, with its padding. The window is then a
+flat list of offsets, and neighbouring output pixels are a fixed distance apart.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from tallow.targets.cpu.codegen.builder import I64, Val
+from tallow.targets.cpu.codegen.formulas import extreme
+from tallow.targets.cpu.kernel import Job, Kernel
+from tallow.targets.cpu.kernels import block
+from tallow.targets.cpu.kernels.operands import Epilogue, Output, Strided, advance, unravel
+
+SPILL_FLOATS = 512  # The start of scratch has room for one register block.
+
+
+class Band:
+    """Stages the input for a block of output pixels.
+
+    The input is `planes` planes whose pixels are `pixel` floats: one plane per channel for NCHW, and
+    a single plane for NHWC. Arguments: the input as a `Strided` over [batch, plane, y]; planes and
+    pixel; (y, x) pairs for the input's size, the output's size, the window, the stride, the dilation,
+    the padding before, a block's size and the number of blocks; the staged rows and their pitch.
+    """
+
+    def __init__(self, job: Job) -> None:
+        self.job, k = job, job.k
+        self.source = Strided(job, 3)
+        self.planes, self.pixel = job.sizes(2)
+        self.source_size, size, self.window, self.strides, self.dilations, self.before, most, blocks = (
+            job.sizes(2) for _ in range(8)
+        )
+        self.staged_rows, self.pitch = job.sizes(2)
+        self.image, *place = unravel(job.index, [self.planes, *blocks])
+        self.top, self.left = (index * extent for index, extent in zip(place, most, strict=True))
+        self.height, self.width = k.min(most[0], size[0] - self.top), k.min(most[1], size[1] - self.left)
+        self.depth = self.planes * self.window[0] * self.window[1] * self.pixel
+        self.offsets = (job.scratch + SPILL_FLOATS).pointing_to(I64)
+        self.staged = job.scratch + (((self.depth * 2 + 15) & -16) + SPILL_FLOATS)
+        self._list_offsets()
+        self._stage()
+
+    def _list_offsets(self) -> None:
+        k, grid = self.job.k, [self.planes, *self.window, self.pixel]
+        with k.loop(0, self.depth, 1, [k.lift(0)] * 4) as tap:
+            plane, y, x, channel = tap.carried
+            line = plane * self.staged_rows + y * self.dilations[0]
+            self.offsets[tap.index] = line * self.pitch + x * self.dilations[1] * self.pixel + channel
+            tap.carried = advance(k, tap.carried, grid)
+
+    def _stage(self) -> None:
+        k, lanes = self.job.k, self.job.isa.lanes
+        top, left = self.top * self.strides[0] - self.before[0], self.left * self.strides[1] - self.before[1]
+        skip = left * self.pixel
+        start = k.min(k.max(-skip, 0), self.pitch)
+        stop = k.max(k.min(self.source_size[1] * self.pixel - skip, self.pitch), start)
+        needed = (self.height - 1) * self.strides[0] + (self.window[0] - 1) * self.dilations[0] + 1
+        zero = block.zeros(self.job, 1)[0]
+        with k.loop(0, self.planes) as plane, k.loop(0, needed) as row:
+            target = self.staged + (plane.index * self.staged_rows + row.index) * self.pitch
+            source = self.source.at(self.image, plane.index, top + row.index) + skip
+            end = k.select((top + row.index).below(self.source_size[0]), stop, start)
+            # Whole vectors may run over, into what is written next. Scratch has room for the last.
+            with k.loop(0, start, lanes) as at:
+                (target + at.index).store(zero)
+            k.sweep(start, end, lanes, lambda at, mask: (target + at).store((source + at).load(lanes, mask)))
+            with k.loop(end, self.pitch, lanes) as at:
+                (target + at.index).store(zero)
+
+    def corner(self, y: Val, x: Val) -> Val:
+        """Where the window of the block's output pixel (y, x) starts."""
+        return self.staged + (y * self.strides[0] * self.pitch + x * self.strides[1] * self.pixel)
+
+
+@dataclass(frozen=True)
+class FewInputs(Kernel):
+    """Writes channels last. Arguments: a `Band`; output channels; panels; an `Output` over [batch, y, x]."""
+
+    rows: int
+    vectors: int
+    step: int  # Floats from one output pixel's window to the next one's.
+    epilogue: Epilogue
+    pooled: bool = False  # Keeps only the maximum of each 2x2 block of results.
+
+    def emit(self, job: Job) -> None:
+        k, width = job.k, self.vectors * job.isa.lanes
+        band, columns, panels = Band(job), job.size(), job.address()
+        output = Output(job, self.epilogue, 3)
+        lines = 2 if self.pooled else 1
+        across = self.rows // lines
+
+        def emit_block(pixels: int) -> None:
+            corners = [band.corner(y.index + line, x.index) for line in range(lines)]
+            state = [panels + column.index * band.depth, *block.zeros(job, lines * pixels * self.vectors)]
+            with k.loop(0, band.depth, 1, state, nonempty=True) as tap:
+                weights, *totals = tap.carried
+                offset = band.offsets[tap.index]
+                scalars = [corner + offset + i * self.step for corner in corners for i in range(pixels)]
+                totals = block.accumulate(
+                    job, totals, scalars, block.side_by_side(job, weights, self.vectors)
+                )
+                tap.carried = [weights + width, *totals]
+            totals, columns_left = tap.carried[1:], columns - column.index
+            row = output.row(band.image, (band.top + y.index) // lines, (band.left + x.index) // lines)
+            pixels_left = k.min(band.width - x.index, pixels)
+            if self.pooled:
+                return self._write_pooled(job, output, totals, row, column.index, columns_left, pixels_left)
+
+            def spilled() -> None:
+                block.spill(job, totals, job.scratch)
+                most = k.min(columns_left, width)
+                block.write_spilled(job, output, job.scratch, width, pixels_left, row, column.index, most)
+
+            if not self.epilogue.is_light:
+                return spilled()
+            k.either(
+                pixels_left.equals(pixels) & block.fills_block(job, columns_left, self.vectors),
+                lambda: block.write_block(job, output, totals, self.vectors, row, column.index, columns_left),
+                spilled,
+            )
+
+        heights = [across] + [height for height in (4,) if height < across]
+        with k.loop(0, band.height, lines) as y, k.loop(0, columns, width) as column:
+            with k.loop(0, band.width, across) as x:
+                block.by_height(k, band.width - x.index, heights, emit_block)
+
+    def _write_pooled(
+        self,
+        job: Job,
+        output: Output,
+        totals: list[Val],
+        row: list[Val],
+        column: Val,
+        columns: Val,
+        pixels: Val,
+    ) -> None:
+        k, lanes, below = job.k, job.isa.lanes, len(totals) // 2
+        for j in range(self.vectors):
+            at, mask = column + j * lanes, k.first_lanes(columns - j * lanes, lanes)
+            shared = output.shared(at, mask)
+            for pair in range(below // self.vectors // 2):
+                first = 2 * pair * self.vectors + j
+                four = [totals[first + down + right] for down in (0, below) for right in (0, self.vectors)]
+                a, b, c, d = (output.finish(total, row, at, mask, shared) for total in four)
+                largest = extreme("max", extreme("max", a, b), extreme("max", c, d))
+                with k.when(pixels > 2 * pair):
+                    block.store_up_to(job, output.moved(row, pair)[0] + at, largest, columns - j * lanes)
+
+
+@dataclass(frozen=True)
+class FewInputsPlanar(Kernel):
+    """Reads and writes NCHW at stride 1: vectors run along x, and a block's rows are output channels.
+
+    Arguments: a `Band`; output channels; panels `rows` wide; an `Output` over [batch, y, channel].
+    """
+
+    rows: int
+    vectors: int
+    epilogue: Epilogue
+
+    def emit(self, job: Job) -> None:
+        k, lanes = job.k, job.isa.lanes
+        band, channels, panels = Band(job), job.size(), job.address()
+        output = Output(job, self.epilogue, 3)
+
+        def emit_block(vectors: int) -> None:
+            corner, width = band.corner(y.index, x.index), vectors * lanes
+            state = [panels + channel.index * band.depth, *block.zeros(job, self.rows * vectors)]
+            with k.loop(0, band.depth, 1, state, nonempty=True) as tap:
+                weights, *totals = tap.carried
+                pixels = block.side_by_side(job, corner + band.offsets[tap.index], vectors)
+                totals = block.accumulate(job, totals, [weights + i for i in range(self.rows)], pixels)
+                tap.carried = [weights + self.rows, *totals]
+            totals, column, left = tap.carried[1:], band.left + x.index, band.width - x.index
+            row, rows = output.row(band.image, band.top + y.index, channel.index), channels - channel.index
+
+            def spilled() -> None:
+                block.spill(job, totals, job.scratch)
+                block.write_spilled(
+                    job, output, job.scratch, width, k.min(rows, self.rows), row, column, k.min(left, width)
+                )
+
+            if not self.epilogue.is_light:
+                return spilled()
+            k.either(
+                (rows >= self.rows) & block.fills_block(job, left, vectors),
+                lambda: block.write_block(job, output, totals, vectors, row, column, left),
+                spilled,
+            )
+
+        with k.loop(0, channels, self.rows) as channel, k.loop(0, band.height) as y:
+            with k.loop(0, band.width, self.vectors * lanes) as x:
+                vectors_left = (band.width - x.index + (lanes - 1)) // lanes
+                block.by_height(k, vectors_left, range(self.vectors, 0, -1), emit_block)

@@ -1,0 +1,84 @@
+"""Convolutions with few output channels, such as an image network's last layer.
+
+Output channels would leave most of a vector empty, so vectors run along the input channels and
+their lanes are summed at the end.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from tallow.targets.cpu.codegen.builder import Val
+from tallow.targets.cpu.kernel import Job, Kernel
+from tallow.targets.cpu.kernels import block
+from tallow.targets.cpu.kernels.operands import Epilogue, Output, share, unravel
+from tallow.targets.cpu.kernels.taps import TapTable
+
+
+def pack_filters(weight: np.ndarray, lanes: int) -> np.ndarray:
+    """[outputs, inputs, *window] to [tap, group of inputs, outputs, lane], padded with zeros."""
+    outputs, depth = weight.shape[:2]
+    padded = np.pad(weight.reshape(outputs, depth, -1), [(0, 0), (0, -depth % lanes), (0, 0)])
+    return padded.reshape(outputs, -1, lanes, padded.shape[-1]).transpose(3, 1, 0, 2)
+
+
+def _sum_each(vectors: list[Val]) -> Val:
+    """A vector whose lane i is the sum of the lanes of vectors[i]. Their number is a power of two."""
+    k, count = vectors[0].k, len(vectors)
+    run = vectors[0].type.lanes  # Lanes that belong to one sum.
+    while run > 1:
+        lanes, half = vectors[0].type.lanes * min(len(vectors), 2), run // 2
+        low = [lane for lane in range(lanes) if lane % run < half]
+        pairs = zip(vectors[::2], vectors[1::2] or vectors, strict=True)
+        vectors = [k.shuffle(a, b, low) + k.shuffle(a, b, [lane + half for lane in low]) for a, b in pairs]
+        run = half
+    assert vectors[0].type.lanes == count
+    return vectors[0]
+
+
+@dataclass(frozen=True)
+class FewOutputs(Kernel):
+    """Writes planes, one per channel.
+
+    Arguments: pixels per image, blocks per image, input channels; the packed filters; a `TapTable`;
+    an `Output` over [batch, channel], whose columns are an image's pixels.
+    """
+
+    outputs: int
+    pixels: int  # In a register block.
+    space: int
+    epilogue: Epilogue
+    ragged_input: bool
+
+    def emit(self, job: Job) -> None:
+        k, lanes = job.k, job.isa.lanes
+        area, blocks, depth = job.sizes(3)
+        filters, table, output = job.address(), TapTable(job, self.space), Output(job, self.epilogue, 2)
+        image, part = unravel(job.index, [blocks, blocks])
+        first, stop = share(job, area, blocks, part)
+        count = stop - first
+        pitch = (count + lanes) & -lanes
+        table.build(job.scratch + pitch * self.outputs, image * area + first, count)
+
+        with k.loop(0, count, self.pixels) as pixel:
+            state = [filters, *block.zeros(job, self.outputs * self.pixels)]
+            with k.loop(0, table.taps, 1, state, nonempty=True) as tap:
+                lines = table.pointers(tap.index, pixel.index, self.pixels)
+                with k.loop(0, depth, lanes, tap.carried, nonempty=True) as group:
+                    mask = k.first_lanes(depth - group.index, lanes) if self.ragged_input else None
+                    weights, *totals = group.carried
+                    factors = [
+                        pointer.load(lanes) for pointer in block.side_by_side(job, weights, self.outputs)
+                    ]
+                    for i, line in enumerate(lines):
+                        x = (line + group.index).load(lanes, mask)
+                        for j, factor in enumerate(factors):
+                            totals[j * self.pixels + i] = k.fma(x, factor, totals[j * self.pixels + i])
+                    group.carried = [weights + self.outputs * lanes, *totals]
+                tap.carried = group.carried
+            for j in range(self.outputs):
+                sums = _sum_each(tap.carried[1 + j * self.pixels :][: self.pixels])
+                (job.scratch + (pitch * j + pixel.index)).store(sums)
+        block.write_spilled(job, output, job.scratch, pitch, self.outputs, output.row(image, 0), first, count)

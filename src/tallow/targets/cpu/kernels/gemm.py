@@ -1,0 +1,152 @@
+"""Matrix products against packed panels: MatMul, 1x1 convolution and implicit-GEMM convolution."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from tallow.targets.cpu.codegen.builder import U8, Val
+from tallow.targets.cpu.kernel import Job, Kernel
+from tallow.targets.cpu.kernels import block
+from tallow.targets.cpu.kernels.operands import Epilogue, Output, Strided, share, unravel
+from tallow.targets.cpu.kernels.taps import TapTable
+
+
+def pack_panels(matrix: np.ndarray, depth_axes: int, width: int) -> np.ndarray:
+    """[*batch, *depth, columns] to [*batch, panel, *depth, width], padded with zeros."""
+    batch_axes, columns = matrix.ndim - depth_axes - 1, matrix.shape[-1]
+    shape = (*matrix.shape[:batch_axes], -(-columns // width), *matrix.shape[batch_axes:-1], width)
+    packed = np.zeros(shape, np.float32)
+    for index, panel in enumerate(np.moveaxis(packed, batch_axes, 0)):
+        part = matrix[..., index * width : (index + 1) * width]
+        panel[..., : part.shape[-1]] = part
+    return packed
+
+
+@dataclass(frozen=True)
+class Gemm(Kernel):
+    """[*batch, rows, depth] by panels of `vectors` vectors, summed over taps for a convolution.
+
+    A job takes a block of rows through a range of panels. It goes through the depth in chunks that
+    stay in cache, and keeps partial sums in scratch, so the order of a sum never depends on the split.
+
+    Arguments: the batch sizes; rows, columns, depth; row blocks, panel blocks, whether neighbouring
+    jobs share panels (else rows); a chunk's taps and depth; the panels as a `Strided` over the batch;
+    the left side as a `Strided` over [*batch, rows] or, for a convolution, as a `TapTable` whose batch
+    is its groups; an `Output` over [*batch, rows].
+    """
+
+    rows: int
+    vectors: int
+    epilogue: Epilogue
+    batch: int = 0
+    space: int = 0  # The spatial axes of a convolution, or 0 for plain rows.
+
+    def emit(self, job: Job) -> None:
+        _Emitter(self, job).emit()
+
+
+class _Emitter:
+    def __init__(self, spec: Gemm, job: Job) -> None:
+        self.spec, self.job, self.k = spec, job, job.k
+        self.width = spec.vectors * job.isa.lanes
+        k, batch_sizes = job.k, job.sizes(spec.batch)
+        rows, self.columns, self.depth, row_blocks, panel_blocks, by_panels = job.sizes(6)
+        self.chunk_taps, self.chunk_depth = job.sizes(2)
+        weights = Strided(job, spec.batch)
+        self.left = TapTable(job, spec.space) if spec.space else Strided(job, spec.batch + 1)
+        self.output = Output(job, spec.epilogue, spec.batch + 1)
+
+        by_panels = by_panels.differs(0)
+        grid = [k.select(by_panels, panel_blocks, row_blocks), k.select(by_panels, row_blocks, panel_blocks)]
+        *self.batch, slow, fast = unravel(job.index, [*batch_sizes, *grid])
+        first, stop = share(
+            job, (rows + (spec.rows - 1)) // spec.rows, row_blocks, k.select(by_panels, fast, slow)
+        )
+        self.tiles, self.top = stop - first, first * spec.rows
+        self.height = k.min(stop * spec.rows, rows) - self.top
+        panels = (self.columns + (self.width - 1)) // self.width
+        self.panels = share(job, panels, panel_blocks, k.select(by_panels, slow, fast))
+        self.weights = weights.at(*self.batch)
+        self.taps = self.left.taps if isinstance(self.left, TapTable) else k.lift(1)
+
+    def emit(self) -> None:
+        k, spec, width = self.k, self.spec, self.width
+        if isinstance(self.left, TapTable):
+            group_start = self.batch[0] * self.depth if self.batch else 0
+            self.left.build(
+                self.job.scratch + self.tiles * (spec.rows * width), self.top, self.height, group_start
+            )
+        # All the tiles together fetch the next chunk of weights.
+        self.fetch_step = (k.lift(4 * width) + self.tiles - 1) // self.tiles
+        heights = sorted({spec.rows, (spec.rows + 1) // 2, 1}, reverse=True)
+        with k.loop(*self.panels) as panel, k.loop(0, self.taps, self.chunk_taps, nonempty=True) as tap:
+            with k.loop(0, k.max(self.depth, 1), self.chunk_depth, nonempty=True) as deep:
+                self.column = panel.index * width
+                self.tap_range = tap.index, k.min(tap.index + self.chunk_taps, self.taps)
+                self.start, self.length = deep.index, k.min(self.chunk_depth, self.depth - deep.index)
+                self.is_first = (tap.index | deep.index).equals(0)
+                self.is_last = self.tap_range[1].equals(self.taps) & (self.start + self.length).equals(
+                    self.depth
+                )
+                self.chunk = (
+                    self.weights + ((panel.index * self.taps + tap.index) * self.depth + self.start) * width
+                )
+                steps = (self.tap_range[1] - tap.index) * self.length
+                following = (self.chunk + steps * width).pointing_to(U8)
+                with k.loop(0, self.tiles, nonempty=True) as tile:
+                    self._tile(
+                        tile.index * spec.rows, heights, following + tile.index * steps * self.fetch_step
+                    )
+
+    def _tile(self, row: Val, heights: list[int], cursor: Val) -> None:
+        k, job, spec = self.k, self.job, self.spec
+        rows_left, columns_left = self.height - row, self.columns - self.column
+        partial = job.scratch + row * self.width
+        direct = self.is_last & (rows_left >= spec.rows) & block.fills_block(job, columns_left, spec.vectors)
+        direct = direct & int(spec.epilogue.is_light)
+
+        def place() -> list[Val]:
+            return self.output.row(*self.batch, self.top + row)
+
+        def emit_block(height: int) -> None:
+            totals = self._sums(row, height, partial, cursor)
+            if height < spec.rows or not spec.epilogue.is_light:
+                return block.spill(job, totals, partial)
+            k.either(
+                direct,
+                lambda: block.write_block(
+                    job, self.output, totals, spec.vectors, place(), self.column, columns_left
+                ),
+                lambda: block.spill(job, totals, partial),
+            )
+
+        block.by_height(k, rows_left, heights, emit_block)
+        with k.when(self.is_last & ~direct):
+            rows, columns = k.min(rows_left, spec.rows), k.min(columns_left, self.width)
+            block.write_spilled(job, self.output, partial, self.width, rows, place(), self.column, columns)
+
+    def _sums(self, row: Val, height: int, partial: Val, cursor: Val) -> list[Val]:
+        k, job, count = self.k, self.job, height * self.spec.vectors
+        with k.when(~self.is_first, block.zeros(job, count)) as earlier:
+            earlier.carried = [
+                pointer.load(job.isa.lanes) for pointer in block.side_by_side(job, partial, count)
+            ]
+        state = [self.chunk, cursor, *earlier.carried]
+        if isinstance(self.left, Strided):
+            last = self.top + self.height - 1
+            lines = [self.left.at(*self.batch, k.min(self.top + row + i, last)) for i in range(height)]
+            return self._run(lines, state)[2:]
+        with k.loop(*self.tap_range, 1, state, nonempty=True) as tap:
+            tap.carried = self._run(self.left.pointers(tap.index, row, height), tap.carried)
+        return tap.carried[2:]
+
+    def _run(self, lines: list[Val], state: list[Val]) -> list[Val]:
+        """Goes through the chunk's depth. The state is the weights, the prefetch cursor and the totals."""
+        with self.k.loop(self.start, self.start + self.length, 1, state) as step:
+            weights, cursor, *totals = step.carried
+            vectors = block.side_by_side(self.job, weights, self.spec.vectors)
+            totals = block.accumulate(self.job, totals, [line + step.index for line in lines], vectors)
+            step.carried = [weights + self.width, block.prefetch_ahead(cursor, self.fetch_step), *totals]
+        return step.carried

@@ -1,0 +1,211 @@
+"""Kernels that go along one axis more than once: reductions, softmax and normalisation.
+
+Each is written once against `Line`, and serves both when that axis is dense in memory and when
+another is.
+"""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from tallow.ops.reductions import ReduceKind, neutral_element
+from tallow.targets.cpu.codegen.builder import F32, F64, I64, Operand, Type, Val
+from tallow.targets.cpu.codegen.formulas import elementary, extreme
+from tallow.targets.cpu.kernel import Job, Kernel
+from tallow.targets.cpu.kernels.operands import Epilogue, Output, Strided, each_unit
+
+Combine = Callable[[Val, Val], Val]
+_RUN = 64  # Vectors that are summed in their own precision before the sum is added to a wider one.
+
+
+class Line:
+    """What is reduced: one dense line, or (`across`) a vector's worth of strided lines side by side."""
+
+    def __init__(
+        self, job: Job, across: bool, outer: list[Val], length: Val, columns: Val, column: Val
+    ) -> None:
+        self.k, self.lanes, self.across = job.k, job.isa.lanes, across
+        self.outer, self.length, self.column = outer, length, column
+        self.side_mask = job.k.first_lanes(columns - column, self.lanes) if across else None
+
+    def start(self, tensor: Strided) -> Callable[[Val], Val]:
+        """A function from a position along the line to its address in `tensor`."""
+        first = tensor.at(*self.outer) + self.column
+        return (lambda at: first + at * tensor.strides[-1]) if self.across else (lambda at: first + at)
+
+    def each(
+        self, body: Callable, carried: list[Val], start: Operand = 0, stop: Val | None = None
+    ) -> list[Val]:
+        """`body(position, mask, *carried)` for each vector."""
+        stop = self.length if stop is None else stop
+        if not self.across:
+            return self.k.sweep(start, stop, self.lanes, body, carried)
+        with self.k.loop(start, stop, 1, carried) as step:
+            step.carried = body(step.index, self.side_mask, *step.carried) or []
+        return step.carried
+
+    def _partials(self, term: Callable, combine: Combine, neutral: Val, *span: Val) -> Val:
+        def body(at: Val, mask: Val | None, total: Val) -> list[Val]:
+            combined = combine(total, term(at, mask))
+            return [combined if mask is None or self.across else self.k.select(mask, combined, total)]
+
+        return self.each(body, [neutral], *span)[0]
+
+    def gathered(self, partials: Val, combine: Combine) -> Val:
+        """Each line's result in every lane that belongs to that line."""
+        return partials if self.across else self.k.splat(self.k.fold_lanes(partials, combine), self.lanes)
+
+    def fold(self, term: Callable, combine: Combine, neutral: float, type_: Type) -> Val:
+        return self.gathered(
+            self._partials(term, combine, self.k.lift(neutral, type_.times(self.lanes))), combine
+        )
+
+    def sum(self, term: Callable, type_: Type) -> Val:
+        """In float64, so that a long line loses nothing."""
+        k, run = self.k, _RUN if self.across else _RUN * self.lanes
+        with k.loop(0, self.length, run, [k.lift(0, F64.times(self.lanes))]) as part:
+            span = part.index, k.min(part.index + run, self.length)
+            partials = self._partials(term, operator.add, k.lift(0, type_.times(self.lanes)), *span)
+            part.carried = [part.carried[0] + partials.to(F64)]
+        return self.gathered(part.carried[0], operator.add)
+
+    def mean(self, term: Callable, type_: Type) -> Val:
+        if self.across:
+            return (self.sum(term, type_) / self.length.to(F64)).to(type_)
+        return self.k.splat((self.sum(term, type_)[0] / self.length.to(F64)).to(type_), self.lanes)
+
+    def write_result(self, tensor: Strided, value: Val) -> None:
+        target = tensor.at(*self.outer) + self.column
+        target.store(value if self.across else value[0], self.side_mask)
+
+
+@dataclass(frozen=True)
+class LineKernel(Kernel):
+    """Tensors are `Strided` over [*outer, the axis], with a last dense axis of columns if `across`.
+
+    Arguments: the input, the result, the axis's length, the columns, the grid [*outer, vectors of columns].
+    """
+
+    dtype: np.dtype
+    outer: int
+    across: bool
+
+    @property
+    def type(self) -> Type:
+        return Type.of(self.dtype)
+
+    @property
+    def rank(self) -> int:
+        return self.outer + self.across
+
+    @contextmanager
+    def lines(self, job: Job, source: Strided) -> Iterator[tuple[Line, Callable[[Val, Val | None], Val]]]:
+        """Each line, with a function that loads the input at a position on it."""
+        length, columns = job.sizes(2)
+        with each_unit(job, self.outer + 1) as (*outer, group):
+            line = Line(job, self.across, outer, length, columns, group * job.isa.lanes)
+            address = line.start(source)
+            yield line, lambda at, mask: address(at).load(job.isa.lanes, mask)
+
+
+@dataclass(frozen=True)
+class ReduceLines(LineKernel):
+    kind: ReduceKind
+
+    def emit(self, job: Job) -> None:
+        source, result = Strided(job, self.rank, self.type), Strided(job, self.rank, self.type)
+        with self.lines(job, source) as (line, load):
+            if self.dtype.kind == "f" and self.kind in ("sum", "mean"):
+                value = (line.sum if self.kind == "sum" else line.mean)(load, self.type).to(self.type)
+            else:
+                combines = {"sum": operator.add, "mean": operator.add, "prod": operator.mul}
+                combine = combines.get(self.kind) or partial(extreme, self.kind)
+                value = line.fold(load, combine, neutral_element(self.kind, self.dtype), self.type)
+                if self.kind == "mean":
+                    value = (value.to(I64) / job.k.max(line.length, 1)).to(self.type)
+            line.write_result(result, value)
+
+
+@dataclass(frozen=True)
+class ArgReduceLines(LineKernel):
+    kind: ReduceKind
+    last: bool
+
+    def emit(self, job: Job) -> None:
+        k, lanes = job.k, job.isa.lanes
+        source, result = Strided(job, self.rank, self.type), Strided(job, self.rank, I64)
+        with self.lines(job, source) as (line, load):
+            best = line.fold(
+                load, partial(extreme, self.kind), neutral_element(self.kind, self.dtype), self.type
+            )
+            nowhere = -1 if self.last else 1 << 62
+
+            def position(at: Val, mask: Val | None) -> Val:
+                x, lane = load(at, mask), k.vector([0] * lanes if self.across else range(lanes), I64)
+                return k.select(x.equals(best) | x.differs(x), lane + at, nowhere)
+
+            line.write_result(result, line.fold(position, k.max if self.last else k.min, nowhere, I64))
+
+
+@dataclass(frozen=True)
+class SoftmaxLines(LineKernel):
+    log: bool
+
+    def emit(self, job: Job) -> None:
+        k, lanes = job.k, job.isa.lanes
+        source, result = Strided(job, self.rank, self.type), Strided(job, self.rank, self.type)
+        with self.lines(job, source) as (line, load):
+            target = line.start(result)
+            # A NaN that this maximum misses still reaches the sum.
+            largest = line.fold(load, k.max, -math.inf, self.type)
+
+            def exponential(at: Val, mask: Val | None) -> Val:
+                value = elementary("exp", load(at, mask) - largest)
+                if not self.log:
+                    target(at).store(value, mask)
+                return value
+
+            total = line.sum(exponential, self.type).to(self.type)
+            if self.log:
+                shift = elementary("log", total)
+                line.each(lambda at, mask: target(at).store(load(at, mask) - largest - shift, mask), [])
+            else:
+                scale = 1 / total
+                line.each(lambda at, mask: target(at).store(target(at).load(lanes, mask) * scale, mask), [])
+
+
+@dataclass(frozen=True)
+class NormalizeLines(LineKernel):
+    """The result is an `Output`, and is followed by the address of epsilon."""
+
+    centered: bool
+    epilogue: Epilogue
+
+    def emit(self, job: Job) -> None:
+        k = job.k
+        source, output, epsilon = (
+            Strided(job, self.rank),
+            Output(job, self.epilogue, self.rank),
+            job.address(),
+        )
+        with self.lines(job, source) as (line, load):
+            mean = line.mean(load, F32) if self.centered else None
+
+            def deviation(at: Val, mask: Val | None) -> Val:
+                return load(at, mask) if mean is None else load(at, mask) - mean
+
+            variance = line.mean(lambda at, mask: (d := deviation(at, mask)) * d, F32)
+            scale, row = 1 / k.intrinsic("sqrt", variance + epsilon.load()), output.row(*line.outer)
+
+            def write(at: Val, mask: Val | None) -> None:
+                place = (output.moved(row, at), line.column) if self.across else (row, at)
+                output.write(deviation(at, mask) * scale, *place, mask)
+
+            line.each(write, [])

@@ -1,0 +1,65 @@
+"""The pointer table that makes a convolution a matrix product without an im2col buffer."""
+
+from __future__ import annotations
+
+from tallow.targets.cpu.codegen.builder import I64, PTR, Val
+from tallow.targets.cpu.kernel import Job
+from tallow.targets.cpu.kernels.operands import Strided, advance, unravel
+
+GROUP = 8  # Pixels whose pointers are computed together.
+_NOWHERE = -(1 << 40)
+
+
+def table_bytes(pixels: int, taps: int, rank: int) -> int:
+    return (taps + rank + 1) * (-(-pixels // GROUP) + 2) * GROUP * 8
+
+
+class TapTable:
+    """For each position in the window and each output pixel, the address of the input pixel that it meets.
+
+    Padding, and pixels past the job's last, point at zeros. Arguments: the zeros; the input as a
+    `Strided` over [batch, *space]; then, for each spatial axis in turn, the input's size, the
+    output's size, the window, the stride, the dilation and the padding before.
+    """
+
+    def __init__(self, job: Job, rank: int) -> None:
+        self.job, self.rank = job, rank
+        self.zeros = job.address()
+        self.image = Strided(job, rank + 1)
+        self.sizes, self.space, self.window, self.strides, self.dilations, self.before = (
+            job.sizes(rank) for _ in range(6)
+        )
+        self.taps = job.k.lift(1)
+        for size in self.window:
+            self.taps = self.taps * size
+
+    def build(self, memory: Val, first: Val, count: Val, channel: Val | int = 0) -> None:
+        """Fills the table for `count` pixels, counted through the whole batch."""
+        k = self.job.k
+        self.pitch = (count + (3 * GROUP - 1)) & -GROUP
+        self.entries = memory.pointing_to(I64)
+        corners, *places = [self.entries + (self.taps + i) * self.pitch for i in range(self.rank + 1)]
+        grid = [self.taps, *self.space]  # The batch size is never compared with.
+        with k.loop(0, self.pitch, 1, unravel(first, grid)) as pixel:
+            image, *cells = pixel.carried
+            corner = [cell * s - b for cell, s, b in zip(cells, self.strides, self.before, strict=True)]
+            corners[pixel.index] = (self.image.at(image, *corner) + channel).to(I64)
+            corner[0] = k.select(pixel.index < count, corner[0], _NOWHERE)
+            for place, coordinate in zip(places, corner, strict=True):
+                place[pixel.index] = coordinate
+            pixel.carried = advance(k, pixel.carried, grid)
+
+        with k.loop(0, self.taps, 1, [k.lift(0)] * self.rank) as tap:
+            reach = [index * dilation for index, dilation in zip(tap.carried, self.dilations, strict=True)]
+            shift = self.image.at(0, *reach).to(I64) - self.image.start.to(I64)
+            with k.loop(0, self.pitch, GROUP) as group:
+                target = (corners + group.index).load(GROUP) + shift
+                for place, distance, size in zip(places, reach, self.sizes, strict=True):
+                    inside = ((place + group.index).load(GROUP) + distance).below(size)
+                    target = k.select(inside, target, self.zeros.to(I64))
+                (self.entries + (tap.index * self.pitch + group.index)).store(target)
+            tap.carried = advance(k, tap.carried, self.window)
+
+    def pointers(self, tap: Val, pixel: Val, count: int) -> list[Val]:
+        row = (self.entries + (tap * self.pitch + pixel)).pointing_to(PTR)
+        return [row[i] for i in range(count)]

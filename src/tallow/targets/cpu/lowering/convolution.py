@@ -1,0 +1,129 @@
+"""Chooses the algorithm for a convolution, and lowers the direct ones."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from tallow.ir import sizes
+from tallow.ir.memory import View
+from tallow.ir.sizes import Dim
+from tallow.ops.windows import Conv
+from tallow.passes import strides
+from tallow.targets.cpu.kernels import few_outputs
+from tallow.targets.cpu.kernels.gemm import Gemm
+from tallow.targets.cpu.kernels.taps import table_bytes
+from tallow.targets.cpu.lowering import channelwise, few_inputs, winograd
+from tallow.targets.cpu.lowering.context import Context, Task, require_dtype, strided
+from tallow.targets.cpu.lowering.epilogues import arranged_input, destination
+from tallow.targets.cpu.lowering.images import pixel_rows, pixels_last
+from tallow.targets.cpu.lowering.matmul import best_block, gemm_arguments, is_packable, panels
+from tallow.targets.cpu.lowering.splits import ceil_div, decide, job_count
+from tallow.targets.cpu.steps import Argument, Packed, Zeros
+
+FEW_OUTPUTS = 4
+
+
+def has_few_outputs(context: Context, task: Task, op: Conv) -> bool:
+    weight = task.inputs[1]
+    outputs, depth = sizes.static(weight.shape[:2])
+    fixed = weight.is_constant or weight.frozen
+    return op.groups == 1 and 0 < outputs <= FEW_OUTPUTS and outputs < context.isa.lanes <= depth and fixed
+
+
+def lower_conv(context: Context, task: Task, op: Conv) -> None:
+    require_dtype(task.output.dtype)
+    obstacle = winograd.obstacle(context, task, op)
+    is_3x3 = task.inputs[1].shape[2:] == (3, 3)
+    declined = [f"not Winograd: {obstacle}"] if obstacle and is_3x3 else []
+    if channelwise.suits_depthwise(task, op):
+        channelwise.lower_depthwise(context, task, op)
+    elif has_few_outputs(context, task, op):
+        _lower_few_outputs(context, task, op)
+    elif few_inputs.suits(task, op):
+        few_inputs.lower_few_inputs(context, task, op)
+    elif obstacle:
+        _lower_direct(context, task, op, 1, declined)
+    elif (direct := winograd.lower_winograd(context, task, op)) != 0:
+        _lower_direct(
+            context, task, op, direct, ["not Winograd: on so small a map, reading its weights costs more"]
+        )
+
+
+def _tap_table(context: Context, task: Task, op: Conv) -> list[Argument]:
+    x, weight = task.inputs
+    image = arranged_input(context, context.layout[x], strides.channels_last(x.rank), pixels_last)
+    geometry = (x.shape[2:], task.output.shape[2:], weight.shape[2:], op.strides, op.dilations, op.before)
+    zeros = Zeros(4 * sizes.static(weight.shape)[1])
+    return [zeros, *strided(image, -1), *(size for part in geometry for size in part)]
+
+
+def _split_channels(view: View, axis: int, groups: int) -> View:
+    """Makes a first axis of the groups, if there are several."""
+    if groups == 1:
+        return view
+    each = view.shape[axis] // groups
+    inner = strides.narrowed(view, axis, 0, each)
+    return strides.with_axes(view, (groups, *inner.shape), (view.strides[axis] * each, *inner.strides))
+
+
+def _lower_direct(context: Context, task: Task, op: Conv, chosen: Dim, declined: Sequence[str]) -> None:
+    """`chosen` is 1 for the sizes that this step is to run at, and else 0."""
+    x, weight = task.inputs
+    outputs, depth, *window = sizes.static(weight.shape)
+    order, taps, columns = strides.channels_last(x.rank), math.prod(window), outputs // op.groups
+    batch = [op.groups] if op.groups > 1 else []
+
+    def arrange(view: View) -> View | None:
+        rows = pixel_rows(view)
+        return rows and _split_channels(rows, 1, op.groups)
+
+    is_matmul = taps == 1 and set(op.strides) == {1} and set(op.before + op.after) == {0}
+    if is_matmul:
+        left = strided(arranged_input(context, context.layout[x], order, arrange), -1)
+    else:
+        left = _tap_table(context, task, op)
+    block_rows, vectors = best_block(context.isa.blocks, columns, context.isa.lanes)
+    matrix = context.layout[weight].permuted([*range(2, x.rank), 1, 0])
+    packed = panels(
+        context, _split_channels(matrix, x.rank - 1, op.groups), x.rank - 1, vectors * context.isa.lanes
+    )
+    output = destination(context, task, order, arrange)
+    kernel = Gemm(block_rows, vectors, output.epilogue, len(batch), 0 if is_matmul else len(window))
+    rows = task.output.shape[0] * sizes.product(task.output.shape[2:])
+    jobs, scratch, head = gemm_arguments(context, kernel, batch, rows, columns, depth, taps)
+    arguments = [*head, *packed, *left, *output.arguments]
+    algorithm = "1x1 matmul" if is_matmul else "implicit GEMM"
+    context.step(algorithm, kernel, arguments, jobs * chosen, scratch=scratch, declined=declined)
+
+
+def _split_few_outputs(
+    images: int, area: int, pixel_cycles: int, taps: int, space: int, threads: int
+) -> tuple[int, ...]:
+    """Blocks per image, and scratch bytes. A block's pointer table stays in L1."""
+    if not images * area:
+        return 0, 0
+    wanted = ceil_div(job_count(images * area * pixel_cycles, threads), images)
+    blocks = min(area, max(wanted, ceil_div(area, max(1152 // taps, 16))))
+    pixels = ceil_div(area, blocks)
+    return blocks, 4 * FEW_OUTPUTS * (pixels + 16) + table_bytes(pixels, taps, space)
+
+
+def _lower_few_outputs(context: Context, task: Task, op: Conv) -> None:
+    weight, rank, isa = context.layout[task.inputs[1]], task.output.rank, context.isa
+    assert is_packable(weight)
+    outputs, depth, *window = sizes.static(weight.shape)
+    table, taps = _tap_table(context, task, op), math.prod(window)
+    output = destination(
+        context, task, range(rank), lambda view: strides.grouped(view, [[0], [1], range(2, rank)])
+    )
+    pixels = next(
+        count for count in (8, 4, 2) if count <= isa.lanes and (count + 1) * outputs < isa.registers
+    )
+    kernel = few_outputs.FewOutputs(outputs, pixels, len(window), output.epilogue, depth % isa.lanes != 0)
+    images, area = task.output.shape[0], sizes.product(task.output.shape[2:])
+    cycles = taps * outputs * ceil_div(depth, isa.lanes)
+    blocks, scratch = decide(_split_few_outputs, 2, images, area, cycles, taps, len(window), context.threads)
+    filters = Packed(weight, few_outputs.pack_filters, (isa.lanes,))
+    arguments = [area, blocks, depth, filters, *table, *output.arguments]
+    context.step("few output channels", kernel, arguments, images * blocks, scratch=scratch)

@@ -1,0 +1,32 @@
+"""The axes of images, as kernels want them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TypeVar
+
+from tallow.ir.memory import View
+from tallow.passes import strides
+
+T = TypeVar("T")
+
+
+def pixels_last(view: View) -> View | None:
+    """[batch, channels, *space] to [batch, *space, channels]."""
+    return view.permuted(strides.channels_last(len(view.shape)))
+
+
+def picture(view: View) -> View | None:
+    """[batch, channels, *space] to [batch, y, x, channels]. A signal is a picture one pixel high."""
+    rank = len(view.shape)
+    return strides.grouped(view, [[0], range(2, rank - 1), [rank - 1], [1]])
+
+
+def pixel_rows(view: View) -> View | None:
+    """[batch, channels, *space] to [all pixels, channels]."""
+    return strides.grouped(view, [[0, *range(2, len(view.shape))], [1]])
+
+
+def pair(values: Sequence[T], default: T) -> tuple[T, T]:
+    """A (y, x) attribute of a picture or a signal."""
+    return (values[0] if len(values) == 2 else default), values[-1]

@@ -1,0 +1,143 @@
+"""Matrix products, and the packing and splitting that convolutions share with them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from tallow.ir import sizes
+from tallow.ir.memory import View
+from tallow.ir.sizes import Dim
+from tallow.ir.types import TensorType
+from tallow.ops.linear import MatMul
+from tallow.passes import strides
+from tallow.passes.layout import temporary
+from tallow.targets.cpu.kernels.gemm import Gemm, pack_panels
+from tallow.targets.cpu.kernels.taps import table_bytes
+from tallow.targets.cpu.lowering.context import Context, Task, require_dtype, strided
+from tallow.targets.cpu.lowering.elementwise import copy
+from tallow.targets.cpu.lowering.epilogues import arranged_input, destination
+from tallow.targets.cpu.lowering.splits import MEMORY_BYTES_PER_CYCLE, ceil_div, decide, job_count, round_up
+from tallow.targets.cpu.steps import Argument, Packed
+
+CHUNK_BYTES = 128 << 10  # Of a panel; this one and the next stay in L2.
+MOST_BLOCK_ROWS = 256
+
+
+def best_block(blocks: Sequence[tuple[int, int]], columns: Dim, lanes: int) -> tuple[int, int]:
+    """The register block that wastes least on `columns`. Narrow blocks pay for loading more per product."""
+    if not isinstance(columns, int):
+        return blocks[0]
+
+    def cost(block: tuple[int, int]) -> float:
+        return round_up(columns, block[1] * lanes) * (
+            1.5 if block[1] == 1 else 1 + 0.03 * blocks.index(block)
+        )
+
+    return min(blocks, key=cost)
+
+
+def is_packable(view: View) -> bool:
+    return view.buffer.is_fixed and sizes.is_static((*view.shape, *view.strides, view.offset))
+
+
+def panels(context: Context, matrix: View, depth_axes: int, width: int) -> list[Argument]:
+    """[*batch, *depth, columns] as panels: the arguments of a `Strided` over the batch."""
+    batch, columns = len(matrix.shape) - depth_axes - 1, matrix.shape[-1]
+    shape = (*matrix.shape[:batch], sizes.ceil_div(columns, width), *matrix.shape[batch:-1], width)
+    packed = temporary(TensorType(matrix.dtype, shape))
+    if is_packable(matrix):
+        return [Packed(matrix, pack_panels, (depth_axes, width)), *packed.strides[:batch]]
+    # The lanes past the last column stay undefined; their products are never stored.
+    whole, step = columns // width, matrix.strides[-1]
+    source_strides = (*matrix.strides[:batch], step * width, *matrix.strides[batch:])
+    rest = columns % width
+    for first, count, lanes in ((0, whole, width), (whole, 1, rest)):
+        target = strides.narrowed(strides.narrowed(packed, batch, first, count), len(shape) - 1, 0, lanes)
+        copy(context, strides.with_axes(matrix, target.shape, source_strides, first * width * step), target)
+    return strided(packed, batch)
+
+
+def _split(
+    batch: int, rows: int, columns: int, depth: int, taps: int, block_rows: int, width: int, lanes: int, space: int,
+    threads: int,
+) -> tuple[int, ...]:  # fmt: skip
+    """Jobs, scratch bytes, and `Gemm`'s arguments from the row blocks to a chunk's depth."""
+    if not batch * rows * columns:
+        return 0, 0, 1, 1, 0, 1, 1
+    tiles, panel_count = ceil_div(rows, block_rows), ceil_div(columns, width)
+    per_row = panel_count * width * (taps * depth + 8)
+    cycles = batch * per_row * (rows * MEMORY_BYTES_PER_CYCLE + 4 * lanes) // (lanes * MEMORY_BYTES_PER_CYCLE)
+    wanted = ceil_div(job_count(cycles, threads), batch)
+    fewest_row_blocks = ceil_div(rows, MOST_BLOCK_ROWS)
+    # Threads divide whichever side is larger, so that only one of them has to fetch each part.
+    by_panels = columns * taps > rows
+    if by_panels:
+        panel_blocks = min(panel_count, wanted)
+        row_blocks = min(tiles, max(fewest_row_blocks, wanted // panel_blocks))
+    else:
+        row_blocks = max(fewest_row_blocks, wanted)
+        row_blocks = min(tiles, round_up(row_blocks, threads) if row_blocks > 1 else 1)
+        panel_blocks = min(panel_count, ceil_div(wanted, row_blocks))
+    steps = CHUNK_BYTES // (4 * width)
+    chunk_depth = ceil_div(max(depth, 1), ceil_div(max(depth, 1), steps))
+    chunk_taps = ceil_div(taps, ceil_div(taps, max(steps // max(depth, 1), 1)))
+    height = ceil_div(tiles, row_blocks) * block_rows
+    scratch = 4 * height * width + (table_bytes(height, taps, space) if space else 0)
+    return (
+        batch * row_blocks * panel_blocks,
+        scratch,
+        row_blocks,
+        panel_blocks,
+        int(by_panels),
+        chunk_taps,
+        chunk_depth,
+    )
+
+
+def gemm_arguments(
+    context: Context, kernel: Gemm, batch: Sequence[Dim], rows: Dim, columns: Dim, depth: Dim, taps: int = 1
+) -> tuple[Dim, Dim, list[Argument]]:
+    """Jobs, scratch bytes, and the kernel's arguments up to its panels."""
+    lanes = context.isa.lanes
+    shape = sizes.product(batch), rows, columns, depth, taps, kernel.rows, kernel.vectors * lanes, lanes
+    jobs, scratch, *split = decide(_split, 7, *shape, kernel.space, context.threads)
+    return jobs, scratch, [*batch, rows, columns, depth, *split]
+
+
+def lower_matmul(context: Context, task: Task, op: MatMul) -> None:
+    require_dtype(task.output.dtype)
+    shape, rank = task.output.shape, task.output.rank
+    a, b = (context.layout[value] for value in task.inputs)
+    a = strides.broadcast(a, (*shape[:-1], a.shape[-1]))
+    # Batch axes that the right side does not have are just more rows.
+    operands = [strides.broadcast(context.layout[value], shape) for value in task.operands]
+    shared = [rank - 2]
+    while (
+        shared[0]
+        and b.shape[shared[0] - 1] == 1
+        and strides.regrouped([a, *operands], [[shared[0] - 1, *shared]])
+    ):
+        shared.insert(0, shared[0] - 1)
+    batch = [axis for axis in range(shared[0]) if shape[axis] != 1]
+    batch_groups = [[axis] for axis in batch]
+
+    def arrange(view: View) -> View | None:
+        return strides.grouped(view, [*batch_groups, shared, [rank - 1]])
+
+    left = arranged_input(context, a, range(rank), arrange)
+    right = strides.grouped(b, [*batch_groups, [rank - 2], [rank - 1]])
+    assert right is not None
+    block_rows, vectors = best_block(context.isa.blocks, shape[-1], context.isa.lanes)
+    packed = panels(context, right, 1, vectors * context.isa.lanes)
+    output = destination(context, task, range(rank), arrange)
+    kernel = Gemm(block_rows, vectors, output.epilogue, len(batch))
+    jobs, scratch, head = gemm_arguments(
+        context, kernel, left.shape[:-2], left.shape[-2], shape[-1], left.shape[-1]
+    )
+    context.step(
+        "packed matmul",
+        kernel,
+        [*head, *packed, *strided(left, -1), *output.arguments],
+        jobs,
+        scratch=scratch,
+    )

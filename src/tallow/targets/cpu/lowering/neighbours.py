@@ -1,0 +1,50 @@
+"""Lets a convolution's kernel absorb the upsampling before it and the pooling after it."""
+
+from __future__ import annotations
+
+from tallow.ir.graph import Node
+from tallow.ir.types import FLOAT32
+from tallow.ops.movement import Repeat
+from tallow.ops.windows import Conv, Pool
+from tallow.targets.cpu.lowering import few_inputs, winograd
+from tallow.targets.cpu.lowering.context import Context, Task, core_of
+from tallow.targets.cpu.lowering.convolution import has_few_outputs
+
+
+def absorb_neighbours(context: Context, tasks: list[Task]) -> list[Task]:
+    absorbed: set[Node] = set()
+    for task in tasks:
+        op = core_of(task.node.op)
+        if not isinstance(op, Conv) or task.output.dtype != FLOAT32 or has_few_outputs(context, task, op):
+            continue
+        is_winograd = winograd.obstacle(context, task, op) is None and winograd.wins_at_all_sizes(task)
+        if is_winograd and (before := _upsampling_before(context, task, op)):
+            task.inputs, task.upsampled = (before.inputs[0], task.inputs[1]), True
+            task.origins = before.origins + task.origins
+            absorbed.add(before)
+        if (is_winograd or few_inputs.suits(task, op)) and (after := _pooling_after(context, task)):
+            task.output, task.pooled = after.output, True
+            task.origins += after.origins
+            absorbed.add(after)
+    return [task for task in tasks if task.node not in absorbed]
+
+
+def _upsampling_before(context: Context, task: Task, op: Conv) -> Node | None:
+    x = task.inputs[0]
+    if x.node is None or x.node.op != Repeat((1, 1, 2, 2)) or op.before != (1, 1) or x in task.operands:
+        return None
+    return x.node if context.readers.sole(x) else None
+
+
+def _pooling_after(context: Context, task: Task) -> Node | None:
+    node = context.readers.sole(task.output)
+    if node is None or not isinstance(pool := node.op, Pool):
+        return None
+    plain = (
+        pool.window == pool.strides == (2, 2)
+        and pool.dilations == (1, 1)
+        and set(pool.before + pool.after) == {0}
+    )
+    # The epilogue runs before the maximum, at places that the kernel keeps no operand pointers for.
+    by_channel = all(x.shape[0] == x.shape[2] == x.shape[3] == 1 for x in task.operands) if plain else False
+    return node if pool.kind == "max" and by_channel and task.epilogue.cost <= 10 else None

@@ -1,0 +1,118 @@
+"""Reductions, softmax and normalisation."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from tallow.ir import sizes
+from tallow.ir.memory import View
+from tallow.ir.sizes import Dim
+from tallow.ir.types import FLOAT32, FLOAT64
+from tallow.ops.builder import constant
+from tallow.ops.reductions import ArgReduce, Normalize, Reduce, Softmax
+from tallow.passes import strides
+from tallow.passes.layout import constant_view
+from tallow.targets.cpu.kernels.reductions import ArgReduceLines, NormalizeLines, ReduceLines, SoftmaxLines
+from tallow.targets.cpu.lowering.context import Context, Task, require_dtype, strided
+from tallow.targets.cpu.lowering.elementwise import rearranged
+from tallow.targets.cpu.lowering.epilogues import destination, fits
+from tallow.targets.cpu.lowering.splits import grid
+from tallow.targets.cpu.steps import Argument
+
+FLOATS = (FLOAT32, FLOAT64)
+NUMBERS = (*FLOATS, *(np.dtype(f"{kind}{size}") for kind in "iu" for size in (1, 2, 4, 8)))
+
+
+class Lines(NamedTuple):
+    """An input seen as [*outer, the axis] or, if `across`, as [*outer, the axis, columns]."""
+
+    source: View
+    order: tuple[int, ...]  # Of the input's own axes in memory. The result follows it.
+    groups: list[list[int]]
+    across: bool
+
+    @property
+    def outer(self) -> int:
+        return len(self.groups) - 1 - self.across
+
+    def arrange(self, view: View) -> View | None:
+        return strides.grouped(view, self.groups)
+
+    def place(self, context: Context, task: Task) -> list[Argument]:
+        result = self.arrange(
+            context.layout.place(task.output, self.order, lambda home: fits(self.arrange, home))
+        )
+        assert result is not None
+        return strided(result, -1)
+
+    def work(self, context: Context, cost: int) -> tuple[Dim, list[Argument]]:
+        """The jobs, and a `LineKernel`'s arguments from the length on."""
+        shape, lanes = self.source.shape, context.isa.lanes
+        length, columns = shape[self.outer], shape[-1] if self.across else 1
+        cycles = (length if self.across else length // lanes) * cost + 30
+        jobs, units = grid([*shape[: self.outer], sizes.ceil_div(columns, lanes)], cycles, context.threads)
+        return jobs, [length, columns, *units]
+
+
+def _lines(context: Context, task: Task, axes: Sequence[int]) -> Lines:
+    x = context.layout[task.inputs[0]]
+    operands = [strides.broadcast(context.layout[value], x.shape) for value in task.operands]
+    # Axes of size 1 go first, so that they never come between the others.
+    order = sorted(strides.memory_order(x), key=lambda axis: x.shape[axis] != 1)
+    reduced, kept = [axis for axis in order if axis in axes], [axis for axis in order if axis not in axes]
+    line = strides.grouped(x, [reduced])
+    adjacent = not reduced or order[order.index(reduced[0]) :][: len(reduced)] == reduced
+    across = bool(kept) and order[-1] == kept[-1] and x.strides[order[-1]] == 1
+    if (
+        line is None
+        or not adjacent
+        or not (across or (strides.is_unit(line, 0) and order[len(kept) :] == reduced))
+    ):
+        order, across = kept + reduced, False
+        x = rearranged(context, x, order)
+    inside = order[order.index(reduced[-1]) + 1 :] if reduced and across else kept if across else []
+    outside = [axis for axis in kept if axis not in inside]
+    groups = [*strides.joint_groups([x, *operands], outside), *strides.joint_groups([x, *operands], inside)]
+    groups.insert(len(groups) - across, reduced)
+    source = strides.grouped(x, groups)
+    assert source is not None
+    return Lines(source, tuple(order), groups, across)
+
+
+def lower_reduce(context: Context, task: Task, op: Reduce) -> None:
+    dtype = task.output.dtype
+    dtype = np.dtype(np.uint8) if dtype.kind == "b" and op.kind in ("max", "min") else dtype
+    require_dtype(dtype, NUMBERS)
+    lines = _lines(context, task, op.axes)
+    result, (jobs, rest) = lines.place(context, task), lines.work(context, 3)
+    kernel = ReduceLines(dtype, lines.outer, lines.across, op.kind)
+    context.step(f"reduce {op.kind}", kernel, [*strided(lines.source, -1), *result, *rest], jobs)
+
+
+def lower_arg_reduce(context: Context, task: Task, op: ArgReduce) -> None:
+    require_dtype(task.inputs[0].dtype, NUMBERS)
+    lines = _lines(context, task, [op.axis])
+    result, (jobs, rest) = lines.place(context, task), lines.work(context, 10)
+    kernel = ArgReduceLines(task.inputs[0].dtype, lines.outer, lines.across, op.kind, op.last)
+    context.step(f"arg {op.kind}", kernel, [*strided(lines.source, -1), *result, *rest], jobs)
+
+
+def lower_softmax(context: Context, task: Task, op: Softmax) -> None:
+    require_dtype(task.output.dtype, FLOATS)
+    lines = _lines(context, task, [op.axis])
+    result, (jobs, rest) = lines.place(context, task), lines.work(context, 24)
+    kernel = SoftmaxLines(task.output.dtype, lines.outer, lines.across, op.log)
+    context.step("softmax", kernel, [*strided(lines.source, -1), *result, *rest], jobs)
+
+
+def lower_normalize(context: Context, task: Task, op: Normalize) -> None:
+    require_dtype(task.output.dtype)
+    lines = _lines(context, task, op.axes)
+    output = destination(context, task, lines.order, lines.arrange)
+    jobs, rest = lines.work(context, 12 + task.epilogue.cost)
+    kernel = NormalizeLines(FLOAT32, lines.outer, lines.across, op.centered, output.epilogue)
+    epsilon = constant_view(constant(op.epsilon, FLOAT32))
+    context.step("normalize", kernel, [*strided(lines.source, -1), *output.arguments, epsilon, *rest], jobs)

@@ -1,0 +1,47 @@
+"""How work is cut into jobs. These are plain functions of sizes, evaluated when sizes are bound.
+
+No split changes the order of any sum, so results are the same at every thread count. Costs are in
+cycles of a core that does one vector operation per cycle.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from tallow.ir.sizes import Dim, call, product
+from tallow.targets.cpu.steps import Argument
+
+SMALLEST_JOB = 6000  # Below this, handing work to another core costs more than it saves.
+JOBS_PER_THREAD = 8  # Enough for a fast thread to take over from a slow one.
+MEMORY_BYTES_PER_CYCLE = 6
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def round_up(a: int, multiple: int) -> int:
+    return ceil_div(a, multiple) * multiple
+
+
+def decide(function: Callable[..., tuple[int, ...]], count: int, *arguments: Any) -> list[Dim]:
+    """The `count` sizes that `function` will return."""
+    result = call(function, *arguments)
+    return [call(operator.getitem, result, index) for index in range(count)]
+
+
+def job_count(cycles: int, threads: int) -> int:
+    jobs = min(cycles // SMALLEST_JOB, threads * JOBS_PER_THREAD if threads > 1 else 1)
+    return jobs - jobs % threads if jobs > threads else max(jobs, 1)
+
+
+def _unit_jobs(units: int, unit_cycles: int, threads: int) -> int:
+    return min(units, job_count(units * unit_cycles, threads)) if unit_cycles else 0
+
+
+def grid(sizes: Sequence[Dim], unit_cycles: Dim, threads: int) -> tuple[Dim, list[Argument]]:
+    """The job count and the arguments for `each_unit`. Units that cost nothing are not run."""
+    jobs = call(_unit_jobs, product(sizes), unit_cycles, threads)
+    return jobs, [jobs, *sizes]
