@@ -1,6 +1,11 @@
 """Hand-made schedules of toy kernels, which test the executor apart from lowering."""
 
+import os
+import subprocess
+import sys
+import textwrap
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 
@@ -83,3 +88,13 @@ def executable(steps, threads=2, inputs=None, outputs=None, tables=None, **optio
 
 def ramp(n):
     return np.arange(n, dtype=np.float32)
+
+
+def run_python(code, **environment):
+    """Runs `code` in a new process that has this module's names, and returns the finished process."""
+    source = "from toy_schedules import *\nfrom tallow import Pending\n" + textwrap.dedent(code)
+    environment = os.environ | {"PYTHONPATH": str(Path(__file__).parent)} | environment
+    done = subprocess.run([sys.executable, "-c", source], env=environment, capture_output=True, text=True, timeout=300)
+    print(done.stderr)
+    done.check_returncode()
+    return done

@@ -34,7 +34,9 @@ _EXPORTS = {
     "tallow.driver.device": "Device",
     "tallow.driver.interrupt": "CancelledError TimedOutError",
     "tallow.driver.pending": "Pending",
-    "tallow.driver.registry": "clear_cache default_device device devices memory set_default_device synchronize",
+    "tallow.driver.registry": (
+        "clear_cache default_device device devices memory set_default_device synchronize"
+    ),
     "tallow.ir.errors": "DeviceError InputError ModelError ShapeError TallowError",
     "tallow.loading": "load",
     "tallow.runtime.model": "Model",

@@ -181,6 +181,12 @@ def after_fork(reset: Callable[[], None]) -> None:
         os.register_at_fork(after_in_child=reset)
 
 
+def hold_across_fork(lock: Any) -> None:
+    """Makes a fork wait for a `fork_safe_lock` that protects state which a child could not repair."""
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(before=lock.acquire, after_in_parent=lock.release)
+
+
 _locks: weakref.WeakSet[Any] = weakref.WeakSet()
 
 

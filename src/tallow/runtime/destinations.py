@@ -42,9 +42,9 @@ class Destinations:
         if name in self._arrays:
             self._check(name, shape, dtype)
             array = self._arrays[name]
-            if pool.is_dense(array) and array.dtype == dtype:
-                if not any(np.may_share_memory(array, fed) for fed in self._inputs):
-                    return array
+            overlaps = any(np.may_share_memory(array, fed) for fed in self._inputs)
+            if pool.is_dense(array) and array.dtype == dtype and not overlaps:
+                return array
         return pool.empty(shape, dtype)
 
     def deliver(self, results: dict[str, Any]) -> dict[str, Any]:

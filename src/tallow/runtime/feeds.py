@@ -40,7 +40,7 @@ def checked_feeds(program: Program, feeds: Any) -> dict[str, Any]:
     absent = [info for info in program.inputs if info.name not in feeds]
     if missing := [info for info in absent if "optional" not in info.container]:
         raise InputError(
-            f"no value was given for the input{'s' * (len(missing) > 1)} {listed(info.name for info in missing)}",
+            f"the feeds are missing {listed(info.name for info in missing)}",
             remedy="feed " + ", ".join(f"{info.name!r} as {_described(info)}" for info in missing),
         )
     converted = {name: _converted(declared[name], value) for name, value in feeds.items()}
@@ -72,7 +72,7 @@ def _tensor(info: TensorInfo, value: Any) -> np.ndarray:
     try:
         array = _as_array(value, info.dtype)
     except (TypeError, ValueError, OverflowError, RuntimeError, BufferError) as error:
-        cause = f"the input {info.name!r} ({type(value).__name__}) does not convert to {_described(info)}: {error}"
+        cause = f"the input {info.name!r} does not convert to {_described(info)}: {error}"
         raise InputError(cause, remedy="feed a NumPy array, or a tensor that is on the CPU") from error
     if info.dtype is not None and array.dtype != info.dtype:
         raise InputError(

@@ -47,9 +47,9 @@ class PlannedGraph:
                 return None
             if not _match(shape, array.shape, found):
                 return None
-            if value.elements is not None:
-                if not _match(value.elements.ravel().tolist(), list(map(int, array.flat)), found):
-                    return None
+            elements = value.elements
+            if elements is not None and not _match(list(elements.flat), list(map(int, array.flat)), found):
+                return None
         sizes = tuple([found[symbol] for symbol in self.variables])
         return sizes if self._check(*sizes) else None
 

@@ -36,6 +36,7 @@ _SYMBOL = "kernel"
 _IMPORTED_AT = time.time()
 
 _lock = system.fork_safe_lock()
+system.hold_across_fork(_lock)  # LLVM has locks of its own.
 _addresses: dict[tuple[type, str, str], int] = {}
 
 

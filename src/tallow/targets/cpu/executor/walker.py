@@ -206,7 +206,7 @@ class Walk(Routine):
 
 @dataclass(frozen=True)
 class Start(Routine):
-    """A whole call, from a table, a handle to arrays, and Controls or 0: leases the first free team and walks.
+    """A whole call: (table, handle to arrays, Controls or 0) leases the first free team and walks.
 
     The handle marks the team as this call's, so Python finds it even if Ctrl-C loses the status.
     """
