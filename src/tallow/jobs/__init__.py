@@ -1,0 +1,1 @@
+"""Whole jobs: pictures, tiling, batching, resuming and Ray."""
