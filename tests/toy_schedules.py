@@ -94,7 +94,9 @@ def run_python(code, **environment):
     """Runs `code` in a new process that has this module's names, and returns the finished process."""
     source = "from toy_schedules import *\nfrom tallow import Pending\n" + textwrap.dedent(code)
     environment = os.environ | {"PYTHONPATH": str(Path(__file__).parent)} | environment
-    done = subprocess.run([sys.executable, "-c", source], env=environment, capture_output=True, text=True, timeout=300)
+    done = subprocess.run(
+        [sys.executable, "-c", source], env=environment, capture_output=True, text=True, timeout=300
+    )
     print(done.stderr)
     done.check_returncode()
     return done

@@ -56,7 +56,13 @@ def test_calls_side_by_side_keep_their_own_memory():
 def test_awkward_arrays_are_read_correctly():
     plan = executable(chain(2))
     unaligned = np.frombuffer(b"\0" + ramp(9).tobytes(), np.float32, offset=1)
-    for x in [ramp(18)[::2], ramp(9)[::-1], unaligned, np.broadcast_to(np.float32(3), 9), ramp(9).view(np.recarray)]:
+    for x in [
+        ramp(18)[::2],
+        ramp(9)[::-1],
+        unaligned,
+        np.broadcast_to(np.float32(3), 9),
+        ramp(9).view(np.recarray),
+    ]:
         assert_array_equal(run(plan, x), np.asarray(x) + 2)
 
 
@@ -231,7 +237,7 @@ def test_code_keeps_to_its_instruction_set():
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="reads the signal that ended a process")
-@pytest.mark.parametrize("guard, offset, scratch", [("after", 1, 64), ("before", -1, 64), ("after", 0, 0)])
+@pytest.mark.parametrize("guard, offset, scratch", [("both", 1, 64), ("both", -1, 64), ("after", 0, 0)])
 def test_guard_pages_catch_a_stray_access(guard, offset, scratch):
     assert_array_equal(run(executable(chain(3), guard=guard), ramp(5)), ramp(5) + 3)
     with pytest.raises(subprocess.CalledProcessError) as stopped:

@@ -27,7 +27,7 @@ class PlanOptions(NamedTuple):
     winograd: bool = True
     precision: str = "f32"
     # For tests: an instruction set by name, and "after" or "before" to give every buffer memory of
-    # its own with a guard page on that side.
+    # its own with a guard page on that side. "both" runs each call once either way.
     isa: str | None = None
     guard: str | None = None
 

@@ -18,7 +18,8 @@ from tallow.driver import settings, system
 
 # A file is this line, a checksum of its key and the rest, a line that describes it, and the code.
 _HEADER = b"tallow kernel 1\n"
-_SUFFIX, _PARTIAL_SUFFIX = ".kernel", ".kernel-part"
+KERNEL, ALIAS = ".kernel", ".kernel-alias"  # An alias holds the key of a kernel in place of code.
+_PARTIAL = ".kernel-part"
 _CHECKSUM_SIZE = 32
 _TOUCH_AFTER_SECONDS = 3600
 _written_since_trim: int | None = None
@@ -49,8 +50,8 @@ def _checksum(key: str, body: bytes) -> bytes:
     return hashlib.sha256(key.encode() + body).digest()
 
 
-def read(key: str) -> bytes:
-    path = folder() / (key + _SUFFIX)
+def read(key: str, kind: str = KERNEL) -> bytes:
+    path = folder() / (key + kind)
     try:
         with open(path, "rb") as file:
             status, content = os.fstat(file.fileno()), file.read()
@@ -69,15 +70,15 @@ def read(key: str) -> bytes:
     return body.partition(b"\n")[2]
 
 
-def write(key: str, description: str, code: bytes) -> None:
+def write(key: str, description: str, code: bytes, kind: str = KERNEL) -> None:
     body = " ".join(description.split()).encode() + b"\n" + code
-    partial = folder() / f"{key}.{os.getpid()}.{threading.get_ident()}{_PARTIAL_SUFFIX}"
+    partial = folder() / f"{key}.{os.getpid()}.{threading.get_ident()}{_PARTIAL}"
     try:
         folder().mkdir(0o700, parents=True, exist_ok=True)
         # Readable, so that a cache warmed by root serves whoever is let into the folder.
         with open(partial, "xb", opener=lambda path, flags: os.open(path, flags, 0o644)) as file:
             file.write(_HEADER + _checksum(key, body) + body)
-        os.replace(partial, folder() / (key + _SUFFIX))
+        os.replace(partial, folder() / (key + kind))
     except OSError as error:
         log("did not store", description, 0, str(error))
         _remove(partial)
@@ -98,7 +99,7 @@ def _files() -> list[tuple[Path, os.stat_result]]:
     found = []
     with contextlib.suppress(OSError):
         for path in folder().iterdir():
-            if path.suffix in (_SUFFIX, _PARTIAL_SUFFIX):
+            if path.suffix in (KERNEL, ALIAS, _PARTIAL):
                 with contextlib.suppress(OSError):
                     found.append((path, path.stat()))
     return sorted(found, key=lambda pair: pair[1].st_mtime)
@@ -119,7 +120,7 @@ def _trim_now_and_then(written: int) -> None:
         if excess <= 0:
             break
         began, description = time.perf_counter(), _description(path)
-        if _remove(path):
+        if _remove(path) and path.suffix == KERNEL:
             log(
                 "evicted",
                 description,
@@ -141,10 +142,10 @@ def entries() -> list[CacheEntry]:
     return [
         CacheEntry(path, _description(path), status.st_size, status.st_mtime)
         for path, status in _files()
-        if path.suffix == _SUFFIX
+        if path.suffix == KERNEL
     ]
 
 
 def clear() -> int:
     """Deletes the cached kernels, and nothing else in the folder. Returns how many there were."""
-    return sum(_remove(path) and path.suffix == _SUFFIX for path, _ in _files())
+    return sum(_remove(path) and path.suffix == KERNEL for path, _ in _files())

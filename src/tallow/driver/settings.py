@@ -36,6 +36,14 @@ def kernel_cache_limit() -> int:
     return _bytes("TALLOW_CACHE_LIMIT", 256 << 20)
 
 
+def guard_side() -> str | None:
+    """The test mode in which that side of every buffer touches a page that faults."""
+    side = os.environ.get("TALLOW_GUARD", "").strip().lower()
+    if side not in ("", "after", "before", "both"):
+        raise InputError(f"TALLOW_GUARD is {side!r}", remedy="set it to after, before or both, or unset it")
+    return side or None
+
+
 def thread_count(asked: int | None) -> int:
     """`asked`, or else TALLOW_THREADS, or else every CPU that this process may use."""
     text = os.environ.get("TALLOW_THREADS", "").strip() if asked is None else str(asked)

@@ -8,6 +8,7 @@ import functools
 import math
 import mmap
 import os
+import struct
 import sys
 import threading
 import weakref
@@ -61,6 +62,66 @@ def cpu_quota(root: Path = Path("/")) -> int | None:
 def cpu_count() -> int:
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return min(allowed, cpu_quota() or allowed)
+
+
+class CacheSizes(NamedTuple):
+    """Bytes of data cache that one core can count on."""
+
+    l1: int = 32 << 10
+    l2: int = 512 << 10
+
+
+def _cpus_in(listing: str) -> int:
+    spans = [part.partition("-") for part in listing.strip().split(",")]
+    return sum(int(last or first) - int(first) + 1 for first, _, last in spans)
+
+
+def _linux_caches(root: Path) -> dict[int, int]:
+    cpu, sizes = root / "sys/devices/system/cpu/cpu0", {}
+    siblings = _cpus_in((cpu / "topology/thread_siblings_list").read_text())
+    for cache in (cpu / "cache").glob("index*"):
+        if (cache / "type").read_text().strip() != "Instruction":
+            cores = max(1, _cpus_in((cache / "shared_cpu_list").read_text()) // siblings)
+            kibibytes = int((cache / "size").read_text().strip().removesuffix("K"))
+            sizes[int((cache / "level").read_text())] = (kibibytes << 10) // cores
+    return sizes
+
+
+def _sysctl(name: str) -> int:
+    """One of macOS's numbers, or 0 if it has none by that name."""
+    value, size = ctypes.c_int64(), ctypes.c_size_t(8)
+    _c_library().sysctlbyname(name.encode(), ctypes.byref(value), ctypes.byref(size), None, ctypes.c_size_t())
+    return value.value
+
+
+def _macos_caches() -> dict[int, int]:
+    fast = "hw.perflevel0" if _sysctl("hw.perflevel0.l2cachesize") else "hw"
+    l2 = _sysctl(f"{fast}.l2cachesize") // (_sysctl(f"{fast}.cpusperl2") or 1)
+    return {1: _sysctl(f"{fast}.l1dcachesize"), 2: l2}
+
+
+def _windows_caches() -> dict[int, int]:
+    size = ctypes.c_uint32()
+    _c_library().GetLogicalProcessorInformation(None, ctypes.byref(size))
+    records = ctypes.create_string_buffer(size.value)
+    _c_library().GetLogicalProcessorInformation(records, ctypes.byref(size))
+    # SYSTEM_LOGICAL_PROCESSOR_INFORMATION. Relationship 2 is a cache, and type 1 holds instructions.
+    fields = struct.iter_unpack("<8xI4xB3xII4x", records.raw)
+    return {level: size for relationship, level, size, kind in fields if relationship == 2 and kind != 1}
+
+
+@functools.cache
+def cache_sizes(root: Path = Path("/")) -> CacheSizes:
+    """A typical size stands in for any that the system does not tell, or tells beyond belief."""
+    reader = {"win32": _windows_caches, "darwin": _macos_caches}.get(sys.platform)
+    try:
+        sizes = reader() if reader else _linux_caches(root)
+    except (OSError, ValueError):
+        sizes = {}
+    l1, l2, typical = sizes.get(1, 0), sizes.get(2, 0), CacheSizes()
+    return CacheSizes(
+        l1 if 8 << 10 <= l1 <= 256 << 10 else typical.l1, l2 if 128 << 10 <= l2 <= 8 << 20 else typical.l2
+    )
 
 
 @functools.cache

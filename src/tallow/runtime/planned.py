@@ -25,6 +25,7 @@ def plan_options(threads: int | None = None, **options: Any) -> PlanOptions:
     if unknown := sorted(set(options) - set(PlanOptions._fields)):
         raise InputError(f"{unknown[0]!r} is not an option", remedy="use threads, winograd or precision")
     chosen = PlanOptions(settings.thread_count(threads), **options)
+    chosen = chosen._replace(guard=chosen.guard or settings.guard_side())
     if chosen.precision not in PRECISIONS:
         raise InputError(f"precision is {chosen.precision!r}", remedy=f"use one of {', '.join(PRECISIONS)}")
     return chosen

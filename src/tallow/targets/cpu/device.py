@@ -12,7 +12,7 @@ from tallow.driver.pending import Ticket
 from tallow.ir.errors import DeviceError
 from tallow.ir.graph import Graph
 from tallow.targets.cpu.executor import jit
-from tallow.targets.cpu.executor.executable import CpuExecutable
+from tallow.targets.cpu.executor.executable import CpuExecutable, GuardedOnBothSides
 from tallow.targets.cpu.executor.queue import Queue
 from tallow.targets.cpu.executor.teams import Teams
 from tallow.targets.cpu.isa import Isa, available_isas, chosen_isa
@@ -56,9 +56,16 @@ class CpuDevice(Device):
         )
         return self.adopt(graph, schedule, options)
 
-    def adopt(self, graph: Graph, schedule: Schedule, options: PlanOptions) -> CpuExecutable:
+    def adopt(self, graph: Graph, schedule: Schedule, options: PlanOptions) -> Executable:
         """Compiles a finished schedule. Of `graph` only the inputs, outputs and hints matter."""
-        return CpuExecutable(graph, schedule, _isa(options.isa), options, self.teams(), self._queue)
+
+        def compiled(guard: str | None) -> CpuExecutable:
+            chosen = options._replace(guard=guard)
+            return CpuExecutable(graph, schedule, _isa(options.isa), chosen, self.teams(), self._queue)
+
+        if options.guard == "both":
+            return GuardedOnBothSides(compiled("before"), compiled("after"))
+        return compiled(options.guard)
 
     def enqueue(
         self, work: Callable[[Interrupt], Any], size: int = 0, after: Sequence[Ticket] = ()

@@ -85,7 +85,9 @@ class CpuBinding(Binding):
         with trace.span("upload"):
             readable = [pool.dense(array) for array in inputs]
         packed = [
-            weights.pack_frozen(inputs[use[0].view.buffer.position], *use) if use else _NOTHING
+            weights.pack_frozen(inputs[use[0].view.buffer.position], *use, self.plan.guarded)
+            if use
+            else _NOTHING
             for use in self._frozen
         ]
         if outputs:
@@ -173,7 +175,11 @@ class CpuBinding(Binding):
 class GuardedBinding(CpuBinding):
     """For tests of kernels: every buffer, and each step's scratch, lies against a page that faults."""
 
+    rehearsal: Binding | None = None  # Runs first, and its results are dropped.
+
     def run(self, inputs: Arrays, out: Arrays | None = None, interrupt: Interrupt | None = None) -> Arrays:
+        if self.rehearsal:
+            self.rehearsal.run(inputs, None, interrupt)
         allocate = self.plan.guarded
         assert allocate is not None
         inputs = [array if array.dtype.hasobject else weights.copy_into(allocate, array) for array in inputs]

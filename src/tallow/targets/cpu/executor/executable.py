@@ -96,3 +96,18 @@ class CpuExecutable(Executable):
             )
             words[template.tables.words] += addresses[template.tables.which]
         return tables
+
+
+class GuardedOnBothSides(Executable):
+    """For tests of kernels. A buffer can only touch one guard page, so each call runs on two plans."""
+
+    def __init__(self, before: CpuExecutable, after: CpuExecutable) -> None:
+        super().__init__()
+        self._before, self._after = before, after
+        self.plan = after.plan
+
+    def _bind(self, sizes: tuple[int, ...]) -> CpuBinding:
+        binding = self._after._bind(sizes)
+        assert isinstance(binding, GuardedBinding)
+        binding.rehearsal = self._before._bind(sizes)
+        return binding

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import hashlib
 import os
@@ -33,6 +34,10 @@ _GENERATOR_FOLDERS = (
     "targets/cpu/kernels",
 )
 _SYMBOL = "kernel"
+# The older linker, which Windows needs, may put constants out of a 32-bit offset's reach.
+_MACHINE_OPTIONS = {"opt": 2} | (
+    {"jit": True} if system.IS_WINDOWS else {"reloc": "pic", "codemodel": "small"}
+)
 _IMPORTED_AT = time.time()
 
 _lock = system.fork_safe_lock()
@@ -68,9 +73,7 @@ def _target() -> Any:
 @functools.cache
 def _machine(isa: Isa) -> Any:
     cpu, features = cpu_and_features(isa)
-    # The older linker, which Windows needs, may put constants out of a 32-bit offset's reach.
-    placement = {"jit": True} if system.IS_WINDOWS else {"reloc": "pic", "codemodel": "small"}
-    return _target().create_target_machine(cpu, features, opt=2, **placement)
+    return _target().create_target_machine(cpu, features, **_MACHINE_OPTIONS)
 
 
 @functools.cache
@@ -81,9 +84,9 @@ def _linker() -> Any:
     return linker
 
 
-def _module(kernel: Kernel, isa: Isa) -> Any:
+def _module(source: str, isa: Isa) -> Any:
     # A context of its own takes the module's types and constants with it when it dies.
-    module = llvm.parse_assembly(kernel.source(_SYMBOL, isa), llvm.create_context())
+    module = llvm.parse_assembly(source, llvm.create_context())
     module.triple, module.data_layout = TRIPLE, str(_machine(isa).target_data)
     module.verify()
     return module
@@ -92,7 +95,7 @@ def _module(kernel: Kernel, isa: Isa) -> Any:
 def assembly(kernel: Kernel, isa: Isa) -> str:
     """The kernel's machine code as text, for tuning."""
     with _lock:
-        return str(_machine(isa).emit_assembly(_module(kernel, isa)))
+        return str(_machine(isa).emit_assembly(_module(kernel.source(_SYMBOL, isa), isa)))
 
 
 @functools.cache
@@ -116,13 +119,18 @@ def _generator_digest() -> str | None:
     return _sources_digest(*sorted(paths))
 
 
-def _cache_key(kernel: Kernel, spec: str, isa: Isa) -> str | None:
+def _key(content: object, isa: Isa) -> str:
+    parts = (content, llvm.llvm_version_info, TRIPLE, cpu_and_features(isa), _MACHINE_OPTIONS)
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:40]
+
+
+def _quick_key(kernel: Kernel, spec: str, isa: Isa) -> str | None:
+    """Code is cached under its IR's key. This one, an alias of that, is known without generating any."""
     own_file = getattr(sys.modules.get(type(kernel).__module__), "__file__", None)
     digests = [_generator_digest(), _sources_digest(own_file or "")]
     if None in digests or " at 0x" in spec:  # An address means nothing to another process.
         return None
-    parts = (spec, digests, isa, llvm.llvm_version_info, TRIPLE, cpu_and_features(isa))
-    return hashlib.sha256(repr(parts).encode()).hexdigest()[:40]
+    return _key((spec, digests, isa, system.cache_sizes()), isa)
 
 
 def _link(code: bytes, description: str) -> int:
@@ -146,20 +154,31 @@ def _link(code: bytes, description: str) -> int:
             return int(linked[_SYMBOL])
 
 
+def _read_by_alias(quick_key: str | None) -> bytes | None:
+    if quick_key:
+        with contextlib.suppress(kernel_cache.Miss):
+            return kernel_cache.read(kernel_cache.read(quick_key, kernel_cache.ALIAS).decode())
+    return None
+
+
 def _build(kernel: Kernel, spec: str, isa: Isa, weight: int) -> int:
     description, began = f"{spec[:300]} for {isa.name}", time.perf_counter()
     try:
         with trace.span("cache load", kernel.name):
-            key = _cache_key(kernel, spec, isa)
-            if key is None:
-                raise kernel_cache.Miss("its source can't be identified")
-            address = _link(kernel_cache.read(key), description)
+            quick_key = _quick_key(kernel, spec, isa)
+            code = _read_by_alias(quick_key)
+            if code is None:
+                source = kernel.source(_SYMBOL, isa)
+                key = _key(source, isa)
+                if quick_key:
+                    kernel_cache.write(quick_key, description, key.encode(), kernel_cache.ALIAS)
+                code = kernel_cache.read(key)
+            address = _link(code, description)
     except kernel_cache.Miss as miss:
         with trace.span("compile", kernel.name):
-            code = _machine(isa).emit_object(_module(kernel, isa))
+            code = _machine(isa).emit_object(_module(source, isa))
             address = _link(code, description)
-            if key:
-                kernel_cache.write(key, description, code)
+            kernel_cache.write(key, description, code)
         seconds = time.perf_counter() - began
         counters.count(kernels_compiled=weight, compile_seconds=seconds)
         kernel_cache.log("compiled", description, seconds, str(miss))

@@ -85,8 +85,10 @@ def packed_already(array: np.ndarray, key: tuple) -> np.ndarray | None:
     return forms.get(key) if forms else None
 
 
-def pack_frozen(array: np.ndarray, packed: Packed, key: tuple) -> np.ndarray:
+def pack_frozen(array: np.ndarray, packed: Packed, key: tuple, guarded: Allocate | None) -> np.ndarray:
     """A frozen input's packed form, which is kept for as long as the array lives."""
+    if guarded:
+        return _pack(packed, array, guarded)
     result = packed_already(array, key)
     if result is None:
         if id(array) not in _frozen:
