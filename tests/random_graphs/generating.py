@@ -1,0 +1,24 @@
+"""From a seed to a case."""
+
+import contextlib
+
+from random_graphs import arithmetic, layers, movement
+from random_graphs.drafts import Draft, Unsuitable
+
+
+def generate(seed):
+    g = Draft(seed)
+    rules = [
+        *g.favourites("arithmetic", arithmetic.RULES, 3),
+        *g.favourites("movement", movement.RULES, 5),
+        *g.favourites("layers", layers.RULES, 2),
+    ]
+    wanted, attempts = g.randint(3, 12), 0
+    while len(g.case.nodes) < wanted or len(g.pool) <= len(g.case.feeds[0]):
+        attempts += 1
+        with contextlib.suppress(Unsuitable):
+            if attempts % 20 == 0:  # Nothing at hand suits the theme.
+                g.fresh()
+                arithmetic.binary(g)
+            g.choice(rules)(g)
+    return g.finish()
