@@ -2,8 +2,6 @@ import os
 import shutil
 import tempfile
 
-import pytest
-
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 
@@ -16,6 +14,10 @@ def pytest_configure(config):
 
     It starts empty, unless TALLOW_TEST_CACHE_DIR names a folder to keep between runs.
     """
+    if (
+        config.getoption("--slow") and config.option.markexpr == "not slow"
+    ):  # The default, from pyproject.toml.
+        config.option.markexpr = ""
     if hasattr(config, "workerinput"):
         return
     folder = os.environ.get("TALLOW_TEST_CACHE_DIR")
@@ -23,11 +25,3 @@ def pytest_configure(config):
         folder = tempfile.mkdtemp(prefix="tallow-tests-")
         config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
     os.environ["TALLOW_CACHE_DIR"] = folder
-
-
-@pytest.hookimpl(trylast=True)
-def pytest_collection_modifyitems(config, items):
-    if not config.getoption("--slow"):
-        slow = {item for item in items if item.get_closest_marker("slow")}
-        config.hook.pytest_deselected(items=list(slow))
-        items[:] = [item for item in items if item not in slow]

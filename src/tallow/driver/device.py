@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tallow.driver import counters, system, trace
+from tallow.driver import counters, pool, system, trace
 from tallow.driver.interrupt import Interrupt
 from tallow.driver.lru import Lru
 from tallow.driver.pending import Ticket
@@ -109,6 +109,21 @@ class Device(ABC):
         self, work: Callable[[Interrupt], Any], size: int = 0, after: Sequence[Ticket] = ()
     ) -> Ticket:
         """Queues Python that holds `size` bytes. It may run bindings, but must not wait for the queue."""
+
+    def empty(self, shape: tuple[int, ...], dtype: np.dtype) -> Any:
+        """Room on this device for an output: an ndarray or a `DeviceArray`."""
+        return pool.empty(shape, dtype)
+
+    def keep(self, array: np.ndarray) -> Any:
+        """The form in which this device best keeps an array that will never change."""
+        return array
+
+    def tune(self) -> list[str]:
+        """Times the alternatives for what has been planned, keeps the best, and says what it chose."""
+        return []
+
+    def chosen(self) -> None:  # noqa: B027
+        """Called whenever the device is asked for by name."""
 
     def idle_bytes(self) -> int:
         """Memory from the host pool that the device only holds for its next call."""

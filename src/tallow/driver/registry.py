@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copyreg
 import importlib
 
@@ -11,6 +12,7 @@ from tallow.driver.pool import Memory, host_pool
 from tallow.ir.errors import DeviceError
 
 # Each module has `find_devices() -> list[Device]`, best first, and is imported on first use.
+# One that finds none raises a DeviceError that says why.
 BACK_ENDS = {"cpu": "tallow.targets.cpu.device"}
 
 _found: dict[str, list[Device]] = {}
@@ -39,6 +41,7 @@ def device(name: str | Device | None = None) -> Device:
     if kind in BACK_ENDS and (not colon or number.isdecimal()):
         found, index = _devices_of(kind), int(number or 0)
         if index < len(found):
+            found[index].chosen()
             return found[index]
     names = ", ".join(repr(known.name) for known in devices())
     raise DeviceError(f"there is no device called {name!r}", remedy=f"use one of {names}")
@@ -46,7 +49,11 @@ def device(name: str | Device | None = None) -> Device:
 
 def devices() -> list[Device]:
     """Every device that this machine has."""
-    return [one for kind in BACK_ENDS for one in _devices_of(kind)]
+    found: list[Device] = []
+    for kind in BACK_ENDS:
+        with contextlib.suppress(DeviceError):
+            found += _devices_of(kind)
+    return found
 
 
 def default_device() -> Device:

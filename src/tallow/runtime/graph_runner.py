@@ -30,7 +30,9 @@ class QueuedOutputs(Pending[list[np.ndarray]]):
         self.arrays = arrays
 
 
-class _Signature(NamedTuple):
+class Match(NamedTuple):
+    """What the graph makes of arrays of certain dtypes and shapes."""
+
     sizes: tuple[int, ...]
     outputs: list[tuple[tuple[int, ...], np.dtype]]
 
@@ -46,38 +48,49 @@ class GraphRunner:
         sizes = [size for value in graph.outputs for size in value.shape]
         self._output_sizes = compile_sizes(self._planned.variables, sizes)
         self._watched = [index for index, value in enumerate(graph.inputs) if value.elements is not None]
-        self._signatures: Lru[_Signature] = Lru(MOST_BINDINGS)
+        self._matches: Lru[Match] = Lru(MOST_BINDINGS)
 
-    def _signature(self, arrays: Arrays) -> _Signature:
+    def match(self, arrays: Sequence[Any]) -> Match | None:
+        """None if the graph is not for such arrays. Sizes that no graph could take raise."""
+        if len(arrays) != len(self.graph.inputs):
+            return None
         key: list[Any] = [(array.shape, array.dtype) for array in arrays]
-        fits = len(arrays) == len(self.graph.inputs)
-        if self._watched and fits:
-            key += [arrays[index].tobytes() for index in self._watched]
-        if known := self._signatures.get(tuple(key)):
+        key += [np.asarray(arrays[index]).tobytes() for index in self._watched]
+        if known := self._matches.get(tuple(key)):
             return known
-        sizes = self._planned.sizes_for(arrays) if fits else None
+        sizes = self._planned.sizes_for(arrays)
         if sizes is None:
-            given = ", ".join(f"{array.dtype}{list(array.shape)}" for array in arrays)
-            taken = ", ".join(str(value.type) for value in self.graph.inputs)
-            cause = f"a graph built for ({taken}) does not hold for ({given})"
-            raise GraphMismatchError(cause, remedy="build the graph for these arrays")
+            return None
         flat = iter(self._output_sizes(*sizes))
         outputs = [(tuple(next(flat) for _ in value.shape), value.dtype) for value in self.graph.outputs]
         pool.check_fits(outputs)
-        return self._signatures.put(tuple(key), _Signature(sizes, outputs))
+        return self._matches.put(tuple(key), Match(sizes, outputs))
 
-    def run(self, *arrays: np.ndarray) -> list[np.ndarray]:
-        """Reads the arrays now, in place: queued calls that write them must be done."""
-        return list(self._planned.bind(self._signature(arrays).sizes).run(arrays))
+    def _required_match(self, arrays: Sequence[Any]) -> Match:
+        if match := self.match(arrays):
+            return match
+        given = ", ".join(f"{array.dtype}{list(array.shape)}" for array in arrays)
+        taken = ", ".join(str(value.type) for value in self.graph.inputs)
+        cause = f"a graph built for ({taken}) does not hold for ({given})"
+        raise GraphMismatchError(cause, remedy="build the graph for these arrays")
 
-    def submit(self, *arrays: np.ndarray, after: Sequence[Pending] = ()) -> QueuedOutputs:
+    def run(self, *arrays: Any, match: Match | None = None) -> list[np.ndarray]:
+        """Reads the arrays now, in place: queued calls that write them must be done.
+
+        A caller who gives a `match` vouches that it is these arrays' own: nothing else is checked.
+        """
+        return list(self._planned.bind((match or self._required_match(arrays)).sizes).run(arrays))
+
+    def submit(
+        self, *arrays: Any, after: Sequence[Pending] = (), match: Match | None = None
+    ) -> QueuedOutputs:
         """Queues a call. The arrays are not copied, so nothing but earlier calls may change them.
 
         `after` lists the calls whose outputs are among the arrays; if one fails, this one does too.
         An input whose elements decide a shape is read at once.
         """
-        sizes, types = self._signature(arrays)
-        outputs = [pool.empty(shape, dtype) for shape, dtype in types]
+        sizes, types = match or self._required_match(arrays)
+        outputs = [self.device.empty(shape, dtype) for shape, dtype in types]
         earlier = [pending._ticket for pending in after]
         if binding := self._planned.bound(sizes):
             return QueuedOutputs(binding.submit(arrays, outputs, earlier), outputs)

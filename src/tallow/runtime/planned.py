@@ -11,12 +11,14 @@ from tallow.driver import counters, settings, system, trace
 from tallow.driver.device import Binding, Device, Executable, PlanOptions, variables_of
 from tallow.driver.interrupt import Interrupt
 from tallow.driver.lru import Lru
+from tallow.driver.resident import DeviceArray
 from tallow.ir.errors import InputError
 from tallow.ir.graph import Graph
 from tallow.ir.sizes import Dim, Sym, is_natural
 
 PRECISIONS = ("f32", "bf16")
 _MOST_OUTPUT_CHOICES = 8
+_ARRAYS = np.ndarray, DeviceArray
 
 Chosen = tuple[int, ...] | None  # Positions among a graph's outputs; None is all of them.
 
@@ -44,13 +46,13 @@ class PlannedGraph:
         found: dict[Sym, int] = {}
         for value, array in zip(self.graph.inputs, arrays, strict=True):
             dtype, shape = value.type
-            if not isinstance(array, np.ndarray) or array.dtype != dtype or array.ndim != len(shape):
+            if not isinstance(array, _ARRAYS) or array.dtype != dtype or array.ndim != len(shape):
                 return None
             if not _match(shape, array.shape, found):
                 return None
-            elements = value.elements
-            if elements is not None and not _match(list(elements.flat), list(map(int, array.flat)), found):
-                return None
+            if value.elements is not None:
+                if not _match(list(value.elements.flat), list(map(int, np.asarray(array).flat)), found):
+                    return None
         sizes = tuple([found[symbol] for symbol in self.variables])
         return sizes if self._check(*sizes) else None
 

@@ -21,8 +21,6 @@ from tallow.targets.cpu.executor.teams import Teams
 from tallow.targets.cpu.executor.template import Template
 from tallow.targets.cpu.steps import HostStep, Schedule
 
-_NOTHING = np.empty(0, pool.BYTE)
-
 
 class Plan(NamedTuple):
     """What the bindings of one executable share."""
@@ -54,23 +52,21 @@ class CpuBinding(Binding):
         self.address = pool.address_of(layout.words)
         self._start = plan.teams.start
         self._makers = [(pool.allocator(shape, dtype), shape, dtype) for shape, dtype in layout.outputs]
-        frozen = plan.template.frozen
-        self._frozen = [
-            (packed, weights.frozen_key(packed)) if needed else None
-            for packed, needed in zip(
-                frozen.listed, frozen.needed(layout.jobs) if frozen.listed else (), strict=True
-            )
-        ]
-        self._is_plain = plan.teams.reads_arrays and not (self._frozen or layout.separate_sizes)
+        self._frozen: weights.FrozenForms | None = None
+        if listed := plan.template.frozen.listed:
+            needed = plan.template.frozen.needed(layout.jobs).tolist()
+            uses = [use if is_needed else None for use, is_needed in zip(listed, needed, strict=True)]
+            self._frozen = weights.FrozenForms(uses, plan.guarded)
+        self._is_plain = plan.teams.reads_arrays and not layout.separate_sizes and bool(layout.outputs)
         self._evaluate: Callable[[Any], Any] | None = None
         self._host_steps: dict[int, tuple] = {}
         self._reports: list[tuple[trace.Phase, str, tuple]] | None = None
 
     def run(self, inputs: Arrays, out: Arrays | None = None, interrupt: Interrupt | None = None) -> Arrays:
-        if interrupt or trace.listeners or not self._is_plain or not self._makers:
+        if interrupt or trace.listeners or not self._is_plain:
             return self._run_attended(inputs, out, interrupt)
         outputs = out or [make(shape, dtype) for make, shape, dtype in self._makers]
-        arrays = (*inputs, *outputs)
+        arrays = (*inputs, *outputs, *self._packed(inputs)) if self._frozen else (*inputs, *outputs)
         try:
             status = self._start(self.address, id(arrays), None)
             if status and not Call(self, arrays).carry_on(status):
@@ -84,15 +80,13 @@ class CpuBinding(Binding):
         outputs = out or self._new_outputs()
         with trace.span("upload"):
             readable = [pool.dense(array) for array in inputs]
-        packed = [
-            weights.pack_frozen(inputs[use[0].view.buffer.position], *use, self.plan.guarded)
-            if use
-            else _NOTHING
-            for use in self._frozen
-        ]
+        packed = self._packed(inputs)
         if outputs:
             Call(self, (*readable, *outputs, *self._new_separate(), *packed), interrupt).run()
         return outputs
+
+    def _packed(self, inputs: Arrays) -> weights.Forms:
+        return (self._frozen and self._frozen.find(inputs, pack=True)) or ()
 
     def _new_outputs(self) -> list[np.ndarray]:
         with trace.span("allocation", "outputs"):
@@ -109,19 +103,14 @@ class CpuBinding(Binding):
     def submit(self, inputs: Arrays, out: Arrays | None = None, after: Sequence[Ticket] = ()) -> Ticket:
         outputs = out or self._new_outputs()
         size = sum([array.nbytes for array in (*inputs, *outputs)])
-        packed = [
-            weights.packed_already(inputs[use[0].view.buffer.position], use[1]) if use else _NOTHING
-            for use in self._frozen
-        ]
+        packed = self._frozen.find(inputs, pack=False) if self._frozen else ()
 
         def in_python(interrupt: Interrupt) -> Arrays:
             return self.run(inputs, outputs, interrupt)
 
-        ready = [array for array in packed if array is not None]
-        is_native = self.plan.teams.reads_arrays and not self.plan.guarded and not self.layout.separate_sizes
-        if not (is_native and outputs and len(ready) == len(packed)):
+        if packed is None or not self._is_plain or self.plan.guarded:
             return self.plan.queue.post(in_python, size, after)
-        return self.plan.queue.post(in_python, size, after, Call(self, (*inputs, *outputs, *ready)), outputs)
+        return self.plan.queue.post(in_python, size, after, Call(self, (*inputs, *outputs, *packed)), outputs)
 
     def evaluate(self, size: Any) -> Any:
         if self._evaluate is None:

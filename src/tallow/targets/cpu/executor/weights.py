@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -13,7 +15,9 @@ from tallow.targets.cpu.steps import Packed, Zeros
 
 Fixed = Buffer | Packed | Zeros
 Allocate = Callable[[int], np.ndarray]
+Forms = tuple[np.ndarray, ...]
 
+NOTHING = np.empty(0, pool.BYTE)
 _SMALLEST_CHUNK, _LARGEST_CHUNK = 16 << 10, (32 << 20) - 1
 
 
@@ -35,7 +39,7 @@ class Weights:
     def __init__(self, guarded: Allocate | None = None) -> None:
         self._guarded = guarded
         self._made: dict[Fixed, np.ndarray] = {}
-        self._room = np.empty(0, pool.BYTE)
+        self._room = NOTHING
         self._total = 0
 
     def _allocate(self, size: int) -> np.ndarray:
@@ -74,24 +78,51 @@ class Weights:
 
 # By the identity of the fed array, and then by layout. Plans that pack alike share the result.
 _frozen: dict[int, dict[tuple, np.ndarray]] = {}
+_MOST_COMBINATIONS = 256
+_remembering: weakref.WeakSet[FrozenForms] = weakref.WeakSet()
 
 
-def frozen_key(packed: Packed) -> tuple:
-    return (*packed.view[1:], packed.pack, packed.options)
+def _forget(identity: int) -> None:
+    _frozen.pop(identity, None)
+    with contextlib.suppress(KeyError):
+        while True:
+            _remembering.pop().combinations.clear()
 
 
-def packed_already(array: np.ndarray, key: tuple) -> np.ndarray | None:
-    forms = _frozen.get(id(array))
-    return forms.get(key) if forms else None
+class FrozenForms:
+    """The packed forms of one binding's frozen inputs, each kept for as long as its array lives."""
 
+    def __init__(self, uses: Sequence[Packed | None], guarded: Allocate | None) -> None:
+        """None stands for a form that no step needs at these sizes."""
+        self._uses = [(use, use and (*use.view[1:], use.pack, use.options)) for use in uses]
+        self._positions = sorted({use.view.buffer.position for use in uses if use})
+        self._guarded = guarded
+        self.combinations: dict[tuple[int, ...], Forms] = {}  # By the arrays' identities.
 
-def pack_frozen(array: np.ndarray, packed: Packed, key: tuple, guarded: Allocate | None) -> np.ndarray:
-    """A frozen input's packed form, which is kept for as long as the array lives."""
-    if guarded:
-        return _pack(packed, array, guarded)
-    result = packed_already(array, key)
-    if result is None:
-        if id(array) not in _frozen:
-            weakref.finalize(array, _frozen.pop, id(array), None).atexit = False
-        result = _frozen.setdefault(id(array), {})[key] = _pack(packed, array, pool.aligned_bytes)
-    return result
+    def find(self, inputs: Sequence[np.ndarray], *, pack: bool) -> Forms | None:
+        """None if one has still to be packed, and `pack` forbids it."""
+        identities = tuple([id(inputs[position]) for position in self._positions])
+        if known := self.combinations.get(identities):
+            return known
+        forms = []
+        for use, layout in self._uses:
+            form = self._form(inputs[use.view.buffer.position], use, layout, pack) if use else NOTHING
+            if form is None:
+                return None
+            forms.append(form)
+        if not self._guarded:
+            if len(self.combinations) >= _MOST_COMBINATIONS:
+                self.combinations.clear()
+            self.combinations[identities] = tuple(forms)
+            _remembering.add(self)
+        return tuple(forms)
+
+    def _form(self, array: np.ndarray, use: Packed, layout: Any, pack: bool) -> np.ndarray | None:
+        if self._guarded:
+            return _pack(use, array, self._guarded) if pack else None
+        form = _frozen.get(id(array), {}).get(layout)
+        if form is None and pack:
+            if id(array) not in _frozen:
+                weakref.finalize(array, _forget, id(array)).atexit = False
+            form = _frozen.setdefault(id(array), {})[layout] = _pack(use, array, pool.aligned_bytes)
+        return form
