@@ -83,9 +83,9 @@ def lower_few_inputs(context: Context, task: Task, op: Conv) -> None:
         kernel = FewInputsPlanar(min(block_rows, max(outputs, 1)), vectors, output.epilogue)
         panel, lines, run = kernel.rows, 1, vectors * isa.lanes
     else:
-        block_rows, vectors = best_block(isa.packed_blocks, outputs, isa.lanes)
-        lines = 2 if task.pooled else 1
-        block_rows -= block_rows % 4 if task.pooled else 0
+        lines, quantum = (2, 4) if task.pooled else (1, 1)
+        blocks = [(rows - rows % quantum, wide) for rows, wide in isa.packed_blocks if rows >= quantum]
+        block_rows, vectors = best_block(blocks, outputs, isa.lanes)
         output = destination(context, task, strides.channels_last(rank), picture)
         kernel = FewInputs(block_rows, vectors, op.strides[-1] * pixel, output.epilogue, task.pooled)
         panel, run = vectors * isa.lanes, block_rows // lines

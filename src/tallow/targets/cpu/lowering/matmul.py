@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from tallow.driver import system
 from tallow.ir import sizes
 from tallow.ir.memory import View
 from tallow.ir.sizes import Dim
@@ -19,8 +20,12 @@ from tallow.targets.cpu.lowering.epilogues import arranged_input, destination
 from tallow.targets.cpu.lowering.splits import MEMORY_BYTES_PER_CYCLE, ceil_div, decide, job_count, round_up
 from tallow.targets.cpu.steps import Argument, Packed
 
-CHUNK_BYTES = 128 << 10  # Of a panel; this one and the next stay in L2.
 MOST_BLOCK_ROWS = 256
+
+
+def chunk_bytes() -> int:
+    """Of a panel; this one and the next stay in L2."""
+    return system.cache_sizes().l2 // 8
 
 
 def best_block(blocks: Sequence[tuple[int, int]], columns: Dim, lanes: int) -> tuple[int, int]:
@@ -78,7 +83,7 @@ def _split(
         row_blocks = max(fewest_row_blocks, wanted)
         row_blocks = min(tiles, round_up(row_blocks, threads) if row_blocks > 1 else 1)
         panel_blocks = min(panel_count, ceil_div(wanted, row_blocks))
-    steps = CHUNK_BYTES // (4 * width)
+    steps = chunk_bytes() // (4 * width)
     chunk_depth = ceil_div(max(depth, 1), ceil_div(max(depth, 1), steps))
     chunk_taps = ceil_div(taps, ceil_div(taps, max(steps // max(depth, 1), 1)))
     height = ceil_div(tiles, row_blocks) * block_rows

@@ -1,0 +1,45 @@
+import pytest
+from kernel_checks import Check, every_isa, whole
+
+from tallow.ops.builder import constant
+from tallow.ops.compose.arithmetic import add
+from tallow.ops.linear import MatMul
+
+
+@every_isa
+@pytest.mark.parametrize("depth, columns", [(1, 1), (7, 33), (0, 17), (131, 48), (1201, 67)])
+def test_fixed_weights_at_every_height(isa, depth, columns):
+    def build(g, x):
+        return add(g, g.apply(MatMul(), x, constant(whole(depth, columns))), constant(whole(columns)))
+
+    check = Check(build, ("m", depth), isa=isa)
+    for rows in (*range(19), 257, 601):
+        check.at(m=rows)
+    assert check.algorithms == {"packed matmul"}
+
+
+@every_isa
+def test_both_sides_arrive_with_the_call(isa):
+    check = Check(lambda g, a, b: g.apply(MatMul(), a, b), ("b", "m", "k"), ("b", "k", "n"), isa=isa)
+    for index, columns in enumerate((0, *range(1, 19), 31, 32, 33, 63, 64, 65, 129)):
+        check.at(b=1 + index % 3, m=1 + index % 13, k=index % 11, n=columns)
+
+
+@every_isa
+def test_transposed_and_broadcast_sides(isa):
+    def build(g, a, b):
+        return g.apply(MatMul(), g.transpose(a, (0, 1, 3, 2)), g.transpose(b, (0, 1, 3, 2)))
+
+    check = Check(build, (2, 1, "k", "m"), (1, 3, "n", "k"), isa=isa)
+    for m, k, n in [(1, 1, 1), (7, 7, 7), (13, 37, 67), (67, 5, 3)]:
+        check.at(m=m, k=k, n=n)
+
+
+@every_isa
+@pytest.mark.parametrize("shape", [(1, 1), ("m", 1), ("m", 67)], ids=str)
+def test_each_way_that_an_operand_repeats(isa, shape):
+    def build(g, x, operand):
+        return add(g, g.apply(MatMul(), x, constant(whole(5, 67))), operand)
+
+    check = Check(build, ("m", 5), shape, isa=isa).at(m=13).at(m=2)
+    assert check.algorithms == {"packed matmul"}

@@ -1,0 +1,63 @@
+import numpy as np
+import pytest
+from kernel_checks import IMAGES, Check, conv, every_isa, images, inside
+
+from tallow.ops.compose import activations
+from tallow.ops.movement import Repeat
+
+TOLERANCE = 1e-5
+
+
+@every_isa
+@pytest.mark.parametrize("channels, outputs", [(32, 32), (13, 67), (48, 48), (17, 5)])
+def test_tiles_of_every_remainder(isa, channels, outputs):
+    check = Check(lambda g, x: conv(g, x, outputs), images(channels), tolerance=TOLERANCE, isa=isa)
+    assert "winograd 4x4" in check.on_images([*IMAGES, (2, 61, 67)]).algorithms
+
+
+@every_isa
+@pytest.mark.parametrize("pad", [((0, 0), (0, 0)), ((2, 0), (0, 7))])
+def test_uneven_padding(isa, pad):
+    check = Check(lambda g, x: conv(g, x, 32, pad=pad), images(32), tolerance=TOLERANCE, isa=isa)
+    check.on_images([(n, h + 2, w + 2) for n, h, w in IMAGES])
+
+
+@every_isa
+def test_the_size_chooses_the_tile_of_a_wide_layer(isa):
+    check = Check(lambda g, x: conv(g, x, 176), images(160), tolerance=TOLERANCE, isa=isa)
+    check.on_images([(1, 1, 1), (1, 2, 3), (1, 5, 6), (1, 7, 7), (1, 13, 14), (2, 23, 29)])
+    assert len(check.algorithms - {"transposing copy"}) > 1
+
+
+@every_isa
+def test_upsampling_joins_the_convolution(isa):
+    def build(g, x):
+        return conv(g, g.apply(Repeat((1, 1, 2, 2)), x), 32)
+
+    check = Check(build, images(32), tolerance=TOLERANCE, isa=isa).on_images()
+    assert "winograd 4x4 upsampled" in check.algorithms
+
+
+def test_a_dense_block_copies_nothing():
+    def build(g, x):
+        parts = [conv(g, x, 16)]
+        for _ in range(3):
+            parts.append(activations.leaky_relu(g, conv(g, g.concat(parts, 1), 16), 0.25))
+        return inside(g, conv(g, g.concat(parts, 1), 16))
+
+    check = Check(build, images(3), tolerance=TOLERANCE).on_images()
+    assert not any("copy" in algorithm for algorithm in check.algorithms)
+
+
+def test_the_switch_keeps_to_direct_convolution():
+    check = Check(lambda g, x: conv(g, x, 32), images(32), winograd=False).at(n=1, h=20, w=20)
+    assert not any("winograd" in algorithm for algorithm in check.algorithms)
+
+
+def test_a_nan_stays_in_its_own_tiles():
+    x = np.ones((2, 32, 32, 32), np.float32)
+    x[0, 3, 9, 9] = np.nan
+    (y,) = Check(lambda g, x: conv(g, x, 32), images(32)).run(x)
+    assert np.isnan(y[0, :, 8:11, 8:11]).all()
+    y[0, :, 6:12, 6:12] = 0
+    assert not np.isnan(y).any()
