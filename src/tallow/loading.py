@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
+import time
 from typing import Any
 
 from tallow.driver import registry, trace
@@ -26,6 +27,7 @@ def load(
     `threads` defaults to TALLOW_THREADS, or else to every CPU that the process may use.
     `winograd=False` keeps to direct convolution.
     """
+    began = time.perf_counter()
     with trace.span("load"):
         options = plan_options(threads, winograd=winograd, precision=precision)
         chosen = registry.device(device)
@@ -35,4 +37,6 @@ def load(
         if isinstance(source, str | os.PathLike):
             source = os.path.abspath(source)
         recipe = functools.partial(load, source, chosen, threads, winograd=winograd, precision=precision)
-        return Model(program, chosen, options, recipe)
+        model = Model(program, chosen, options, recipe)
+    model._load_seconds = time.perf_counter() - began
+    return model

@@ -19,7 +19,7 @@ from tallow.ir.graph import Value
 from tallow.ir.sizes import maximum, minimum
 from tallow.ir.types import FLOAT32, TensorType
 from tallow.ops.host import HostOp, Table
-from tallow.targets.cpu.executor import jit
+from tallow.targets.cpu.executor import compiler, jit
 from tallow.targets.cpu.isa import ISAS, available_isas
 from tallow.targets.cpu.kernel import Kernel
 from tallow.targets.cpu.steps import HostStep, Packed, Work, Zeros
@@ -227,7 +227,7 @@ class Wide(Kernel):
         x.store(job.k.fma(x.load(16), (x + 16).load(16), 1.0))
 
 
-@pytest.mark.skipif(not jit.IS_X86, reason="about x86's registers")
+@pytest.mark.skipif(not compiler.IS_X86, reason="about x86's registers")
 def test_code_keeps_to_its_instruction_set():
     widest = {"avx512": "%zmm", "avx2": "%ymm", "generic": "%xmm"}
     for isa in available_isas():

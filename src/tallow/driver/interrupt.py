@@ -6,6 +6,7 @@ import ctypes
 import math
 import numbers
 import time
+from contextvars import ContextVar
 
 from tallow.ir.errors import InputError, TallowError
 
@@ -50,3 +51,12 @@ class Interrupt:
                 f"the call did not finish within {self.timeout:g} s",
                 remedy="raise the timeout or use smaller inputs; a first call also plans and compiles",
             )
+
+
+# That of the call which is being planned and bound, so that compiling and packing can stop for it.
+current: ContextVar[Interrupt | None] = ContextVar("tallow.interrupt", default=None)
+
+
+def check_current() -> None:
+    if interrupt := current.get():
+        interrupt.check()

@@ -23,7 +23,7 @@ class Ticket:
         self.value: Any = None
         self.error: BaseException | None = None
         self.after = after  # Earlier calls whose outputs this one reads. It fails if one of them does.
-        self.tag = trace.tag.get()
+        self.tag = trace.call_tag() if trace.listeners else trace.tag.get()
 
     def is_finished(self) -> bool:
         raise NotImplementedError

@@ -18,6 +18,7 @@ from tallow.ir.program import Program, TensorInfo
 from tallow.runtime.destinations import Destinations
 from tallow.runtime.feeds import arrays_in, checked_feeds, copied, unknown_name
 from tallow.runtime.stages import Shortcut, Variants, run_stages
+from tallow.timing.report import Report, explained
 
 Feeds = Mapping[str, Any]
 
@@ -64,6 +65,7 @@ class Model:
         self.inputs: list[TensorInfo] = list(program.inputs)
         self.outputs: list[TensorInfo] = list(program.outputs)
         self.device = device
+        self._load_seconds: float | None = None
         self._output_names = list(dict.fromkeys(info.name for info in program.outputs))
         entry = Variants(program.entry, device, options)
         if guessed := program.guess():
@@ -112,6 +114,10 @@ class Model:
             return Pending(route.binding.submit(inputs), route.named)
         size = sum(array.nbytes for array in arrays_in(list(values.values())))
         return Pending(self.device.enqueue(functools.partial(self._run, opened, values, wanted), size), dict)
+
+    def explain(self, feeds: Feeds, outputs: Sequence[str] | None = None) -> Report:
+        """Runs the model once and says where the time went. Print the report to see it all."""
+        return explained(self.run, (feeds, outputs), self._load_seconds)
 
     def warm(self) -> bool:
         """Compiles the model's kernels now. False if some can only be known from a run on real inputs."""

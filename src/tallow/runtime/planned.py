@@ -9,7 +9,7 @@ import numpy as np
 
 from tallow.driver import counters, settings, system, trace
 from tallow.driver.device import Binding, Device, Executable, PlanOptions, variables_of
-from tallow.driver.interrupt import Interrupt
+from tallow.driver.interrupt import Interrupt, current
 from tallow.driver.lru import Lru
 from tallow.driver.resident import DeviceArray
 from tallow.ir.errors import InputError
@@ -50,9 +50,9 @@ class PlannedGraph:
                 return None
             if not _match(shape, array.shape, found):
                 return None
-            if value.elements is not None:
-                if not _match(list(value.elements.flat), list(map(int, np.asarray(array).flat)), found):
-                    return None
+            elements = value.elements
+            if elements is not None and not _match([*elements.flat], [*map(int, np.ravel(array))], found):
+                return None
         sizes = tuple([found[symbol] for symbol in self.variables])
         return sizes if self._check(*sizes) else None
 
@@ -74,10 +74,15 @@ class PlannedGraph:
     def bind(
         self, sizes: tuple[int, ...], chosen: Chosen = None, interrupt: Interrupt | None = None
     ) -> Binding:
-        executable = self.executable(chosen)
-        if interrupt:
+        if interrupt is None:
+            return self.executable(chosen).bind(sizes)
+        token = current.set(interrupt)
+        try:
+            executable = self.executable(chosen)
             interrupt.check()
-        return executable.bind(sizes)
+            return executable.bind(sizes)
+        finally:
+            current.reset(token)
 
     def bound(self, sizes: tuple[int, ...]) -> Binding | None:
         """The binding, if having it takes no work and no wait."""

@@ -11,7 +11,7 @@ from tallow.driver.interrupt import Interrupt
 from tallow.driver.pending import Ticket
 from tallow.ir.errors import DeviceError
 from tallow.ir.graph import Graph
-from tallow.targets.cpu.executor import jit
+from tallow.targets.cpu.executor import compiler
 from tallow.targets.cpu.executor.executable import CpuExecutable, GuardedOnBothSides
 from tallow.targets.cpu.executor.queue import Queue
 from tallow.targets.cpu.executor.teams import Teams
@@ -39,7 +39,7 @@ class CpuDevice(Device):
     @property
     def description(self) -> str:
         isa = chosen_isa()
-        return f"{jit.cpu_and_features(isa)[0]}, {system.cpu_count()} CPUs, {isa.name}"
+        return f"{compiler.cpu_and_features(isa)[0]}, {system.cpu_count()} CPUs, {isa.name}"
 
     def teams(self) -> Teams:
         with self._lock:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import threading
 import time
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -64,7 +65,7 @@ class Call:
                 assert status != Status.NOT_DENSE
         finally:
             teams.release(self.handle)
-            self.report(threading.get_ident(), trace.tag.get())
+            self.report(threading.get_ident(), trace.call_tag())
 
     def carry_on(self, status: int) -> bool:
         """Finishes a walk that gave `status`, and frees its team. False if the call must start afresh."""
@@ -132,14 +133,15 @@ class Call:
 
     def report(self, thread: int, tag: object) -> None:
         """Hands the listeners a span for each step that ran."""
-        if self._times is None:
-            return
-        for (phase, name, detail), (begin, end, *times) in zip(
-            self.binding.step_reports(), self._times.tolist(), strict=True
-        ):
-            if end:
-                pairs = enumerate(zip(times[::2], times[1::2], strict=True))
-                workers = tuple([(worker, *pair) for worker, pair in pairs if pair[1]]) or ((0, begin, end),)
-                trace.report(
-                    trace.Span(phase, name, begin, end, thread, tag, trace.StepReport(*detail, workers))
-                )
+        if self._times is not None:
+            trace.report_later(_step_spans, self.binding, self._times, thread, tag)
+
+
+def _step_spans(binding: CpuBinding, times: np.ndarray, thread: int, tag: object) -> Iterator[trace.Span]:
+    for (phase, name, detail), (begin, end, *rest) in zip(
+        binding.step_reports(), times.tolist(), strict=True
+    ):
+        if end:
+            pairs = enumerate(zip(rest[::2], rest[1::2], strict=True))
+            workers = tuple([(worker, *pair) for worker, pair in pairs if pair[1]]) or ((0, begin, end),)
+            yield trace.Span(phase, name, begin, end, thread, tag, trace.StepReport(*detail, workers))

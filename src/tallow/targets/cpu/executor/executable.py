@@ -21,7 +21,7 @@ from tallow.targets.cpu.executor.teams import Teams
 from tallow.targets.cpu.executor.template import Template
 from tallow.targets.cpu.executor.weights import Weights, copy_into
 from tallow.targets.cpu.isa import Isa
-from tallow.targets.cpu.steps import Schedule
+from tallow.targets.cpu.steps import KernelStep, Schedule
 
 _MOST_JOBS = (1 << 31) - 1
 _LARGEST_SIZE = 1 << 62
@@ -36,8 +36,9 @@ class CpuExecutable(Executable):
         self._guarded: Callable[[int], np.ndarray] | None = None
         if options.guard:
             self._guarded = functools.partial(pool.guarded_bytes, at_end=options.guard == "after")
-        compile_kernel = functools.partial(jit.address_of, isa=isa)
-        template = Template(graph, schedule, compile_kernel, isolate=bool(options.guard))
+        kernels = [step.kernel for step in schedule.steps if isinstance(step, KernelStep)]
+        functions = jit.addresses_of(kernels, isa, options.threads)
+        template = Template(graph, schedule, functions, isolate=bool(options.guard))
         self.plan = Plan(schedule, template, Weights(self._guarded), teams, queue, self._guarded)
         self._threads = options.threads
         self._dtypes = [value.dtype for value in graph.outputs]
@@ -80,8 +81,11 @@ class CpuExecutable(Executable):
 
     def _place_constants(self, words: np.ndarray, jobs: np.ndarray) -> None:
         uses, addresses = self.plan.template.constants, self._addresses
-        for index in np.flatnonzero(uses.needed(jobs) & (addresses == 0)):
-            addresses[index] = pool.address_of(self.plan.weights.get(uses.listed[index]))
+        absent = np.flatnonzero(uses.needed(jobs) & (addresses == 0))
+        if len(absent):
+            items = [uses.listed[index] for index in absent]
+            self.plan.weights.make(items, self._threads)
+            addresses[absent] = [pool.address_of(self.plan.weights.get(item)) for item in items]
         words[uses.words] += addresses[uses.which]
 
     def _place_tables(self, words: np.ndarray, sizes: tuple[int, ...]) -> dict:

@@ -1,4 +1,4 @@
-"""Turns kernels into machine code in this process, by way of the cache on disk."""
+"""Gives kernels their addresses in this process, by way of the cache on disk."""
 
 from __future__ import annotations
 
@@ -6,25 +6,17 @@ import contextlib
 import functools
 import hashlib
 import os
-import re
 import sys
 import time
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
-import llvmlite.binding as llvm
-
-from tallow.driver import counters, kernel_cache, system, trace
-from tallow.ir.errors import DeviceError
+from tallow.driver import counters, interrupt, kernel_cache, parallel, system, trace
+from tallow.targets.cpu.executor import compiler
 from tallow.targets.cpu.isa import Isa
 from tallow.targets.cpu.kernel import Kernel
 
-TRIPLE = llvm.get_process_triple()
-IS_X86 = TRIPLE.startswith("x86_64")
-IS_ARM = TRIPLE.startswith(("aarch64", "arm64"))
-
-_X86_BASELINE = frozenset(["64bit", "cmov", "cx8", "fxsr", "mmx", "sse", "sse2"])
-_BEYOND_AVX2 = ("avx512", "avx10", "amx", "evex", "egpr", "push2pop2", "ppx", "ndd", "ccmp", "nf", "cf", "zu")
 _PACKAGE = Path(__file__).parents[3]
 _GENERATOR_FOLDERS = (
     "ir",
@@ -33,69 +25,28 @@ _GENERATOR_FOLDERS = (
     "targets/cpu/executor",
     "targets/cpu/kernels",
 )
-_SYMBOL = "kernel"
-# The older linker, which Windows needs, may put constants out of a 32-bit offset's reach.
-_MACHINE_OPTIONS = {"opt": 2} | (
-    {"jit": True} if system.IS_WINDOWS else {"reloc": "pic", "codemodel": "small"}
-)
 _IMPORTED_AT = time.time()
+
+Name = tuple[type, str, str]  # A kernel's type, its repr and its ISA.
 
 _lock = system.fork_safe_lock()
 system.hold_across_fork(_lock)  # LLVM has locks of its own.
-_addresses: dict[tuple[type, str, str], int] = {}
+_addresses: dict[Name, int] = {}
 
 
-@functools.cache
-def cpu_and_features(isa: Isa) -> tuple[str, str]:
-    """Code is tuned for this CPU, but keeps to the instructions of `isa`."""
-    if not IS_X86 and isa.name == "generic":
-        return "generic", ""
-    try:
-        present = dict(llvm.get_host_cpu_features())
-    except RuntimeError:
-        return "generic", ""
-    if IS_X86 and isa.name == "generic":
-        present = {name: name in _X86_BASELINE for name in present}
-    elif isa.name == "avx2":
-        present = {name: has and not name.startswith(_BEYOND_AVX2) for name, has in present.items()}
-    # Removals sort last, so that no addition brings back a feature that it implies.
-    features = sorted(("+" if has else "-") + name for name, has in present.items())
-    return llvm.get_host_cpu_name(), ",".join(features)
+class _Missing(NamedTuple):
+    """A kernel that has to be compiled."""
 
-
-@functools.cache
-def _target() -> Any:
-    llvm.initialize_native_target()
-    llvm.initialize_native_asmprinter()
-    return llvm.Target.from_triple(TRIPLE)
-
-
-@functools.cache
-def _machine(isa: Isa) -> Any:
-    cpu, features = cpu_and_features(isa)
-    return _target().create_target_machine(cpu, features, **_MACHINE_OPTIONS)
-
-
-@functools.cache
-def _linker() -> Any:
-    _target()
-    linker = llvm.create_lljit_compiler(use_jit_link=not system.IS_WINDOWS, suppress_errors=True)
-    system.keep_forever(linker)
-    return linker
-
-
-def _module(source: str, isa: Isa) -> Any:
-    # A context of its own takes the module's types and constants with it when it dies.
-    module = llvm.parse_assembly(source, llvm.create_context())
-    module.triple, module.data_layout = TRIPLE, str(_machine(isa).target_data)
-    module.verify()
-    return module
+    kernel: Kernel
+    name: Name
+    source: str
+    reason: str
 
 
 def assembly(kernel: Kernel, isa: Isa) -> str:
     """The kernel's machine code as text, for tuning."""
     with _lock:
-        return str(_machine(isa).emit_assembly(_module(kernel.source(_SYMBOL, isa), isa)))
+        return compiler.assembly(kernel.source(compiler.SYMBOL, isa), isa)
 
 
 @functools.cache
@@ -120,8 +71,7 @@ def _generator_digest() -> str | None:
 
 
 def _key(content: object, isa: Isa) -> str:
-    parts = (content, llvm.llvm_version_info, TRIPLE, cpu_and_features(isa), _MACHINE_OPTIONS)
-    return hashlib.sha256(repr(parts).encode()).hexdigest()[:40]
+    return hashlib.sha256(repr((content, compiler.identity(isa))).encode()).hexdigest()[:40]
 
 
 def _quick_key(kernel: Kernel, spec: str, isa: Isa) -> str | None:
@@ -133,67 +83,63 @@ def _quick_key(kernel: Kernel, spec: str, isa: Isa) -> str | None:
     return _key((spec, digests, isa, system.cache_sizes()), isa)
 
 
-def _link(code: bytes, description: str) -> int:
-    """Loads an object file. What it imports is only known from the linker's complaint."""
-    imports: dict[str, int] = {}
-    while True:
-        library = llvm.JITLibraryBuilder().add_object_img(code).add_current_process().export_symbol(_SYMBOL)
-        for name, address in imports.items():
-            library.import_symbol(name, address)
-        try:
-            linked = library.link(_linker(), os.urandom(8).hex())
-        except RuntimeError as error:
-            names = {name.decode() for name in re.findall(rb"(?<=\0)\w{3,}(?=\0)", code)} - set(imports)
-            found = {name: address for name in names if (address := system.math_function(name))}
-            if not found:
-                cause = f"can't link the kernel {description}: {error}"
-                raise DeviceError(cause, remedy="report this; another TALLOW_ISA may avoid it") from error
-            imports.update(found)
-        else:
-            system.keep_forever(linked)
-            return int(linked[_SYMBOL])
+def _described(name: Name) -> str:
+    return f"{name[1][:300]} for {name[2]}"
 
 
-def _read_by_alias(quick_key: str | None) -> bytes | None:
-    if quick_key:
+def _counts(kernel: Kernel) -> bool:
+    """The executor's own routines are no kernels to a user."""
+    return getattr(kernel, "counted", True)
+
+
+def _cached_code(kernel: Kernel, name: Name, isa: Isa) -> bytes | _Missing:
+    if quick_key := _quick_key(kernel, name[1], isa):
         with contextlib.suppress(kernel_cache.Miss):
             return kernel_cache.read(kernel_cache.read(quick_key, kernel_cache.ALIAS).decode())
+    source = kernel.source(compiler.SYMBOL, isa)
+    key = _key(source, isa)
+    if quick_key:
+        kernel_cache.write(quick_key, _described(name), key.encode(), kernel_cache.ALIAS)
+    try:
+        return kernel_cache.read(key)
+    except kernel_cache.Miss as miss:
+        return _Missing(kernel, name, source, str(miss))
+
+
+def _load(kernel: Kernel, name: Name, isa: Isa) -> _Missing | None:
+    interrupt.check_current()
+    began = time.perf_counter()
+    with trace.span("cache load", kernel.name):
+        code = _cached_code(kernel, name, isa)
+        if isinstance(code, _Missing):
+            counters.count(compile_seconds=time.perf_counter() - began)
+            return code
+        _addresses[name] = compiler.link(code, _described(name))
+    seconds = time.perf_counter() - began
+    counters.count(kernels_loaded=_counts(kernel), load_seconds=seconds)
+    kernel_cache.log("loaded", _described(name), seconds, "first use in this process")
     return None
 
 
-def _build(kernel: Kernel, spec: str, isa: Isa, weight: int) -> int:
-    description, began = f"{spec[:300]} for {isa.name}", time.perf_counter()
-    try:
-        with trace.span("cache load", kernel.name):
-            quick_key = _quick_key(kernel, spec, isa)
-            code = _read_by_alias(quick_key)
-            if code is None:
-                source = kernel.source(_SYMBOL, isa)
-                key = _key(source, isa)
-                if quick_key:
-                    kernel_cache.write(quick_key, description, key.encode(), kernel_cache.ALIAS)
-                code = kernel_cache.read(key)
-            address = _link(code, description)
-    except kernel_cache.Miss as miss:
-        with trace.span("compile", kernel.name):
-            code = _machine(isa).emit_object(_module(source, isa))
-            address = _link(code, description)
-            kernel_cache.write(key, description, code)
-        seconds = time.perf_counter() - began
-        counters.count(kernels_compiled=weight, compile_seconds=seconds)
-        kernel_cache.log("compiled", description, seconds, str(miss))
-    else:
-        seconds = time.perf_counter() - began
-        counters.count(kernels_loaded=weight, load_seconds=seconds)
-        kernel_cache.log("loaded", description, seconds, "first use in this process")
-    return address
+def _compile(missing: _Missing, isa: Isa) -> None:
+    description, began = _described(missing.name), time.perf_counter()
+    with trace.span("compile", missing.kernel.name):
+        code = compiler.object_code(missing.source, isa)
+        _addresses[missing.name] = compiler.link(code, description)
+        kernel_cache.write(_key(missing.source, isa), description, code)
+    counters.count(kernels_compiled=_counts(missing.kernel))
+    kernel_cache.log("compiled", description, time.perf_counter() - began, missing.reason)
 
 
-def address_of(kernel: Kernel, isa: Isa, *, counted: bool = True) -> int:
-    """Where the kernel's code is, for the rest of the process's life."""
-    key = (type(kernel), repr(kernel), isa.name)
-    if key not in _addresses:
+def addresses_of(kernels: Sequence[Kernel], isa: Isa, threads: int = 1) -> list[int]:
+    """Where each kernel's code is, for the rest of the process's life."""
+    names = [(type(kernel), repr(kernel), isa.name) for kernel in kernels]
+    if new := {name: kernel for name, kernel in zip(names, kernels, strict=True) if name not in _addresses}:
         with _lock:
-            if key not in _addresses:
-                _addresses[key] = _build(kernel, key[1], isa, int(counted))
-    return _addresses[key]
+            compiler.prepare()
+            tried = [_load(kernel, name, isa) for name, kernel in new.items() if name not in _addresses]
+            if longest_first := sorted(filter(None, tried), key=lambda missing: -len(missing.source)):
+                began = time.perf_counter()
+                parallel.for_each(functools.partial(_compile, isa=isa), longest_first, threads)
+                counters.count(compile_seconds=time.perf_counter() - began)
+    return [_addresses[name] for name in names]

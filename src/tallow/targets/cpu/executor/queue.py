@@ -36,6 +36,8 @@ class QueuedCall(Ticket):
         self.work: Work | None = work
         self.submitted = time.perf_counter_ns() if trace.listeners else 0
         self.context = contextvars.copy_context()
+        if self.submitted:
+            self.context.run(trace.tag.set, self.tag)
         self.words = words = _Entry()
         if call:
             words[Controls.CANCEL] = ctypes.addressof(self.interrupt.flag)

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from tallow.targets.cpu.codegen.builder import BIT, I32, I64, PTR, Builder, Operand, Val
-from tallow.targets.cpu.executor import jit
+from tallow.targets.cpu.executor import compiler, jit
 from tallow.targets.cpu.executor.records import Shared, Sleeper
 from tallow.targets.cpu.isa import ISAS, Isa
 from tallow.targets.cpu.kernel import Kernel
@@ -96,11 +96,11 @@ class Native(Builder):
 
     def flush_denormals(self) -> Callable[[], None]:
         """Returns what undoes it."""
-        if jit.IS_ARM:
+        if compiler.IS_ARM:
             before = self.call("llvm.aarch64.get.fpcr", I64)
             self.call("llvm.aarch64.set.fpcr", None, self.lift(_ARM_FLUSHING))
             return lambda: self.call("llvm.aarch64.set.fpcr", None, before)
-        if not jit.IS_X86:
+        if not compiler.IS_X86:
             return lambda: None
         word = self._temporary.pointing_to(I32)
 
@@ -116,9 +116,9 @@ class Native(Builder):
     # Waiting
 
     def _pause(self) -> None:
-        if jit.IS_X86:
+        if compiler.IS_X86:
             self.call("llvm.x86.sse2.pause", None)
-        elif jit.IS_ARM:
+        elif compiler.IS_ARM:
             self.call("llvm.aarch64.isb", None, self.lift(15, I32))  # `yield` does nothing on most cores.
 
     def spin(self, ready: Callable[[], Val], done: str, busy: int, polite: int = 0) -> None:
@@ -157,6 +157,7 @@ class Routine(Kernel):
     """A function of the executor's, which is compiled and cached as kernels are."""
 
     arity: ClassVar[int]
+    counted: ClassVar[bool] = False
 
     def body(self, k: Native, *parameters: Any) -> Operand:
         raise NotImplementedError
@@ -167,7 +168,7 @@ class Routine(Kernel):
         return k.source()
 
     def address(self) -> int:
-        return jit.address_of(self, ISAS["generic"], counted=False)
+        return jit.addresses_of([self], ISAS["generic"])[0]
 
     def function(self, *, keep_gil: bool = False) -> Callable[..., int]:
         """A brief routine should `keep_gil`: getting it back from a busy thread takes 5 ms."""

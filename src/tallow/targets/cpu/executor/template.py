@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,7 @@ from tallow.ir.memory import Buffer, View
 from tallow.ir.size_program import compile_sizes
 from tallow.ir.sizes import Dim, Sym, evaluator
 from tallow.targets.cpu.executor.records import ARENA_BASE, FIRST_ARRAY_BASE, Step, Table
-from tallow.targets.cpu.kernel import NO_BASE, Kernel
+from tallow.targets.cpu.kernel import NO_BASE
 from tallow.targets.cpu.steps import Argument, HostStep, KernelStep, Packed, Schedule, Zeros
 
 _SIZE_WITHOUT_HINT = 64
@@ -52,9 +52,8 @@ class Template:
     Temporaries are separate if they hold Python objects, which bytes can't, or if told to `isolate`.
     """
 
-    def __init__(
-        self, graph: Graph, schedule: Schedule, compile_kernel: Callable[[Kernel], int], *, isolate: bool
-    ) -> None:
+    def __init__(self, graph: Graph, schedule: Schedule, functions: Sequence[int], *, isolate: bool) -> None:
+        """`functions` are the addresses of the steps' kernels, in order."""
         self._graph, self._schedule = graph, schedule
         self._sizes: dict[Dim, int] = {}
         self.separate: dict[Buffer, np.dtype] = {}
@@ -67,8 +66,9 @@ class Template:
         self.temporaries.items = {buffer: index for index, buffer in enumerate(lives)}
 
         self._words: list[Dim] = [0] * (Table.SIZE + len(schedule.steps) * Step.SIZE)
+        unplaced = iter(functions)
         for index, step in enumerate(schedule.steps):
-            self._add_step(index, step, compile_kernel)
+            self._add_step(index, step, unplaced)
         for uses in (self.temporaries, self.constants, self.tables, self.frozen):
             uses.finish()
         self.array_count = self._first_separate + len(self.separate) + len(self.frozen.listed)
@@ -116,14 +116,12 @@ class Template:
             return len(self._graph.inputs) + buffer.position
         return self._separate_positions.get(buffer)
 
-    def _add_step(
-        self, index: int, step: KernelStep | HostStep, compile_kernel: Callable[[Kernel], int]
-    ) -> None:
+    def _add_step(self, index: int, step: KernelStep | HostStep, functions: Iterator[int]) -> None:
         at = Table.SIZE + index * Step.SIZE
         if isinstance(step, HostStep):
             self._words[at + Step.JOBS] = 1
             return
-        self._words[at + Step.FUNCTION] = compile_kernel(step.kernel)
+        self._words[at + Step.FUNCTION] = next(functions)
         self._words[at + Step.ARGUMENTS], self._words[at + Step.JOBS] = len(self._words), step.jobs
         for argument in step.arguments:
             self._words += self._argument_words(argument, len(self._words) + 1, index)

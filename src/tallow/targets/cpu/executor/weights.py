@@ -9,8 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from tallow.driver import counters, pool, trace
+from tallow.driver import counters, parallel, pool, system, trace
 from tallow.ir.memory import Buffer
+from tallow.ir.sizes import static
 from tallow.targets.cpu.steps import Packed, Zeros
 
 Fixed = Buffer | Packed | Zeros
@@ -19,6 +20,7 @@ Forms = tuple[np.ndarray, ...]
 
 NOTHING = np.empty(0, pool.BYTE)
 _SMALLEST_CHUNK, _LARGEST_CHUNK = 16 << 10, (32 << 20) - 1
+_PACKED_PER_THREAD = 4 << 20  # Bytes that are worth starting a thread for.
 
 
 def copy_into(allocate: Allocate, array: np.ndarray) -> np.ndarray:
@@ -41,23 +43,29 @@ class Weights:
         self._made: dict[Fixed, np.ndarray] = {}
         self._room = NOTHING
         self._total = 0
+        self._lock = system.fork_safe_lock()
 
     def _allocate(self, size: int) -> np.ndarray:
         """Weights lie side by side in growing chunks, so that small ones share huge pages too."""
         if self._guarded:
             return self._guarded(size)
         padded = size + -size % pool.ALIGNMENT
-        self._total += padded
-        if padded > _LARGEST_CHUNK // 8:
-            return pool.aligned_bytes(size)
-        if padded > self._room.size:
-            self._room = pool.aligned_bytes(min(max(2 * self._total, _SMALLEST_CHUNK), _LARGEST_CHUNK))
-        result, self._room = self._room[:size], self._room[padded:]
+        with self._lock:
+            self._total += padded
+            if padded > _LARGEST_CHUNK // 8:
+                return pool.aligned_bytes(size)
+            if padded > self._room.size:
+                self._room = pool.aligned_bytes(min(max(2 * self._total, _SMALLEST_CHUNK), _LARGEST_CHUNK))
+            result, self._room = self._room[:size], self._room[padded:]
         return result
+
+    def make(self, items: Sequence[Fixed], threads: int) -> None:
+        size = sum(item.view.buffer.size for item in items if isinstance(item, Packed))
+        parallel.for_each(self.get, items, min(threads, 1 + static([size])[0] // _PACKED_PER_THREAD))
 
     def get(self, item: Fixed) -> np.ndarray:
         if item not in self._made:
-            self._made[item] = self._make(item)
+            self._made.setdefault(item, self._make(item))
         return self._made[item]
 
     def _make(self, item: Fixed) -> np.ndarray:
