@@ -15,6 +15,9 @@ from tallow.cli.terminal import complain
 # In the order of `tallow --help`. A module is imported only when its command is wanted.
 COMMANDS = [
     "info",
+    "devices",
+    "warm",
+    "cache",
 ]
 
 INTERRUPTED = 130

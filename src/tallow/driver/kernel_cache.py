@@ -23,6 +23,7 @@ _PARTIAL = ".kernel-part"
 _CHECKSUM_SIZE = 32
 _TOUCH_AFTER_SECONDS = 3600
 _written_since_trim: int | None = None
+write_failures: list[str] = []  # Why, for each kernel that this process could not store.
 
 
 class CacheEntry(NamedTuple):
@@ -80,7 +81,9 @@ def write(key: str, description: str, code: bytes, kind: str = KERNEL) -> None:
             file.write(_HEADER + _checksum(key, body) + body)
         os.replace(partial, folder() / (key + kind))
     except OSError as error:
-        log("did not store", description, 0, str(error))
+        if kind == KERNEL:
+            write_failures.append(error.strerror or str(error))
+            log("did not store", description, 0, str(error))
         _remove(partial)
     else:
         _trim_now_and_then(len(body))
