@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from tallow.ir.errors import TallowError as TallowError
     from tallow.loading import load as load
     from tallow.runtime.model import Model as Model
+    from tallow.timing.report import profile as profile
 
 # The public names, by the module that is imported when one of them is first used.
 _EXPORTS = {
@@ -40,6 +41,7 @@ _EXPORTS = {
     "tallow.ir.errors": "DeviceError InputError ModelError ShapeError TallowError",
     "tallow.loading": "load",
     "tallow.runtime.model": "Model",
+    "tallow.timing.report": "profile",
 }
 _HOMES = {name: module for module, names in _EXPORTS.items() for name in names.split()}
 

@@ -15,6 +15,7 @@ from tallow.cli.terminal import complain
 # In the order of `tallow --help`. A module is imported only when its command is wanted.
 COMMANDS = [
     "info",
+    "explain",
     "devices",
     "warm",
     "cache",

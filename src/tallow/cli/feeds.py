@@ -1,0 +1,47 @@
+"""The inputs of the commands that only need to run a model: from a file, or else made up."""
+
+from __future__ import annotations
+
+import zipfile
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import click
+
+import tallow
+from tallow.cli import options
+from tallow.cli.terminal import printable, say
+
+if TYPE_CHECKING:
+    import numpy as np
+
+    from tallow.ir.program import TensorInfo
+
+inputs = click.option(
+    "--inputs", "archive", metavar="FILE.npz", help="Arrays by input name. Those that it lacks are made up."
+)
+
+
+def feeds_for(
+    infos: Sequence[TensorInfo], shapes: options.Shapes, archive: str | None
+) -> dict[str, np.ndarray]:
+    """Says on standard error what it had to assume."""
+    from tallow.timing.inputs import make_feeds
+
+    feeds, assumptions = make_feeds(
+        infos, options.named_shapes(shapes, infos), _read(archive) if archive else {}
+    )
+    for assumption in assumptions:
+        say(printable(assumption), err=True)
+    return feeds
+
+
+def _read(path: str) -> dict[str, np.ndarray]:
+    import numpy as np
+
+    try:
+        with np.load(path) as archive:
+            return dict(archive)
+    except (ValueError, TypeError, EOFError, zipfile.BadZipFile) as error:
+        cause = f"{path!r} is not an .npz file of arrays"
+        raise tallow.InputError(cause, remedy="write it with numpy.savez(path, NAME=array)") from error

@@ -1,0 +1,181 @@
+"""Where the time went. A report is worked out when it is first read, so that making one costs nothing."""
+
+from __future__ import annotations
+
+import os
+from collections import defaultdict
+from collections.abc import Callable
+from functools import cached_property
+from pathlib import Path
+from time import perf_counter_ns
+from typing import TYPE_CHECKING, Any, Self
+
+from tallow.driver import registry, trace
+from tallow.ir.errors import InputError
+
+if TYPE_CHECKING:
+    from tallow.timing.ledger import Call, Step, Wait
+    from tallow.timing.peaks import Peaks
+
+
+class Report:
+    """What `model.explain` returns, and `with tallow.profile()` fills. All times are in seconds."""
+
+    title = "profile"
+    load: float | None = None  # What `tallow.load` spent on the explained model, before the call.
+    outputs: dict[str, Any] | None = None  # Those of the explained call.
+    _begin = _end = 0
+    _only: object = None  # The tag of the explained call; other threads' calls are left out.
+
+    def __init__(self) -> None:
+        self._recording = trace.Recording()
+
+    def __enter__(self) -> Self:
+        if self._begin:
+            raise InputError("this profile has been used", remedy="call tallow.profile() for each block")
+        self._recording.__enter__()
+        self._begin = perf_counter_ns()
+        return self
+
+    def __exit__(self, kind: type | None, *exception: object) -> None:
+        try:
+            if kind is None:
+                registry.synchronize()
+        finally:
+            self._end = perf_counter_ns()
+            self._recording.__exit__()
+
+    @cached_property
+    def _spans(self) -> list[trace.Span]:
+        from tallow.timing import ledger
+
+        self._check_finished()
+        spans = self._recording.spans()
+        if self._only:
+            spans = [span for span in spans if ledger.outer_tag(span.tag) is self._only]
+        return sorted(map(ledger.with_own_origins, spans), key=lambda span: (span.begin, -span.end))
+
+    def _check_finished(self) -> None:
+        if not self._end:
+            raise InputError("this profile has not finished", remedy="read it after its `with` block")
+
+    @property
+    def wall(self) -> float:
+        self._check_finished()
+        return (self._end - self._begin) * 1e-9
+
+    @cached_property
+    def phases(self) -> dict[str, float]:
+        """They add up to `wall`. What no span covers is "unaccounted"."""
+        from tallow.timing import ledger
+
+        return ledger.split_phases(self._spans, self._begin, self._end)
+
+    @cached_property
+    def steps(self) -> list[Step]:
+        from tallow.timing import ledger
+
+        return list(ledger.sum_steps(self._spans).values())
+
+    @cached_property
+    def calls(self) -> list[Call]:
+        from tallow.timing import ledger
+
+        return ledger.list_calls(self._spans, self._begin)
+
+    @cached_property
+    def waits(self) -> list[Wait]:
+        from tallow.timing import ledger
+
+        return ledger.list_waits(self._spans, self._begin)
+
+    @property
+    def by_name(self) -> dict[str, float]:
+        """The steps' time by ONNX node, or by module path."""
+        return self._charged(lambda step: step.name)
+
+    @property
+    def by_line(self) -> dict[str, float]:
+        """The steps' time by the "file:line" that asked for them."""
+        return self._charged(lambda step: f"{step.site.file}:{step.site.line}" if step.site else "")
+
+    def _charged(self, account: Callable[[Step], str]) -> dict[str, float]:
+        totals: dict[str, float] = defaultdict(float)
+        for step in self.steps:
+            totals[account(step)] += step.seconds
+        return dict(totals)
+
+    def time_in(self, path: str) -> float:
+        """The time of a module or node with all that is named under it, as "body.3.conv" is in "body.3"."""
+        under = (f"{path}.", f"{path}/")
+        return sum(step.seconds for step in self.steps if step.name == path or step.name.startswith(under))
+
+    @cached_property
+    def peaks(self) -> dict[str, Peaks]:
+        """What each device that ran a kernel can do, measured now with as many threads as the steps used."""
+        from tallow.timing.peaks import measured_peaks
+
+        details = [span.detail for span in self._spans if span.phase == "kernels"]
+        threads = 1 + max((worker for detail in details for worker, _, _ in detail.workers), default=0)
+        return {device: measured_peaks(device, threads) for device in {detail.device for detail in details}}
+
+    @cached_property
+    def findings(self) -> list[str]:
+        from tallow.timing.findings import find
+
+        return find(self)
+
+    def text(self, most_steps: int | None = 30) -> str:
+        """Beyond `most_steps`, only the slowest steps are listed."""
+        from tallow.timing.text import report_text
+
+        return report_text(self, most_steps)
+
+    def to_dict(self) -> dict[str, Any]:
+        from tallow.timing.export import report_data
+
+        return report_data(self)
+
+    def save_json(self, path: str | os.PathLike) -> None:
+        from tallow.timing.export import write_json
+
+        write_json(Path(path), self.to_dict(), indent=1)
+
+    def save_trace(self, path: str | os.PathLike) -> None:
+        """Writes the timeline in Chrome's trace format, which Perfetto opens."""
+        from tallow.timing.export import chrome_trace, write_json
+
+        write_json(Path(path), chrome_trace(self))
+
+    def save_html(self, path: str | os.PathLike) -> None:
+        """Writes the timeline and the tables as one page that needs no other file."""
+        from tallow.timing.export import page, write_text
+
+        write_text(Path(path), page(self))
+
+    def _repr_html_(self) -> str | None:
+        from tallow.timing.export import framed_page
+
+        return framed_page(self) if self._end else None
+
+    def __repr__(self) -> str:
+        return self.text() if self._end else "<profile, not finished>"
+
+
+def profile() -> Report:
+    """`with tallow.profile() as p:` records every thread's calls, and waits at its end for queued work."""
+    return Report()
+
+
+def explained(run: Callable[..., dict[str, Any]], arguments: tuple, load: float | None) -> Report:
+    begin = perf_counter_ns()
+    report = Report()
+    report.title, report.load, report._only, report._begin = "one call", load, object(), begin
+    token = trace.tag.set(report._only)
+    try:
+        with report._recording:
+            report.outputs = run(*arguments)
+    finally:
+        trace.tag.reset(token)
+    report._end = perf_counter_ns()
+    return report

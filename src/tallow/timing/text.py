@@ -1,0 +1,143 @@
+"""A report as plain text."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING
+
+from tallow.timing.ledger import UNACCOUNTED, Step
+from tallow.timing.wording import counted, duration, place
+
+if TYPE_CHECKING:
+    from tallow.timing.report import Report
+
+_WIDEST_NAME, _MOST_LINES, _BAR = 40, 12, 30
+
+
+def printable(text: object) -> str:
+    """Names come from strangers' files: control characters are written as escapes."""
+    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in str(text))
+
+
+def table(rows: Iterable[Sequence[object]], alignments: str) -> list[str]:
+    """`alignments` has a "<" or a ">" for each column."""
+    cells = [[printable(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    formats = list(zip(alignments, widths, strict=True))
+    return [
+        "  ".join(f"{cell:{side}{width}}" for cell, (side, width) in zip(row, formats, strict=True)).rstrip()
+        for row in cells
+    ]
+
+
+def report_text(report: Report, most_steps: int | None) -> str:
+    sections = [phase_lines(report)]
+    if report.steps:
+        sections += [
+            _steps(report, most_steps),
+            _grouped(report, "algorithm", lambda step: step.algorithm),
+            _grouped(report, "line", lambda step: place(step.site)),
+            _peaks(report),
+        ]
+    sections.append([f"* {printable(finding)}" for finding in report.findings])
+    return "\n\n".join("\n".join(section) for section in sections if section)
+
+
+def phase_lines(report: Report) -> list[str]:
+    loading = "" if report.load is None else f" (loading it took {duration(report.load)} before that)"
+    rows = [
+        (
+            f"  {phase}",
+            duration(seconds),
+            f"{seconds / report.wall:.1%}",
+            "#" * round(_BAR * seconds / report.wall),
+        )
+        for phase, seconds in report.phases.items()
+        if seconds or phase == UNACCOUNTED
+    ]
+    return [f"{printable(report.title)}: {duration(report.wall)}{loading}", *table(rows, "<>><")]
+
+
+def asker(step: Step) -> str:
+    """The node or the module that a step is charged to, and the line if that is the operation's own."""
+    has_line = bool(step.origins and step.origins[0].file)
+    return f"{step.name} {place(step.site) if has_line else ''}".strip()
+
+
+def _shortened(name: str) -> str:
+    return name if len(name) <= _WIDEST_NAME else "..." + name[3 - _WIDEST_NAME :]
+
+
+def operations(step: Step) -> str:
+    kinds = list(dict.fromkeys(origin.kind for origin in step.origins))
+    return "+".join(kinds)
+
+
+def _steps(report: Report, most: int | None) -> list[str]:
+    steps = list(enumerate(report.steps))
+    shown = sorted(sorted(steps, key=lambda pair: -pair[1].seconds)[:most], key=lambda pair: pair[0])
+    total = sum(step.seconds for _, step in steps) or 1
+    reasons: dict[str, int] = {}
+    rows = [("#", "for", "ops", "algorithm", "time", "share", "GFLOP/s", "peak", "GB/s", "peak", "")]
+    for number, step in shown:
+        peaks = report.peaks.get(step.device)
+        notes = [f"x{step.calls}"] * (step.calls > 1)
+        notes += [f"[{reasons.setdefault(reason, len(reasons) + 1)}]" for reason in step.declined]
+        rows.append(
+            (
+                str(number),
+                _shortened(asker(step)),
+                _shortened(operations(step)),
+                step.algorithm,
+                duration(step.seconds),
+                f"{step.seconds / total:.1%}",
+                f"{step.gflops:.1f}",
+                f"{step.gflops / peaks.gflops:.0%}" if peaks else "",
+                f"{step.gbytes:.1f}",
+                f"{step.gbytes / peaks.gbytes:.0%}" if peaks else "",
+                " ".join(notes),
+            )
+        )
+    text = table(rows, "><<<>>>>>><")
+    if hidden := len(steps) - len(shown):
+        rest = total - sum(step.seconds for _, step in shown)
+        text.append(f"and {counted(hidden, 'quicker step')}, {duration(rest)} in all")
+    return text + [f"[{number}] {printable(reason)}" for reason, number in reasons.items()]
+
+
+def _grouped(report: Report, heading: str, account: Callable[[Step], str]) -> list[str]:
+    groups: dict[str, list[Step]] = defaultdict(list)
+    for step in report.steps:
+        groups[account(step)].append(step)
+    if not 1 < len(groups) < len(report.steps):
+        return []
+    totals = {name: sum(step.seconds for step in steps) or 1e-9 for name, steps in groups.items()}
+    rows = [(heading, "steps", "time", "share", "GFLOP/s", "GB/s")]
+    for name in sorted(totals, key=lambda name: -totals[name])[:_MOST_LINES]:
+        seconds, steps = totals[name], groups[name]
+        flops, traffic = sum(step.flops for step in steps), sum(step.traffic for step in steps)
+        share = f"{seconds / sum(totals.values()):.1%}"
+        rates = f"{flops / seconds / 1e9:.1f}", f"{traffic / seconds / 1e9:.1f}"
+        rows.append((name, str(len(steps)), duration(seconds), share, *rates))
+    return table(rows, "<>>>>>")
+
+
+def peak_notes(report: Report) -> list[str]:
+    notes = []
+    for device, peaks in report.peaks.items():
+        threads = f" on {counted(peaks.threads, 'thread')}" if device == "cpu" else ""
+        notes.append(
+            f"Measured peaks of {device}{threads}: {peaks.gflops:.0f} GFLOP/s, {peaks.gbytes:.0f} GB/s."
+        )
+    details = [span.detail for span in report._spans if span.phase == "kernels"]
+    clocks = dict.fromkeys((detail.device, detail.clock) for detail in details if detail.clock)
+    return notes + [f"Steps on {device} were timed by {clock}." for device, clock in clocks]
+
+
+def _peaks(report: Report) -> list[str]:
+    notes = peak_notes(report)
+    caveat = (
+        "Winograd can pass the first, as operations are counted by the textbook; work in cache, the second."
+    )
+    return [*notes, caveat] if notes else []
