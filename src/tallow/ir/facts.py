@@ -133,7 +133,7 @@ class SizeFacts:
         return value
 
     def checker(self, variables: Sequence[Sym]) -> Callable[..., bool]:
-        """A function of the variables' values: False if an assumption fails, an error if a requirement does."""
+        """A function of the variables: False if an assumption fails, an error if a requirement does."""
         complaints = list(self.guards.values())
         program = SizeProgram(variables)
         for index, (size, relation) in enumerate(self.guards):

@@ -8,6 +8,8 @@ from tallow.targets.cpu.codegen.builder import F32, U8, Builder, Operand, Val
 from tallow.targets.cpu.kernel import Job
 from tallow.targets.cpu.kernels.operands import Output
 
+LINE, LINE_BYTES = 16, 64  # Of the cache, in floats and in bytes.
+
 
 def zeros(job: Job, count: int) -> list[Val]:
     return [job.k.lift(0, F32.times(job.isa.lanes))] * count

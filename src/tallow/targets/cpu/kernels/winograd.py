@@ -4,16 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from tallow.targets.cpu.codegen.builder import U8, Val
+from tallow.targets.cpu.codegen.builder import PTR, U8, Val
 from tallow.targets.cpu.codegen.formulas import extreme
 from tallow.targets.cpu.kernel import Job, Kernel
 from tallow.targets.cpu.kernels import block
+from tallow.targets.cpu.kernels.block import LINE, LINE_BYTES
 from tallow.targets.cpu.kernels.operands import Epilogue, Output, Strided, advance, share, unravel
 from tallow.targets.cpu.kernels.winograd_tilings import TILINGS, Transform
 
 # A spare cache line after each plane keeps the planes out of each other's cache sets.
-_SKEW = 16
+_SKEW = LINE
+STEP = 4  # Channels in one pass of the innermost loop. Filters are padded to a multiple of it.
 
 
 def tile_quantum(rows: int) -> int:
@@ -21,9 +24,9 @@ def tile_quantum(rows: int) -> int:
     return next(rows // parts for parts in (3, 2, rows) if rows % parts == 0)
 
 
-def scratch_bytes(tiling: str, tiles: int, depth: int, width: int, lanes: int) -> int:
-    padded_depth = -(-depth // lanes) * lanes
-    return 4 * (width + _SKEW + TILINGS[tiling].points ** 2 * (tiles * (padded_depth + width) + 2 * _SKEW))
+def scratch_bytes(tiling: str, tiles: int, depth: int, width: int, operands: int) -> int:
+    planes = TILINGS[tiling].points ** 2 * (tiles * (-(-depth // LINE) * LINE + width) + 2 * _SKEW)
+    return 4 * (width + _SKEW + planes) + 8 * tiles * (operands + 2)
 
 
 @dataclass(frozen=True)
@@ -32,7 +35,8 @@ class Winograd(Kernel):
 
     Arguments: the zeros; the input as a `Strided` over [batch, y, x], its height and width; the
     output's height and width; the padding above and to the left; input and output channels; tiles;
-    tile blocks and panel blocks; the packed filters; an `Output` over [batch, y, x].
+    tile blocks and panel blocks; whether the input is too large to be in cache; the packed filters;
+    an `Output` over [batch, y, x].
     """
 
     tiling: str
@@ -53,13 +57,22 @@ def _on_both_axes(transform: Transform, side: int, at: Callable[[int, int], Val]
         yield transform(row)
 
 
+class _Place(NamedTuple):
+    """What a register block multiplies: point (i, j) of the tiles from `slot` on, for one panel."""
+
+    i: Val
+    j: Val
+    slot: Val
+    column: Val
+
+
 class _Emitter:
     def __init__(self, spec: Winograd, job: Job) -> None:
         self.spec, self.job, self.k, self.lanes = spec, job, job.k, job.isa.lanes
         self.tiling, self.width = TILINGS[spec.tiling], spec.vectors * job.isa.lanes
         self.zeros, self.image = job.address(), Strided(job, 3)
         self.image_size, self.size, self.before = job.sizes(2), job.sizes(2), job.sizes(2)
-        self.depth, self.columns, tiles, tile_blocks, panel_blocks = job.sizes(5)
+        self.depth, self.columns, tiles, tile_blocks, panel_blocks, self.is_far = job.sizes(6)
         self.filters = job.address()
         self.output = Output(job, spec.epilogue, 3)
 
@@ -72,15 +85,19 @@ class _Emitter:
         self.first_tile = unravel(first * quantum, self.grid)
         self.panels = share(job, (self.columns + (self.width - 1)) // self.width, panel_blocks, panel_block)
 
-        # Products are [point][tile][width]. Inputs are [point][group of channels][tile][lane], so
+        # Products are [point][tile][width]. Inputs are [point][line of channels][tile][channel], so
         # that a register block reads them at fixed offsets.
         self.product_plane = self.slots * self.width + _SKEW
-        self.input_plane = self.slots * ((self.depth + (self.lanes - 1)) & -self.lanes) + _SKEW
+        self.input_plane = self.slots * ((self.depth + (LINE - 1)) & -LINE) + _SKEW
         self.discard = job.scratch
         self.products = job.scratch + -(-self.width // _SKEW) * _SKEW
         self.inputs = self.products + self.product_plane * self.tiling.points**2
+        self.steps = (self.depth + (STEP - 1)) & -STEP
+        self.sources = (self.inputs + self.input_plane * self.tiling.points**2).pointing_to(PTR)
+        self.targets = [self.sources + self.slots * (i + 1) for i in range(1 + len(spec.epilogue.modes))]
 
     def emit(self) -> None:
+        self._note_places()
         self._each_tile(self._transform_input)
         with self.k.loop(*self.panels) as panel:
             self._multiply(panel.index)
@@ -91,10 +108,16 @@ class _Emitter:
             body(tile.index, tile.carried)
             tile.carried = advance(self.k, tile.carried, self.grid)
 
+    def _corner(self, cell: list[Val]) -> list[Val]:
+        """The first input pixel that a tile reads."""
+        return [
+            c * (self.tiling.outputs // self.tiling.zoom) - b for c, b in zip(cell, self.before, strict=True)
+        ]
+
     def _transform_input(self, slot: Val, place: list[Val]) -> None:
         k, tiling, lanes = self.k, self.tiling, self.lanes
         image, *cell = place
-        top, left = (c * (tiling.outputs // tiling.zoom) - b for c, b in zip(cell, self.before, strict=True))
+        top, left = self._corner(cell)
         offsets = [(left + j) * self.image.strides[2] for j in range(tiling.reads)]
         across = [(left + j).below(self.image_size[1]) for j in range(tiling.reads)]
         pixels = []
@@ -106,7 +129,8 @@ class _Emitter:
 
         with k.loop(0, self.depth, lanes, nonempty=True) as group:
             mask = k.first_lanes(self.depth - group.index, lanes) if self.spec.ragged_input else None
-            target = self.inputs + (group.index * self.slots + slot * lanes)
+            line, within = group.index & -LINE, group.index & (LINE - 1)
+            target = self.inputs + (line * self.slots + slot * LINE + within)
             for row in _on_both_axes(
                 tiling.transform_input,
                 tiling.reads,
@@ -116,44 +140,84 @@ class _Emitter:
                     target.store(value)
                     target = target + self.input_plane
 
+    def _note_places(self) -> None:
+        """Lists where this job's tiles will go, and where the next job's are, for prefetching."""
+        k, side = self.k, self.tiling.outputs // (2 if self.spec.pooled else 1)
+        with k.loop(0, self.slots, 1, self.first_tile) as tile:
+            image, y, x = tile.carried
+            for table, pointer in zip(self.targets, self.output.row(image, y * side, x * side), strict=True):
+                table[tile.index] = pointer
+            tile.carried = advance(k, tile.carried, self.grid)
+        with k.loop(0, self.slots, 1, tile.carried) as tile:
+            image, *cell = tile.carried
+            self.sources[tile.index] = self.image.at(image, *self._corner(cell))
+            tile.carried = advance(k, tile.carried, self.grid)
+
     def _multiply(self, panel: Val) -> None:
-        k, job, spec, lanes, width = self.k, self.job, self.spec, self.lanes, self.width
-        points, quantum = self.tiling.points**2, tile_quantum(spec.rows)
+        k, spec, width, side = self.k, self.spec, self.width, self.tiling.points
         # All the register blocks of a point together fetch the next point's filters.
-        fetches = -(-width // 16)
-        parts = ((self.slots + (spec.rows - 1)) // spec.rows) * fetches
-        fetch_step = (parts + (4 * width - 1)) // parts
-
-        def emit_block(height: int) -> None:
-            plane = self.inputs + (point.index * self.input_plane + first.index * lanes)
-            state = [filters, first.carried[0], *block.zeros(job, height * spec.vectors)]
-            with k.loop(0, self.depth, lanes, state, nonempty=True) as group:
-                tiles = plane + group.index * self.slots
-                count = k.min(self.depth - group.index, lanes) if spec.ragged_input else lanes
-                with k.loop(0, count, 1, group.carried, nonempty=True) as lane:
-                    weights, cursor, *totals = lane.carried
-                    scalars = block.side_by_side(job, tiles + lane.index, height)
-                    totals = block.accumulate(
-                        job, totals, scalars, block.side_by_side(job, weights, spec.vectors)
-                    )
-                    lane.carried = [
-                        weights + width,
-                        block.prefetch_ahead(cursor, fetch_step, fetches),
-                        *totals,
-                    ]
-                group.carried = lane.carried
-            block.spill(
-                job,
-                group.carried[2:],
-                self.products + (point.index * self.product_plane + first.index * width),
-            )
-
-        with k.loop(0, points) as point:
-            filters = self.filters + (panel * points + point.index) * self.depth * width
-            following = (filters + self.depth * width).pointing_to(U8)
+        blocks = (self.slots + (spec.rows - 1)) // spec.rows
+        self.fetch_step = (blocks + (LINE_BYTES - 1)) // blocks
+        self.looks_ahead = self.is_far.differs(0) & (panel + 1).equals(self.panels[1])
+        with k.loop(0, side) as i, k.loop(0, side) as j:
+            point = i.index * side + j.index
+            filters = self.filters + (panel * side**2 + point) * self.steps * width
+            following = (filters + self.steps * width).pointing_to(U8)
             with k.loop(0, self.slots, spec.rows, [following], nonempty=True) as first:
-                block.by_height(k, self.slots - first.index, range(spec.rows, 0, -quantum), emit_block)
-                first.carried = [first.carried[0] + self.depth * fetch_step * fetches]
+                place = _Place(i.index, j.index, first.index, panel * width)
+                block.by_height(
+                    k,
+                    self.slots - first.index,
+                    range(spec.rows, 0, -tile_quantum(spec.rows)),
+                    lambda height: self._multiply_block(height, place, filters, first.carried[0]),
+                )
+                first.carried = [first.carried[0] + (self.steps * width // LINE) * self.fetch_step]
+
+    def _multiply_block(self, height: int, place: _Place, filters: Val, cursor: Val) -> None:
+        k, job, spec, width = self.k, self.job, self.spec, self.width
+        point = place.i * self.tiling.points + place.j
+        plane = self.inputs + (point * self.input_plane + place.slot * LINE)
+        unroll = STEP if height == spec.rows else 1
+        self._fetch_outputs(height, place)
+        state = [filters, cursor, *block.zeros(job, height * spec.vectors)]
+        with k.loop(0, self.steps, LINE, state, nonempty=True) as group:
+            self._fetch_inputs(height, place, group.index)
+            tiles = plane + group.index * self.slots
+            count = k.min(self.steps - group.index, LINE)
+            with k.loop(0, count, unroll, group.carried, nonempty=True) as lane:
+                weights, cursor, *totals = lane.carried
+                for step in range(unroll):
+                    scalars = [tiles + lane.index + (row * LINE + step) for row in range(height)]
+                    vectors = block.side_by_side(job, weights + step * width, spec.vectors)
+                    totals = block.accumulate(job, totals, scalars, vectors)
+                    lines = -(-(step + 1) * width // LINE) - -(-step * width // LINE)
+                    cursor = block.prefetch_ahead(cursor, self.fetch_step, lines)
+                lane.carried = [weights + unroll * width, cursor, *totals]
+            group.carried = lane.carried
+        block.spill(job, group.carried[2:], self.products + (point * self.product_plane + place.slot * width))
+
+    def _fetch_inputs(self, height: int, place: _Place, channel: Val) -> None:
+        """While point (i, j) is multiplied, pixel (i, j) of the next job's tiles comes into L2."""
+        own = self.tiling.outputs // self.tiling.zoom  # The other columns are the next tile's.
+        with self.k.when(self.looks_ahead & (place.i < self.tiling.reads) & (place.j < own)):
+            offset = place.i * self.image.strides[1] + place.j * self.image.strides[2] + channel
+            for row in range(height):
+                (self.sources[place.slot + row] + offset).prefetch(level=2)
+
+    def _fetch_outputs(self, height: int, place: _Place) -> None:
+        k, output = self.k, self.output
+        side = self.tiling.outputs // (2 if self.spec.pooled else 1)
+        tensors = zip(
+            self.targets, [output.result, *output.operands], ["full", *output.epilogue.modes], strict=True
+        )
+        with k.when((place.i < side) & (place.j < side)):
+            for table, tensor, mode in tensors:
+                if mode != "full":
+                    continue
+                offset = place.i * tensor.strides[1] + place.j * tensor.strides[2] + place.column
+                with k.loop(place.slot, place.slot + height, nonempty=True) as tile:
+                    for column in range(0, self.width, LINE):
+                        (table[tile.index] + offset + column).prefetch(level=2)
 
     def _transform_output(self, slot: Val, place: list[Val], first_column: Val) -> None:
         k, tiling, lanes, output = self.k, self.tiling, self.lanes, self.output

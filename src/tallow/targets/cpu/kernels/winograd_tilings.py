@@ -92,8 +92,10 @@ TILINGS = {
 }
 
 
-def pack_filters(weight: np.ndarray, tiling: str, width: int) -> np.ndarray:
-    """[outputs, inputs, 3, 3] to [panel, point, point, inputs, width]."""
+def pack_filters(weight: np.ndarray, tiling: str, width: int, step: int) -> np.ndarray:
+    """[outputs, inputs, 3, 3] to [panel, point, point, inputs rounded up to `step`, width]."""
+    if missing := -weight.shape[1] % step:
+        weight = np.pad(weight, [(0, 0), (0, missing), (0, 0), (0, 0)])
     filters = np.array(TILINGS[tiling].filters, np.float32)
     panels = pack_panels(weight.transpose(2, 3, 1, 0), 3, width)
     return np.einsum("qb,npbiw->npqiw", filters, np.einsum("pa,nabiw->npbiw", filters, panels))

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from tallow.ir.graph import Graph, Node, Op
+from tallow.ops.attention import Attention
 from tallow.ops.host import Table
 from tallow.ops.linear import MatMul, Resample
 from tallow.ops.movement import Concat, Gather, Pad, Repeat
@@ -15,6 +16,7 @@ from tallow.ops.views import Expand, Reshape, Slice, Transpose
 from tallow.ops.windows import Conv, Pool
 from tallow.targets.cpu.isa import Isa
 from tallow.targets.cpu.lowering import channelwise, convolution, elementwise, matmul, movement, reductions
+from tallow.targets.cpu.lowering.attention import lower_attention
 from tallow.targets.cpu.lowering.context import Context, NoKernel, Task, core_of
 from tallow.targets.cpu.lowering.neighbours import absorb_neighbours
 from tallow.targets.cpu.steps import Schedule
@@ -38,6 +40,7 @@ RULES: dict[type[Op], Callable[[Context, Task, Any], None]] = {
     ArgReduce: reductions.lower_arg_reduce,
     Softmax: reductions.lower_softmax,
     Normalize: reductions.lower_normalize,
+    Attention: lower_attention,
 }
 
 

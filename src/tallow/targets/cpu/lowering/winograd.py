@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import os
-
+from tallow.driver import system
 from tallow.ir import sizes
 from tallow.ir.sizes import Dim
 from tallow.ops.windows import Conv
 from tallow.passes import strides
-from tallow.targets.cpu.kernels.winograd import Winograd, scratch_bytes, tile_quantum
+from tallow.targets.cpu.kernels.winograd import STEP, Winograd, scratch_bytes, tile_quantum
 from tallow.targets.cpu.kernels.winograd_tilings import TILINGS, pack_filters
 from tallow.targets.cpu.lowering.context import Context, Task, strided
 from tallow.targets.cpu.lowering.epilogues import arranged_input, destination
@@ -20,7 +19,10 @@ from tallow.targets.cpu.steps import Packed, Zeros
 FEWEST_INPUTS = 12
 # Up to this many pairs of channels the 4x4 tile's weights stay in cache, and it always wins.
 CACHED_CHANNEL_PAIRS = 128 * 128
-WORKING_SET_BYTES = int(os.environ.get("WS", 600)) << 10  # What a job may keep in L2.
+BLOCK_TILES = 12
+NEAR_BYTES = (
+    4 << 20
+)  # An input up to this size is in some cache, and fetching it ahead costs more than it saves.
 
 
 def obstacle(context: Context, task: Task, op: Conv) -> str | None:
@@ -60,28 +62,37 @@ def _choose(images: int, height: int, width: int, depth: int, outputs: int, quan
 
 
 def _split(
-    tiling: str, tiles: int, depth: int, outputs: int, block_rows: int, width: int, lanes: int, threads: int
+    tiling: str,
+    tiles: int,
+    depth: int,
+    outputs: int,
+    block_rows: int,
+    width: int,
+    lanes: int,
+    operands: int,
+    threads: int,
 ) -> tuple[int, ...]:
-    """Tile blocks, panel blocks and scratch bytes."""
+    """Tile blocks, panel blocks, whether to fetch the input ahead, and scratch bytes."""
     if not tiles:
-        return 0, 0, 0
+        return 0, 0, 0, 0
     points, quantum = TILINGS[tiling].points ** 2, tile_quantum(block_rows)
     quanta, panels = ceil_div(tiles, quantum), ceil_div(outputs, width)
-    fitting = WORKING_SET_BYTES // (4 * points * (depth + width))
-    # Every block reads all the weights, so a block is never so short that they arrive too slowly.
-    most = max(min(fitting, int(os.environ.get("MT", 48))), int(os.environ.get("LT", 16))) // quantum
+    # Every block reads all the weights. Unless they stay in L2, blocks must be tall enough to wait for them.
+    is_small = 4 * points * (depth * outputs + BLOCK_TILES * (depth + width)) < system.cache_sizes().l2
+    most = BLOCK_TILES * (1 if is_small else 2) // quantum
     sharers = min(threads, job_count(tiles * points * panels * width * (depth + 16) // lanes, threads))
     tile_blocks = ceil_div(quanta, most)
     # Splitting the panels repeats the input transform; splitting the tiles repeats reading the weights.
-    by_panels = tiles < int(os.environ.get("BP", 24)) * sharers and outputs > 2 * tiles
+    by_panels = tiles < 2 * BLOCK_TILES * sharers and outputs > 2 * tiles
     panel_blocks = min(panels, sharers) if by_panels else 1
     tile_blocks = min(quanta, round_up(tile_blocks, ceil_div(sharers, panel_blocks)))
     slots = ceil_div(quanta, tile_blocks) * quantum
-    return tile_blocks, panel_blocks, scratch_bytes(tiling, slots, depth, width, lanes)
+    is_far = 4 * tiles * TILINGS[tiling].outputs ** 2 * depth > NEAR_BYTES
+    return tile_blocks, panel_blocks, int(is_far), scratch_bytes(tiling, slots, depth, width, operands)
 
 
 def lower_winograd(context: Context, task: Task, op: Conv) -> Dim:
-    """Adds a step for each tile that may win. Returns 1 for the sizes at which the direct sum does, else 0."""
+    """Adds a step for each tile that may win. Returns 1 at sizes where the direct sum does, else 0."""
     (x, weight), isa = task.inputs, context.isa
     outputs, depth = sizes.static(weight.shape[:2])
     images, _, height, width = task.node.output.shape
@@ -99,15 +110,25 @@ def lower_winograd(context: Context, task: Task, op: Conv) -> Dim:
         side = TILINGS[tiling].outputs
         tiles = images * sizes.ceil_div(height, side) * sizes.ceil_div(width, side)
         split = decide(
-            _split, 3, tiling, tiles, depth, outputs, block_rows, panel, isa.lanes, context.threads
+            _split,
+            4,
+            tiling,
+            tiles,
+            depth,
+            outputs,
+            block_rows,
+            panel,
+            isa.lanes,
+            len(task.operands),
+            context.threads,
         )
-        tile_blocks, panel_blocks, scratch = split
+        tile_blocks, panel_blocks, is_far, scratch = split
         ragged = depth % isa.lanes != 0, outputs % isa.lanes != 0
         kernel = Winograd(tiling, block_rows, vectors, output.epilogue, *ragged, task.pooled)
         arguments = [
             *(Zeros(4 * depth), *strided(image, -1), *x.shape[2:], height, width, *op.before),
-            *(depth, outputs, tiles, tile_blocks, panel_blocks),
-            Packed(context.layout[weight], pack_filters, (tiling, panel)),
+            *(depth, outputs, tiles, tile_blocks, panel_blocks, is_far),
+            Packed(context.layout[weight], pack_filters, (tiling, panel, STEP)),
             *output.arguments,
         ]
         algorithm = f"winograd {tiling}" + (" + max pool" if task.pooled else "")
