@@ -3,11 +3,13 @@
 from tallow.ir.graph import Graph
 from tallow.passes.fold_padding import fold_padding
 from tallow.passes.fold_scales import fold_scales
+from tallow.passes.fuse_attention import fuse_attention
 from tallow.passes.fuse_epilogues import fuse_epilogues
+from tallow.passes.fuse_norms import fuse_norms
 from tallow.passes.fuse_pointwise import fuse_pointwise
 from tallow.passes.simplify import simplify
 
-PASSES = (simplify, fold_padding, fold_scales, fuse_pointwise, fuse_epilogues)
+PASSES = (simplify, fuse_norms, fuse_attention, fold_padding, fold_scales, fuse_pointwise, fuse_epilogues)
 
 
 def optimize(graph: Graph) -> None:

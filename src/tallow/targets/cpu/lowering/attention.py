@@ -1,0 +1,61 @@
+"""Attention. Both kernels are planned, and the number of queries chooses between them."""
+
+from __future__ import annotations
+
+from tallow.ir import sizes
+from tallow.ir.memory import View
+from tallow.ir.types import replaced
+from tallow.ops.attention import Attention
+from tallow.passes import strides
+from tallow.targets.cpu.kernels.attention import QUERY_VECTORS, AttendBlocks, AttendRows
+from tallow.targets.cpu.kernels.operands import Epilogue, Mode
+from tallow.targets.cpu.lowering.context import Context, Task, require_dtype, strided
+from tallow.targets.cpu.lowering.elementwise import rearranged
+from tallow.targets.cpu.lowering.splits import grid
+from tallow.targets.cpu.steps import Argument
+
+
+def _with_dense_rows(context: Context, view: View) -> View:
+    return view if strides.is_unit(view, -1) else rearranged(context, view, range(len(view.shape)))
+
+
+def _operand(context: Context, view: View, keys: sizes.Dim) -> tuple[View, Mode]:
+    if view.strides[-2:] == (0, 0):
+        return view, "scalar"
+    view = _with_dense_rows(context, strides.broadcast(view, replaced(view.shape, len(view.shape) - 1, keys)))
+    return view, "column" if view.strides[-2] == 0 else "full"
+
+
+def _is_few(queries: int, lanes: int) -> int:
+    return int(2 * queries <= lanes)
+
+
+def lower_attention(context: Context, task: Task, op: Attention) -> None:
+    require_dtype(task.output.dtype)
+    shape, rank, lanes = task.output.shape, task.output.rank, context.isa.lanes
+    q, k, v = (_with_dense_rows(context, context.layout[value]) for value in task.inputs[:3])
+    (queries, width), keys, depth = shape[-2:], k.shape[-2], q.shape[-1]
+    operands = [_operand(context, context.layout[value], keys) for value in task.inputs[3:]]
+    # Laid out like q, the heads can be joined again without a copy.
+    order = [*(axis for axis in strides.memory_order(q) if axis != rank - 1), rank - 1]
+    result = context.layout.place(task.output, order, lambda home: strides.is_unit(home, -1))
+    batch = [axis for axis in range(rank - 2) if shape[axis] != 1]
+    arguments: list[Argument] = [queries, keys, depth, width, 0 if op.diagonal is None else op.diagonal]
+    for view in (q, k, v, result, *(view for view, _ in operands)):
+        arguments += strided(view.permuted([*batch, rank - 2]))
+    scores = Epilogue(op.scores, tuple(mode for _, mode in operands))
+    spec = len(batch), scores, op.diagonal is not None, op.zero_rows
+    outer, few = [shape[axis] for axis in batch], sizes.call(_is_few, queries, lanes)
+
+    cycles = keys * ((depth + width) // lanes + 4) + 100
+    jobs, units = grid([*outer, queries], few * cycles, context.threads)
+    context.step(
+        "attention by rows", AttendRows(*spec), [*arguments, *units], jobs, scratch=4 * (keys + lanes)
+    )
+
+    side = QUERY_VECTORS * lanes
+    kernel = AttendBlocks(*spec, next(rows for rows, n in context.isa.blocks if n == QUERY_VECTORS))
+    cycles = (keys + 8) * (depth + width + 20) * QUERY_VECTORS
+    jobs, units = grid([*outer, sizes.ceil_div(queries, side)], (1 - few) * cycles, context.threads)
+    scratch = 4 * side * (kernel.scratch_rows() + depth + width)
+    context.step("attention by blocks", kernel, [*arguments, *units], jobs, scratch=scratch)
