@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from tallow.ir.errors import ShapeError as ShapeError
     from tallow.ir.errors import TallowError as TallowError
     from tallow.loading import load as load
+    from tallow.pytorch import from_torch as from_torch
     from tallow.runtime.model import Model as Model
     from tallow.timing.report import profile as profile
 
@@ -40,6 +41,7 @@ _EXPORTS = {
     ),
     "tallow.ir.errors": "DeviceError InputError ModelError ShapeError TallowError",
     "tallow.loading": "load",
+    "tallow.pytorch": "from_torch",
     "tallow.runtime.model": "Model",
     "tallow.timing.report": "profile",
 }

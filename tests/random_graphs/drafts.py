@@ -164,10 +164,13 @@ class Draft(random.Random):
         axis = 1 if x.rank > 2 and self.chance(0.3) else self.randrange(x.rank)
         return axis, self.choice([axis, axis - x.rank])
 
+    def results(self):
+        return [x.name for x in self.pool if x.name not in self.case.feeds[0]]
+
     def finish(self):
+        *earlier, last = self.results()
         read = {name for node in self.case.nodes for name in node.input}
-        made = [x.name for x in self.pool if x.name not in self.case.feeds[0]]
-        outputs = [name for name in made if name not in read or self.chance(0.08)]
+        outputs = [name for name in earlier if name not in read or self.chance(0.08)] + [last]
         return self.case._replace(outputs=outputs).pruned()
 
 

@@ -14,7 +14,7 @@ def generate(seed):
         *g.favourites("layers", layers.RULES, 2),
     ]
     wanted, attempts = g.randint(3, 12), 0
-    while len(g.case.nodes) < wanted or len(g.pool) <= len(g.case.feeds[0]):
+    while len(g.case.nodes) < wanted or not g.results():
         attempts += 1
         with contextlib.suppress(Unsuitable):
             if attempts % 20 == 0:  # Nothing at hand suits the theme.

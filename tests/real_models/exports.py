@@ -72,8 +72,10 @@ def _detr(path):
     import torch
     import transformers
 
-    _import_timm()
-    module = transformers.DetrForObjectDetection.from_pretrained("facebook/detr-resnet-50")
+    # transformers takes timm for missing wherever torchvision is.
+    backbone = importlib.import_module("transformers.models.timm_backbone.modeling_timm_backbone")
+    with mock.patch.multiple(backbone, timm=_import_timm(), requires_backends=mock.Mock(), create=True):
+        module = transformers.DetrForObjectDetection.from_pretrained("facebook/detr-resnet-50")
     inputs = {"x": torch.randn(1, 3, 160, 224)}
     _trace(path, module, lambda x: module(x)[:2], inputs, ["logits", "boxes"], _IMAGE_AXES)
 
@@ -125,7 +127,9 @@ def _whisper_decoder(path):
     inputs = {"input_ids": torch.ones(2, 4, dtype=torch.int64), "audio": torch.randn(2, 1500, 384)}
 
     def forward(ids, audio):
-        return module.proj_out(module.model.decoder(ids, encoder_hidden_states=audio, use_cache=False)[0])
+        # Without a mask it looks for packed sequences, with an op that the exporter lacks.
+        options = {"attention_mask": torch.ones_like(ids), "encoder_hidden_states": audio, "use_cache": False}
+        return module.proj_out(module.model.decoder(ids, **options)[0])
 
     axes = {"input_ids": {0: "batch", 1: "length"}, "audio": {0: "batch"}}
     _trace(path, module, forward, inputs, ["logits"], axes)

@@ -14,7 +14,12 @@ from tallow.cli.terminal import complain
 
 # In the order of `tallow --help`. A module is imported only when its command is wanted.
 COMMANDS = [
+    "run",
     "info",
+    "check",
+    "exec",
+    "upscale",
+    "map",
     "explain",
     "devices",
     "warm",

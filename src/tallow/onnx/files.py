@@ -36,6 +36,8 @@ class Source(NamedTuple):
 
 
 def open_source(source: Any) -> Source:
+    if isinstance(source, Source):
+        return source
     if isinstance(source, str | os.PathLike):
         path = Path(os.fsdecode(source))
         return Source(read_file(path, "the model"), repr(str(path)), path.absolute().parent)

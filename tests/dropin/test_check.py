@@ -1,0 +1,86 @@
+import numpy as np
+import onnx
+import pytest
+from click.testing import CliRunner
+
+from tallow import checking
+from tallow.cli import main
+from tallow.ir.formula import Formula
+from tallow.ir.scalar_ops import SCALAR_OPS
+from tallow.ops.pointwise import Pointwise
+from tallow.passes import fuse_pointwise
+
+CHAIN = """g (float[n, 5] x) => (float[n, 5] y) {
+    [last] y = Add(c, a)
+    [first] a = Softmax(x)
+    [second] b = Sin(a)
+    [third] c = Tanh(b)
+}"""  # Files do list their nodes out of order.
+
+
+def check(*arguments):
+    result = CliRunner().invoke(main, ["check", *arguments], catch_exceptions=False)
+    return result.exit_code, result.output
+
+
+def test_a_model_that_agrees(path):
+    status, text = check(path, "--shape", "x=4,3", "--every-node")
+    assert status == 0 and "agrees with onnxruntime at every node" in text
+
+
+def test_without_onnxruntime_the_references_are_the_oracle(path, monkeypatch):
+    monkeypatch.setattr(checking, "has_onnxruntime", lambda: False)
+    status, text = check(path)
+    assert status == 0 and "agrees with the NumPy references" in text
+    assert check(path, "--against", "onnxruntime")[0] == 1
+
+
+def test_the_references_step_in_where_onnxruntime_has_no_kernel(save):
+    status, text = check(save("g (double[3] x) => (double[3] y) { y = Atanh(x) }"))
+    assert status == 0 and "onnxruntime can't run" in text and "NumPy references" in text
+
+
+def test_the_first_node_to_depart_is_named(save, monkeypatch):
+    monkeypatch.setitem(SCALAR_OPS, "sin", np.cos)
+    status, text = check(save(CHAIN), "--against", "references")
+    assert status == 1 and "node 'second' (Sin), in its output 'b'" in text
+    assert check(save(CHAIN), "--against", "references", "--tolerance", "10")[0] == 0
+
+
+def test_a_fault_that_only_fusion_shows_is_found(save, monkeypatch):
+    def merge_wrongly(nodes):
+        merge(nodes)
+        formula = nodes[-1].op.formula
+        nodes[-1].op = Pointwise(Formula.trace(lambda *terms: formula.inline(*terms) * 2, formula.inputs))
+
+    merge = fuse_pointwise._merge
+    monkeypatch.setattr(fuse_pointwise, "_merge", merge_wrongly)
+    status, text = check(save(CHAIN))
+    assert status == 1 and "node 'third' (Tanh)" in text and "only when it is fused" in text
+
+
+def test_external_weights_reach_both_runtimes(path):
+    model = onnx.load(path)
+    model.graph.initializer[0].CopyFrom(onnx.numpy_helper.from_array(np.ones(3, np.float32), "scale"))
+    onnx.save(model, path, save_as_external_data=True, size_threshold=0, location="weights")
+    assert check(path, "--against", "onnxruntime", "--every-node")[0] == 0
+
+
+@pytest.mark.parametrize(
+    "actual, expected, departs",
+    [
+        ([1.0, 100.005], [1.005, 100.0], False),
+        ([1.0, 100.0], [1.02, 100.0], True),
+        ([np.nan, np.inf], [np.nan, np.inf], False),
+        ([np.nan, 1.0], [1.0, 1.0], True),
+        ([1.0, 1.0], [np.inf, 1.0], True),
+        (1.0, 2.0, True),
+        ([1.0], [[1.0]], True),
+        ([2**62], [2**62 + 1], True),
+        ([1], [1.0], True),
+    ],
+)
+def test_what_counts_as_departing(actual, expected, departs):
+    actual, expected = np.array(actual), np.array(expected)
+    assert bool(checking.compare("y", actual, expected).departure) == departs
+    assert bool(checking.compare("y", [expected, actual], [expected, expected]).departure) == departs
