@@ -2,18 +2,27 @@
 
 from __future__ import annotations
 
-from pathlib import PurePosixPath
+import re
+from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import Any
 
 from tallow.extras import needs
 from tallow.ir.errors import InputError, ModelError
 
 PREFIX = "hf:"
+# TensorProto.external_data with the key "location", up to the length of its value.
+_LOCATION_ENTRY = re.compile(
+    rb"\n\x08location\x12(?:(?<=j.{12})|(?<=j.{13}))([\x80-\xff]?[\x00-\x7f])", re.DOTALL
+)
+
+
+def is_hub_address(source: Any) -> bool:
+    return isinstance(source, str) and source.startswith(PREFIX)
 
 
 def local_source(source: Any) -> Any:
     """A hub address becomes the path of the file in the hub's cache. Any other source is returned as it is."""
-    if not isinstance(source, str) or not source.startswith(PREFIX):
+    if not is_hub_address(source):
         return source
     parts = source.removeprefix(PREFIX).replace("\\", "/").split("/")
     if len(parts) < 3 or {"", ".", ".."} & set(parts):
@@ -22,12 +31,21 @@ def local_source(source: Any) -> Any:
     repo, _, revision = "/".join(parts[:2]).partition("@")
     file = PurePosixPath(*parts[2:])
     path = _download(repo, revision, file)
-    if file.suffix.lower() == ".onnx":
-        from tallow.onnx.locations import external_files
-
-        for location in external_files(path):
-            _download(repo, revision, file.parent / location)
+    for location in external_files(path):
+        _download(repo, revision, file.parent / location)
     return path
+
+
+def external_files(model: str | Path) -> list[str]:
+    """The files in an ONNX model's folder that it names as holding weights, found without parsing it."""
+    if Path(model).suffix.lower() != ".onnx":
+        return []
+    data, names = Path(model).read_bytes(), set()
+    for entry in _LOCATION_ENTRY.finditer(data):
+        length = sum((byte & 127) << 7 * at for at, byte in enumerate(entry[1]))
+        names.add(data[entry.end() : entry.end() + length].decode(errors="replace"))
+    paths = {name: PureWindowsPath(name) for name in sorted(names)}  # Knows both separators, and drives.
+    return [name for name, path in paths.items() if name and not path.anchor and ".." not in path.parts]
 
 
 def _download(repo: str, revision: str, file: PurePosixPath) -> str:

@@ -9,6 +9,7 @@ from typing import Any
 
 from tallow.driver import registry, trace
 from tallow.driver.device import Device
+from tallow.hub import is_hub_address, local_source
 from tallow.onnx import open_program
 from tallow.runtime.model import Model
 from tallow.runtime.planned import plan_options
@@ -22,8 +23,9 @@ def load(
     winograd: bool = True,
     precision: str = "f32",
 ) -> Model:
-    """Opens an ONNX model from a path, bytes or a ModelProto. Its first call plans and compiles it.
+    """Opens an ONNX model from a path, `hf:owner/repo/file`, bytes or a ModelProto.
 
+    Its first call plans and compiles it.
     `threads` defaults to TALLOW_THREADS, or else to every CPU that the process may use.
     `winograd=False` keeps to direct convolution.
     """
@@ -33,8 +35,8 @@ def load(
         chosen = registry.device(device)
         if isinstance(source, bytearray | memoryview):
             source = bytes(source)  # Weights are read from it later.
-        program = open_program(source)
-        if isinstance(source, str | os.PathLike):
+        program = open_program(local_source(source))
+        if isinstance(source, str | os.PathLike) and not is_hub_address(source):
             source = os.path.abspath(source)
         recipe = functools.partial(load, source, chosen, threads, winograd=winograd, precision=precision)
         model = Model(program, chosen, options, recipe)

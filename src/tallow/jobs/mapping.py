@@ -1,0 +1,124 @@
+"""`Model.map`: samples are read and prepared on threads while the model runs."""
+
+from __future__ import annotations
+
+import os
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import fields
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from tallow.driver import settings
+from tallow.ir.errors import InputError, TallowError
+from tallow.jobs.batching import Batcher, Feeds, Result
+from tallow.jobs.preprocessing import Preprocessing
+from tallow.jobs.samples import feeds_of, is_picture
+from tallow.runtime.feeds import unknown_name
+
+if TYPE_CHECKING:
+    from tallow import Model
+
+BATCH_SIZE = 8
+
+
+class Mapper:
+    def __init__(
+        self,
+        model: Model,
+        preprocessing: Preprocessing,
+        batch_size: int = BATCH_SIZE,
+        outputs: Sequence[str] | None = None,
+        threads: int | None = None,
+    ) -> None:
+        if not isinstance(batch_size, int) or batch_size < 1:
+            raise InputError(f"batch_size is {batch_size!r}", remedy="give a whole number from 1 up")
+        names = [info.name for info in model.outputs]
+        for name in outputs or ():
+            if name not in names:
+                raise unknown_name("output", name, names)
+        self._inputs, self._preprocessing = model.inputs, preprocessing
+        self._batcher = Batcher(model, batch_size, outputs)
+        self._readers = min(settings.thread_count(threads), batch_size)
+        self._ahead = batch_size + self._readers
+
+    def results(self, items: Iterable[Any]) -> Iterator[Result]:
+        """An item that fails gives its error. If `items` itself raises, earlier results come out first."""
+        raised: list[Exception] = []
+        pool = ThreadPoolExecutor(self._readers, "tallow-map")
+        try:
+            yield from self._batcher.results(self._prepared(items, pool, raised))
+        finally:
+            pool.shutdown(cancel_futures=True)
+        if raised:
+            raise raised[0]
+
+    def _prepared(
+        self, items: Iterable[Any], pool: ThreadPoolExecutor, raised: list[Exception]
+    ) -> Iterator[Result]:
+        waiting: deque[Future[Result]] = deque()
+        try:
+            for item in items:
+                waiting.append(pool.submit(self._prepare, _snapshot(item)))
+                if len(waiting) > self._ahead:
+                    yield waiting.popleft().result()
+        except Exception as error:
+            raised.append(error)
+        while waiting:
+            yield waiting.popleft().result()
+
+    def _prepare(self, item: Any) -> Result:
+        try:
+            feeds = feeds_of(item, self._inputs, self._preprocessing)
+        except TallowError as error:
+            return error
+        is_file = isinstance(item, str | os.PathLike)
+        return self._without_batch_of_one(feeds) if is_file else feeds
+
+    def _without_batch_of_one(self, feeds: Feeds) -> Feeds:
+        """A file is one sample, whether or not it was saved with a batch axis."""
+        shapes = {info.name: info.shape for info in self._inputs}
+        for name, array in feeds.items():
+            shape = shapes.get(name)
+            if not shape or array.ndim != len(shape) or len(array) != 1:
+                return feeds
+        return {name: array[0, ...] for name, array in feeds.items()}
+
+
+def _snapshot(item: Any) -> Any:
+    """A generator may refill its buffer, or close its picture, before the item's turn comes."""
+    if isinstance(item, Mapping):
+        return {name: _snapshot(value) for name, value in item.items()}
+    if is_picture(item):
+        return item.copy()
+    if hasattr(item, "__array__"):
+        return np.asarray(item.detach() if hasattr(item, "detach") else item).copy()
+    return item
+
+
+def map_model(
+    model: Model,
+    items: Iterable[Any],
+    outputs: Sequence[str] | None = None,
+    *,
+    batch_size: int = BATCH_SIZE,
+    return_errors: bool = False,
+    **preprocessing: Any,
+) -> Iterator[Any]:
+    known = [field.name for field in fields(Preprocessing)]
+    for name in preprocessing.keys() - set(known):
+        raise InputError(f"map has no option {name!r}", remedy=f"for pictures it takes {', '.join(known)}")
+    if isinstance(items, str | os.PathLike | Mapping) or not isinstance(items, Iterable):
+        raise InputError(f"map was given one {type(items).__name__}", remedy="pass a list or a generator")
+    results = Mapper(model, Preprocessing(**preprocessing), batch_size, outputs).results(items)
+    return results if return_errors else _raising(results)
+
+
+def _raising(results: Iterator[Result]) -> Iterator[Feeds]:
+    for number, result in enumerate(results):
+        if isinstance(result, TallowError):
+            result.add_note(f"This was item {number} of those given to map.")
+            raise result
+        yield result
