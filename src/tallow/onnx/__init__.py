@@ -15,8 +15,9 @@ __all__ = ["Description", "Metadata", "OnnxProgram", "describe", "open_program"]
 
 def open_program(source: Any) -> OnnxProgram:
     """`source` is a path, bytes or a ModelProto. All that can't be imported is refused at once."""
-    model = read_model(open_source(source))
+    source = open_source(source)
+    model = read_model(source)
     resolver = Resolver(model.functions)
     body = resolver.model(model)
     resolver.raise_refusals()
-    return OnnxProgram(body, model.metadata)
+    return OnnxProgram(body, model.metadata, source)

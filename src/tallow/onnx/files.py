@@ -8,8 +8,9 @@ from __future__ import annotations
 
 import os
 import stat
+from dataclasses import dataclass, field
 from pathlib import Path, PureWindowsPath
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -29,13 +30,30 @@ _SIGNATURES = [
 ]
 
 
-class Source(NamedTuple):
+@dataclass(frozen=True, repr=False)
+class Source:
+    """A model's bytes. Once the model has been read it needs no file again, and it pickles."""
+
     data: memoryview
     label: str  # How messages name it.
     folder: Path | None  # Where its external data lies.
+    external: dict[str, memoryview] = field(default_factory=dict)  # The files read from there, by location.
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _restored, (
+            bytes(self.data),
+            self.label,
+            {name: bytes(data) for name, data in self.external.items()},
+        )
+
+
+def _restored(data: bytes, label: str, external: dict[str, bytes]) -> Source:
+    return Source(memoryview(data), label, None, {name: memoryview(each) for name, each in external.items()})
 
 
 def open_source(source: Any) -> Source:
+    if isinstance(source, Source):
+        return source
     if isinstance(source, Source):
         return source
     if isinstance(source, str | os.PathLike):
@@ -111,26 +129,42 @@ def not_a_model(source: Source, reason: str, *, truncated: bool = False) -> Mode
     return ModelError(f"{source.label} is {state}: {reason}", remedy=f"{_DOWNLOAD}, or export it again")
 
 
+def _inside(folder: Path, location: str) -> Path | None:
+    """The file that `location` names, unless it or a link on the way leads out of `folder`."""
+    strict = PureWindowsPath(location)  # Knows both separators, and drives.
+    if not location or "\0" in location or strict.anchor or ".." in strict.parts:
+        return None
+    folder = Path(os.path.realpath(folder))
+    path = Path(os.path.realpath(folder / location))
+    # A hub cache keeps REPO/snapshots/REVISION/... as links to the files in REPO/blobs.
+    blobs = [each.parent / "blobs" for each in folder.parents if each.name == "snapshots"]
+    return path if path.is_relative_to(folder) or path.parent in blobs else None
+
+
 class ExternalData:
     """The files beside a model that hold its weights."""
 
-    def __init__(self, folder: Path | None) -> None:
-        self._folder = folder
-        self._files: dict[Path, memoryview] = {}
+    def __init__(self, source: Source) -> None:
+        self._folder, self._files = source.folder, source.external
+        self._by_identity: dict[Path, memoryview] = {}  # One file may go by many spellings.
 
-    def read(self, name: str, entries: dict[str, str], size: int) -> memoryview:
-        location = entries.get("location", "")
+    def _read_file(self, name: str, location: str) -> memoryview:
         if self._folder is None:
             cause = f"the tensor {name!r} is kept in the file {location!r}, and the model came with no path"
             raise ModelError(cause, remedy="load the model by its path, with that file beside it")
-        strict = PureWindowsPath(location)  # Knows both separators, and drives.
-        if not location or strict.anchor or ".." in strict.parts:
+        path = _inside(self._folder, location)
+        if path is None:
             cause = f"the tensor {name!r} is kept in {location!r}, which is outside the model's folder"
             raise ModelError(cause, remedy="save the model with its external data beside it")
-        path = self._folder / location
-        if path not in self._files:
-            self._files[path] = read_file(path, "the external data file")
-        data = self._files[path]
+        if path not in self._by_identity:
+            self._by_identity[path] = read_file(path, "the external data file")
+        return self._by_identity[path]
+
+    def read(self, name: str, entries: dict[str, str], size: int) -> memoryview:
+        location = entries.get("location", "")
+        if location not in self._files:
+            self._files[location] = self._read_file(name, location)
+        data = self._files[location]
         try:
             offset, length = int(entries.get("offset") or 0), int(entries.get("length") or size)
         except ValueError:
@@ -140,5 +174,5 @@ class ExternalData:
             raise ModelError(cause, remedy="export the model again")
         if offset + size > len(data):
             what, remedy = identify(data) or ("truncated", f"{_DOWNLOAD}, with its external data")
-            raise ModelError(f"{str(path)!r} lacks the data of {name!r}: it is {what}", remedy=remedy)
+            raise ModelError(f"{location!r} lacks the data of {name!r}: it is {what}", remedy=remedy)
         return data[offset : offset + size]

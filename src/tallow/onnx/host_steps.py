@@ -19,6 +19,7 @@ from tallow.ops.builder import constant
 from tallow.ops.interpreter import interpret
 
 Action = Callable[[dict[str, Any], Runner], None]
+_SMALL = range(2**16)
 
 
 def host_stage(actions: Sequence[Action], first: Step | None) -> HostStage | None:
@@ -33,11 +34,11 @@ def node_action(step: Step, work: OnHost, inputs: Sequence[Carried], body: Progr
     def run(values: dict[str, Any], runner: Runner) -> None:
         arguments = [_widened(fetch(carried, values)) for carried in inputs]
         if body is not None:
-            assert work.body is not None
-            arguments.insert(0, _body_function(body, len(work.body.inputs), values, runner))
+            arguments.insert(0, _body_function(body, work.arity, values, runner))
+        options = {"check": runner.check_interrupt} if work.interruptible else {}
         try:
             with misfits_as_errors(step.origin), np.errstate(all="ignore"):
-                results = work.function(*arguments)
+                results = work.function(*arguments, **options)
                 results = results if isinstance(results, tuple) else (results,)
                 values.update((name, results[index]) for index, name in enumerate(step.outputs) if name)
         except TallowError as error:
@@ -45,6 +46,19 @@ def node_action(step: Step, work: OnHost, inputs: Sequence[Carried], body: Progr
             raise
 
     return run
+
+
+def folded(step: Step, work: OnHost, inputs: Sequence[Any]) -> tuple[Value, ...] | None:
+    """The results of a quick host step on small constants, which spares the model a stage."""
+    if work.body or work.interruptible or not work.shapes or not all(map(_is_small_constant, inputs)):
+        return None
+    with misfits_as_errors(step.origin), np.errstate(all="ignore"):
+        results = work.function(*(item and item.data for item in inputs))
+    return tuple(map(constant, results if isinstance(results, tuple) else (results,)))
+
+
+def _is_small_constant(item: Any) -> bool:
+    return item is None or (isinstance(item, Value) and item.is_constant and item.type.size in _SMALL)
 
 
 def _widened(held: Any) -> Any:
@@ -81,9 +95,9 @@ def output_action(info: TensorInfo, carried: Carried) -> Action:
 
 
 def eagerly(step: Step) -> OnHost:
-    """Runs any node on lists or strings, by importing it with its inputs as constants."""
+    """Runs any node on strings, by importing it with its inputs as constants."""
 
-    def run(*arrays: Any) -> tuple[Any, ...]:
+    def run(*arrays: Any, check: Callable[[], None]) -> tuple[Any, ...]:
         g = Lowering(SizeFacts(), {})
 
         def wrap(held: Any) -> Any:
@@ -98,8 +112,8 @@ def eagerly(step: Step) -> OnHost:
 
         results = g.run_importer(step, list(map(wrap, arrays)))
         if isinstance(results, OnHost):
-            return results.function(*arrays)
+            return results.function(*arrays, **({"check": check} if results.interruptible else {}))
         assert isinstance(results, tuple)
         return tuple(map(unwrap, results))
 
-    return OnHost(run)
+    return OnHost(run, interruptible=True)

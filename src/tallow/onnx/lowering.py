@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from tallow.ir.errors import InputError, ModelError, Origin
+from tallow.ir.errors import InputError, ModelError, Origin, TallowError
 from tallow.ir.facts import NeedsSizes, SizeFacts
 from tallow.ir.graph import Value
 from tallow.ir.sizes import Dim, Sym, call, variable
@@ -46,12 +46,15 @@ class NeedsStaticShape(Exception):
 class OnHost:
     """An importer's answer for a node that Python runs between two stages, on its inputs' arrays.
 
-    With a `body`, `function` is first given a function from the body's inputs to its outputs.
+    With a `body`, `function` is first given a function from the body's first `arity` inputs to its
+    outputs. If it is `interruptible`, it is given `check=`, which raises once the call should stop.
     """
 
     function: Callable[..., Any]
     shapes: Sequence[Pattern | None] = ()
     body: Body | None = None
+    arity: int = 0
+    interruptible: bool = False
 
 
 @dataclass
@@ -102,15 +105,22 @@ class Lowering(GraphBuilder):
             types = ", ".join(str(value.type) for value in tensors)
             cause = f"its attributes and inputs ({types}) don't fit together"
             raise self.invalid(f"{cause} ({type(error).__name__}: {error})") from error
+        except TallowError as error:
+            error.origin = error.origin or step.origin
+            raise
         if isinstance(results, OnHost | Inline):
             return results
         results = results if isinstance(results, tuple) else (results,)
         if any(step.outputs[len(results) :]):
             raise self.invalid(f"it has {len(step.outputs)} outputs, where {len(results)} are supported")
-        half = self.half_among(tensors) if self._keeps_type else None
-        return tuple([self._settle(item, half) if isinstance(item, Value) else item for item in results])
+        half = self.half_among(tensors) if self._keeps_type and not step.importer.takes_containers else None
+        return tuple([self._settle(item, half) for item in results])
 
-    def _settle(self, value: Value, half: np.dtype | None) -> Value:
+    def _settle(self, value: Any, half: np.dtype | None) -> Any:
+        if isinstance(value, list) and not self.step.importer.takes_containers:
+            return [self._settle(part, half) for part in value]
+        if not isinstance(value, Value):
+            return value
         try:
             check_shape(value.shape, "its output")
         except ModelError as error:

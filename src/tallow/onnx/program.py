@@ -8,6 +8,7 @@ from typing import Any
 from tallow.ir.errors import InputError, ShapeError
 from tallow.ir.facts import NeedsSizes
 from tallow.ir.program import Stage, StageBuilder, TensorInfo
+from tallow.onnx.files import Source
 from tallow.onnx.proto import Metadata
 from tallow.onnx.resolve import Body
 from tallow.onnx.slots import Slot, is_text
@@ -17,8 +18,9 @@ from tallow.onnx.stages import Remainder, carried_constants
 class OnnxProgram:
     """It is its own `entry`: it builds the first stage, for whichever initializers a call overrides."""
 
-    def __init__(self, body: Body, metadata: Metadata) -> None:
+    def __init__(self, body: Body, metadata: Metadata, source: Source) -> None:
         self.metadata = metadata
+        self.source = source  # It pickles with all the weights, and `open_program` takes it.
         self.inputs = [info for info in body.inputs if info.name not in body.constants]
         self.overridable = [info for info in body.inputs if info.name in body.constants]
         self.outputs = body.outputs

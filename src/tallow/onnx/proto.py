@@ -32,7 +32,6 @@ class NodeDef(NamedTuple):
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
     attributes: dict[str, Any]
-    encoded: memoryview
 
 
 class GraphDef(NamedTuple):
@@ -82,7 +81,7 @@ def read_model(source: Source) -> ModelDef:
             raise not_a_model(source, "it holds no graph", truncated=True)
         if not wire.blobs(fields, 8) and wire.integer(fields, 1) >= 3:
             raise not_a_model(source, "it does not say which opset it uses", truncated=True)
-        return Reader(ExternalData(source.folder)).model(fields, graph)
+        return Reader(ExternalData(source)).model(fields, graph)
     except wire.WireError as error:
         raise not_a_model(source, str(error)) from None
 
@@ -187,7 +186,6 @@ class Reader:
             inputs=wire.texts(fields, 1),
             outputs=outputs,
             attributes=dict([self._attribute(blob, depth) for blob in wire.blobs(fields, 5)]),
-            encoded=encoded,
         )
 
     def _attribute(self, encoded: memoryview, depth: int) -> tuple[str, Any]:

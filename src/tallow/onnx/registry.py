@@ -38,6 +38,18 @@ FAMILIES = (
     "reductions",
     "normalization",
     "resize",
+    "indexing",
+    "control",
+    "selection",
+    "sequences",
+    "random",
+    "sampling",
+    "signal",
+    "unpooling",
+    "losses",
+    "language",
+    "packing",
+    "text",
 )
 
 

@@ -32,7 +32,7 @@ class Step(NamedTuple):
     outputs: tuple[str, ...]
     attributes: dict[str, Any]
     reads: tuple[str, ...]  # Its inputs, and the outer values that its subgraphs read.
-    encoded: memoryview | None = None
+    state: dict[str, Any]  # What the importer keeps from one import of this node to the next.
 
 
 @dataclass(frozen=True, repr=False)
@@ -61,7 +61,7 @@ def unique_name(name: str) -> str:
 def alias(source: str, target: str, origin: Origin) -> Step:
     identity = find_importer("", "Identity")
     assert identity is not None
-    return Step(identity, origin, NEWEST_OPSET, (source,), (target,), {}, (source,))
+    return Step(identity, origin, NEWEST_OPSET, (source,), (target,), {}, (source,), {})
 
 
 def op_label(node: NodeDef) -> str:
@@ -165,7 +165,7 @@ class Resolver:
             self.refused[reason].append(origin.name)
         for objection in importer.objections(inputs, attributes):
             self.refused[f"{label}: {objection}"].append(origin.name)
-        return [Step(importer, origin, opset, inputs, outputs, attributes, tuple(reads), node.encoded)]
+        return [Step(importer, origin, opset, inputs, outputs, attributes, tuple(reads), {})]
 
     def inline(
         self,

@@ -6,12 +6,13 @@ from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tallow.ir.facts import SizeFacts
+from tallow.ir.errors import InputError
+from tallow.ir.facts import NeedsSizes, SizeFacts
 from tallow.ir.graph import Value
 from tallow.ir.program import Stage, TensorInfo
 from tallow.ir.types import FLOAT32
 from tallow.onnx.dtypes import STRING, is_half
-from tallow.onnx.host_steps import Action, eagerly, host_stage, node_action, output_action
+from tallow.onnx.host_steps import Action, eagerly, folded, host_stage, node_action, output_action
 from tallow.onnx.lowering import Inline, Lowering, NeedsStaticShape, NeedsValue, OnHost
 from tallow.onnx.registry import find_importer
 from tallow.onnx.resolve import Body, Step, unique_name
@@ -50,8 +51,13 @@ class Remainder:
         """`checked` become inputs of the graph even if it does not read them."""
         static: set[str] = set()
         while True:
+            facts = SizeFacts(guessed=guessed)
             try:
-                return _StageImport(self, values, SizeFacts(guessed=guessed), static).run(checked)
+                return _StageImport(self, values, facts, static).run(checked)
+            except InputError:
+                if guessed and None in facts.guards.values():
+                    raise NeedsSizes from None  # A wrong guess may have led here.
+                raise
             except NeedsStaticShape as need:
                 static.add(need.args[0])
 
@@ -66,8 +72,8 @@ class Subprogram:
     overridable: Sequence[TensorInfo] = ()
 
     @staticmethod
-    def of(body: Body, captured: Mapping[str, Carried]) -> Subprogram:
-        own = {info.name: Slot(info.name, info.shape) for info in body.inputs}
+    def of(body: Body, arity: int, captured: Mapping[str, Carried]) -> Subprogram:
+        own = {info.name: Slot(info.name, info.shape) for info in body.inputs[:arity]}
         outer = dict.fromkeys(slot.name for each in captured.values() for slot in slots_in(each))
         outputs = [TensorInfo(info.name, None, None, info.container) for info in body.outputs]
         entry = Remainder(body.steps, {**captured, **carried_constants(body.constants), **own}, outputs)
@@ -125,6 +131,8 @@ class _StageImport:
             self.known.update(carried_constants(results.constants))
             return results.steps
         if isinstance(results, OnHost):
+            results = folded(step, results, inputs) or results
+        if isinstance(results, OnHost):
             self.on_host.append((step, results))
         else:
             self.items.update(zip(step.outputs, results, strict=False))
@@ -172,7 +180,7 @@ class _StageImport:
         if work.body is None:
             return node_action(step, work, inputs, None)
         captured = {name: self._carry_name(name) for name in work.body.captures}
-        return node_action(step, work, inputs, Subprogram.of(work.body, captured))
+        return node_action(step, work, inputs, Subprogram.of(work.body, work.arity, captured))
 
     def _host_results(self, step: Step, work: OnHost) -> dict[str, Carried]:
         inputs = [self.items.get(name) for name in step.inputs]
@@ -203,11 +211,10 @@ class _StageImport:
 
 
 def _needs_python(step: Step, inputs: Sequence[Any]) -> bool:
-    """Whether the node reads strings, or a sequence whose length only the call knows."""
-    if step.importer.takes_containers and any(isinstance(each, Body) for each in step.attributes.values()):
+    """Whether the node reads strings, which no graph can."""
+    if step.importer.takes_containers:
         return False
-    parts = [part for item in inputs for part in (item if isinstance(item, list) else (item,))]
-    if any(isinstance(part, Slot) for part in parts):
+    if any(isinstance(item, Slot) for item in inputs):
         return True
-    tensors = [part for part in parts if part is not None]
+    tensors = [item for item in inputs if isinstance(item, Value)]
     return any(each.dtype == STRING for each in tensors) and not all(each.is_constant for each in tensors)

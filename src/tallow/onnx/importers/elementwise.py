@@ -13,7 +13,7 @@ import numpy as np
 from tallow.ir.formula import Term, scalar, where
 from tallow.ir.graph import Value
 from tallow.ir.types import BOOL, TensorType
-from tallow.onnx.dtypes import STRING, dtype_of, is_half
+from tallow.onnx.dtypes import STRING, dtype_of, is_half, is_ordinary
 from tallow.onnx.lowering import Lowering
 from tallow.onnx.registry import Flag, importer
 from tallow.ops.builder import constant
@@ -139,8 +139,9 @@ def select(g: Lowering, condition: Value, yes: Value, no: Value) -> Value:
 
 
 def cast_to(g: Lowering, x: Value, dtype: np.dtype, saturate: int = 1, round_mode: RoundMode = "up") -> Value:
-    ordinary = [(each.isbuiltin == 1 and each != STRING) or is_half(each) for each in (x.dtype, dtype)]
-    if all(ordinary) or x.dtype == dtype:
+    if g.declared_dtype(x) == dtype:
+        return x
+    if all(is_ordinary(each) or is_half(each) for each in (x.dtype, dtype)):
         return g.convert(x, dtype)
     from tallow.onnx.importers.conversions import convert_array
 

@@ -10,7 +10,7 @@ from tallow.ir.types import FLOAT64
 from tallow.onnx.lowering import Lowering
 from tallow.onnx.registry import Flag, importer
 from tallow.ops.compose import arithmetic
-from tallow.ops.compose.arithmetic import add, scaled, swap_last
+from tallow.ops.compose.arithmetic import add, broadcast_to, scaled, swap_last
 
 
 @importer("MatMul")
@@ -31,11 +31,16 @@ def gemm(
     transB: int = 0,
     broadcast: Flag = 0,
 ) -> Value:
-    g.expect_rank(a, 2)
+    if g.opset < 29:
+        g.expect_rank(a, 2)
     g.expect_rank(b, 2)
-    y = arithmetic.matmul(g, swap_last(g, a) if transA else a, swap_last(g, b) if transB else b)
+    y = arithmetic.matmul(
+        g, swap_last(g, a) if transA and a.rank > 1 else a, swap_last(g, b) if transB else b
+    )
     exact = a.dtype.kind == "f" or (float(alpha).is_integer() and float(beta).is_integer())
     dtype = a.dtype if exact else FLOAT64
+    if c is not None:
+        broadcast_to(g, c, y.shape)  # Only to check that it can be.
     term = None if c is None or beta == 0 else scaled(g, g.cast(c, dtype), beta)
     return g.cast(add(g, scaled(g, g.cast(y, dtype), alpha), term), a.dtype)
 

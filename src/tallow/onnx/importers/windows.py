@@ -9,6 +9,7 @@ from typing import Literal
 
 import numpy as np
 
+from tallow.ir.facts import equal
 from tallow.ir.graph import Value
 from tallow.ir.types import INT64, TensorType
 from tallow.onnx.lowering import Lowering
@@ -155,6 +156,13 @@ def average_pool(
 ) -> Value:
     window = read_window(g, x, kernel_shape, strides, dilations, pads, auto_pad)
     overhang = bool(ceil_mode) and "SAME" not in auto_pad
+    if overhang and count_include_pad and not pads and max(window.dilations) > 1:
+        # ONNX's own test divides by the whole window here, and other runtimes by the cells inside.
+        for size, span, stride in zip(x.shape[2:], window.spans, window.strides, strict=True):
+            cause = "with ceil_mode, dilations and no pads, count_include_pad is ambiguous for {}"
+            g.facts.require(
+                equal((size - span) % stride, 0), cause, x.shape, remedy="set it to 0, or give pads"
+            )
     return windows.pool(g, "mean", x, window, ceil_mode=overhang, count_padding=bool(count_include_pad))
 
 

@@ -110,11 +110,15 @@ def pad(
     mode: PadMode = "constant",
     fill: Value | None = None,
 ) -> Value:
-    """A negative amount crops, before anything is added."""
+    """A negative amount crops, before anything is added; past the far end, it crops what is added there."""
+    before, after = list(before), list(after)
     for axis, (low, high) in enumerate(zip(before, after, strict=True)):
         cut_low, cut_high = (-n if _crops(g, n) else 0 for n in (low, high))
-        x = g.slice(x, axis, cut_low, x.shape[axis] - cut_low - cut_high)
-    before, after = ([0 if _crops(g, n) else n for n in side] for side in (before, after))
+        before[axis], after[axis], kept = low + cut_low, high + cut_high, x.shape[axis] - cut_low - cut_high
+        g.facts.require(at_least(low + x.shape[axis] + high, 0), "can't crop {} by {}", x.shape, (low, high))
+        if _crops(g, kept):
+            before[axis], after[axis], cut_low, kept = 0, low + x.shape[axis] + high, 0, 0
+        x = g.slice(x, axis, cut_low, kept)
     if all(amount == 0 for amount in (*before, *after)):
         return x
     if mode == "constant":
