@@ -36,7 +36,7 @@ class Source:
 
     data: memoryview
     label: str  # How messages name it.
-    folder: Path | None  # Where its external data lies.
+    path: Path | None  # Its external data lies beside it.
     external: dict[str, memoryview] = field(default_factory=dict)  # The files read from there, by location.
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -58,7 +58,7 @@ def open_source(source: Any) -> Source:
         return source
     if isinstance(source, str | os.PathLike):
         path = Path(os.fsdecode(source))
-        return Source(read_file(path, "the model"), repr(str(path)), path.absolute().parent)
+        return Source(read_file(path, "the model"), repr(str(path)), path.absolute())
     if hasattr(source, "SerializeToString"):
         try:
             source = source.SerializeToString()
@@ -129,30 +129,31 @@ def not_a_model(source: Source, reason: str, *, truncated: bool = False) -> Mode
     return ModelError(f"{source.label} is {state}: {reason}", remedy=f"{_DOWNLOAD}, or export it again")
 
 
-def _inside(folder: Path, location: str) -> Path | None:
-    """The file that `location` names, unless it or a link on the way leads out of `folder`."""
+def _beside(model: Path, location: str) -> Path | None:
+    """The file that `location` names, unless it or a link on the way leads out of the model's folder."""
     strict = PureWindowsPath(location)  # Knows both separators, and drives.
     if not location or "\0" in location or strict.anchor or ".." in strict.parts:
         return None
-    folder = Path(os.path.realpath(folder))
+    folder = Path(os.path.realpath(model.parent))
     path = Path(os.path.realpath(folder / location))
     # A hub cache keeps REPO/snapshots/REVISION/... as links to the files in REPO/blobs.
     blobs = [each.parent / "blobs" for each in folder.parents if each.name == "snapshots"]
-    return path if path.is_relative_to(folder) or path.parent in blobs else None
+    beside_target = path.parent == Path(os.path.realpath(model)).parent  # The model may be a link too.
+    return path if path.is_relative_to(folder) or path.parent in blobs or beside_target else None
 
 
 class ExternalData:
     """The files beside a model that hold its weights."""
 
     def __init__(self, source: Source) -> None:
-        self._folder, self._files = source.folder, source.external
+        self._model, self._files = source.path, source.external
         self._by_identity: dict[Path, memoryview] = {}  # One file may go by many spellings.
 
     def _read_file(self, name: str, location: str) -> memoryview:
-        if self._folder is None:
+        if self._model is None:
             cause = f"the tensor {name!r} is kept in the file {location!r}, and the model came with no path"
             raise ModelError(cause, remedy="load the model by its path, with that file beside it")
-        path = _inside(self._folder, location)
+        path = _beside(self._model, location)
         if path is None:
             cause = f"the tensor {name!r} is kept in {location!r}, which is outside the model's folder"
             raise ModelError(cause, remedy="save the model with its external data beside it")

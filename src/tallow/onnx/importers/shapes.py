@@ -21,9 +21,9 @@ def reshape(
     sizes: list[Dim] = []
     for axis, size in enumerate(asked):
         copies = not allowzero and axis < x.rank
-        if isinstance(size, Sym) and not (copies and size == x.shape[axis]):
-            if not g.facts.decide(at_least(size, int(copies)), guess=True):
-                size = g.facts.concrete(size)
+        may_be_special = isinstance(size, Sym) and not (copies and size == x.shape[axis])
+        if may_be_special and not g.facts.decide(at_least(size, int(copies)), guess=True):
+            size = g.facts.concrete(size)
         sizes.append(x.shape[axis] if size == 0 and copies else size)
     if sizes.count(-1) == 1:
         known = [size for size in sizes if size != -1]

@@ -12,6 +12,7 @@ from tallow.ops.linear import MatMul, Resample
 from tallow.ops.movement import Concat, Gather, Pad, Repeat
 from tallow.ops.pointwise import Pointwise
 from tallow.ops.reductions import ArgReduce, Normalize, Reduce, Softmax
+from tallow.ops.scans import Accumulate, Scatter
 from tallow.ops.views import Expand, Reshape, Slice, Transpose
 from tallow.ops.windows import Conv, Pool
 from tallow.targets.cpu.isa import Isa
@@ -19,6 +20,7 @@ from tallow.targets.cpu.lowering import channelwise, convolution, elementwise, m
 from tallow.targets.cpu.lowering.attention import lower_attention
 from tallow.targets.cpu.lowering.context import Context, NoKernel, Task, core_of
 from tallow.targets.cpu.lowering.neighbours import absorb_neighbours
+from tallow.targets.cpu.lowering.scans import lower_accumulate, lower_scatter
 from tallow.targets.cpu.steps import Schedule
 
 RULES: dict[type[Op], Callable[[Context, Task, Any], None]] = {
@@ -40,6 +42,8 @@ RULES: dict[type[Op], Callable[[Context, Task, Any], None]] = {
     ArgReduce: reductions.lower_arg_reduce,
     Softmax: reductions.lower_softmax,
     Normalize: reductions.lower_normalize,
+    Accumulate: lower_accumulate,
+    Scatter: lower_scatter,
     Attention: lower_attention,
 }
 

@@ -1,0 +1,45 @@
+"""Running totals and scatters."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from tallow.ir import sizes
+from tallow.ir.memory import View
+from tallow.ops.scans import Accumulate, Scatter
+from tallow.passes import strides
+from tallow.targets.cpu.kernels.scans import COLUMNS, RunningTotals, UpdateRows
+from tallow.targets.cpu.lowering.context import Context, Task, require_dtype
+from tallow.targets.cpu.lowering.elementwise import copy, dense, is_plain_data
+from tallow.targets.cpu.lowering.reductions import NUMBERS
+from tallow.targets.cpu.lowering.splits import grid
+
+
+def _dense_result(context: Context, task: Task, order: tuple[int, ...]) -> View:
+    return context.layout.place(task.output, order, lambda home: strides.is_dense(home, order))
+
+
+def lower_accumulate(context: Context, task: Task, op: Accumulate) -> None:
+    require_dtype(task.output.dtype, NUMBERS)
+    order = strides.memory_order(context.layout[task.inputs[0]])
+    x, at = dense(context, context.layout[task.inputs[0]], order), order.index(op.axis)
+    outer, inner = (sizes.product(x.shape[axis] for axis in axes) for axes in (order[:at], order[at + 1 :]))
+    length, vectors = x.shape[op.axis], sizes.ceil_div(sizes.minimum(inner, COLUMNS), context.isa.lanes)
+    jobs, units = grid([outer, sizes.ceil_div(inner, COLUMNS)], 3 * length * vectors, context.threads)
+    arguments = [x, _dense_result(context, task, order), length, inner, *units]
+    context.step("running totals", RunningTotals(x.dtype, op.combine, inner == 1), arguments, jobs)
+
+
+def lower_scatter(context: Context, task: Task, op: Scatter) -> None:
+    dtype = task.output.dtype
+    if op.combine is None and is_plain_data(dtype):
+        dtype = np.dtype(f"u{dtype.itemsize}")
+    require_dtype(dtype, NUMBERS)
+    indices, updates = (dense(context, context.layout[value], range(value.rank)) for value in task.inputs[1:])
+    result = _dense_result(context, task, (0, 1))
+    copy(context, context.layout[task.inputs[0]], result)
+    (rows, width), (count,) = result.shape, indices.shape
+    vectors = sizes.ceil_div(sizes.minimum(width, COLUMNS), context.isa.lanes)
+    jobs, units = grid([sizes.ceil_div(width, COLUMNS)], 4 * count * vectors, context.threads)
+    arguments = [result, indices, updates, rows, count, width, *units]
+    context.step("scatter", UpdateRows(dtype, op.combine, width == 1), arguments, jobs)
