@@ -1,3 +1,5 @@
+import importlib
+
 import numpy as np
 import onnx
 import pytest
@@ -8,7 +10,6 @@ from tallow.cli import main
 from tallow.ir.formula import Formula
 from tallow.ir.scalar_ops import SCALAR_OPS
 from tallow.ops.pointwise import Pointwise
-from tallow.passes import fuse_pointwise
 
 CHAIN = """g (float[n, 5] x) => (float[n, 5] y) {
     [last] y = Add(c, a)
@@ -53,6 +54,7 @@ def test_a_fault_that_only_fusion_shows_is_found(save, monkeypatch):
         formula = nodes[-1].op.formula
         nodes[-1].op = Pointwise(Formula.trace(lambda *terms: formula.inline(*terms) * 2, formula.inputs))
 
+    fuse_pointwise = importlib.import_module("tallow.passes.fuse_pointwise")
     merge = fuse_pointwise._merge
     monkeypatch.setattr(fuse_pointwise, "_merge", merge_wrongly)
     status, text = check(save(CHAIN))

@@ -35,7 +35,7 @@ def test_a_script_and_its_children_get_tallow(tmp_path):
 def test_a_module_runs_and_the_users_sitecustomize_still_does(tmp_path):
     (tmp_path / "sitecustomize.py").write_text("MARK = 'mine'")
     (tmp_path / "client.py").write_text(
-        "import sys, sitecustomize, onnxruntime; print(sys.argv[1:], sitecustomize.MARK, onnxruntime.__name__)"
+        "import sys, sitecustomize, onnxruntime as o; print(sys.argv[1:], sitecustomize.MARK, o.__name__)"
     )
     done = run(*TALLOW, "exec", "-m", "client", "-h", env={**os.environ, "PYTHONPATH": str(tmp_path)})
     assert done.stdout == "['-h'] mine tallow.onnxruntime\n"
