@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import functools
-import os
 import time
 from typing import Any
 
 from tallow.driver import registry, trace
 from tallow.driver.device import Device
-from tallow.hub import is_hub_address, local_source
+from tallow.hub import local_source
 from tallow.onnx import open_program
 from tallow.runtime.model import Model
 from tallow.runtime.planned import plan_options
@@ -33,12 +32,10 @@ def load(
     with trace.span("load"):
         options = plan_options(threads, winograd=winograd, precision=precision)
         chosen = registry.device(device)
-        if isinstance(source, bytearray | memoryview):
-            source = bytes(source)  # Weights are read from it later.
         program = open_program(local_source(source))
-        if isinstance(source, str | os.PathLike) and not is_hub_address(source):
-            source = os.path.abspath(source)
-        recipe = functools.partial(load, source, chosen, threads, winograd=winograd, precision=precision)
+        recipe = functools.partial(
+            load, program.source, chosen, threads, winograd=winograd, precision=precision
+        )
         model = Model(program, chosen, options, recipe)
     model._load_seconds = time.perf_counter() - began
     return model

@@ -55,6 +55,27 @@ def test_a_containers_cpu_quota_is_read(tmp_path, groups, files, quota):
     assert system.cpu_quota(tmp_path) == quota
 
 
+def test_cache_sizes_are_a_cores_share(tmp_path):
+    assert system.cache_sizes.__wrapped__(tmp_path)[0] >= 8 << 10
+    if sys.platform != "linux":
+        return
+    assert system.cache_sizes.__wrapped__(tmp_path) == system.CacheSizes()
+    cpu = tmp_path / "sys/devices/system/cpu/cpu0"
+    caches = [
+        ("1", "Data", "48K", "0,8"),
+        ("1", "Instruction", "32K", "0,8"),
+        ("2", "Unified", "4096K", "0-3,8-11"),
+    ]
+    files = {"topology/thread_siblings_list": "0,8"}
+    for index, cache in enumerate(caches):
+        names = ("level", "type", "size", "shared_cpu_list")
+        files |= {f"cache/index{index}/{name}": text for name, text in zip(names, cache, strict=True)}
+    for name, text in files.items():
+        (cpu / name).parent.mkdir(parents=True, exist_ok=True)
+        (cpu / name).write_text(text + "\n")
+    assert system.cache_sizes.__wrapped__(tmp_path) == (48 << 10, 1 << 20)
+
+
 def test_importing_tallow_loads_nothing_heavy():
     code = "import sys, tallow; print(sorted({'llvmlite', 'onnx', 'ml_dtypes', 'rich'} & set(sys.modules)))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"

@@ -30,6 +30,31 @@ def test_a_second_process_compiles_nothing_and_damage_is_rebuilt():
     assert counts == ["1", "0"] and "damaged" in log
 
 
+def test_an_edit_costs_a_compile_only_if_it_changes_the_code(tmp_path):
+    def launch(comment, addend):
+        (tmp_path / "edited.py").write_text(f"""
+from toy_schedules import *
+@dataclass(frozen=True)
+class Edited(Kernel):  # {comment}
+    def emit(self, job):
+        x, y = job.address(), job.address()
+        y[job.index] = x[job.index] + {addend}
+""")
+        code = f"""
+            sys.path.append({str(tmp_path)!r})
+            from edited import Edited
+            plan = executable([step(Edited(), vector("input", 0), vector("output", 0))])
+            print(plan.bind((1,)).run([ramp(1)])[0][0], tallow.stats().kernels_compiled)
+        """
+        return run_python(code, PYTHONDONTWRITEBYTECODE="1").stdout.split()
+
+    assert [launch("a", 1.0), launch("b", 1.0), launch("b", 2.0)] == [
+        ["1.0", "1"],
+        ["1.0", "0"],
+        ["2.0", "1"],
+    ]
+
+
 def test_every_changed_byte_and_a_swapped_file_are_noticed():
     kernel_cache.write("a", "first", b"code\nmore")
     assert kernel_cache.read("a") == b"code\nmore"

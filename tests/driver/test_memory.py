@@ -48,6 +48,15 @@ def test_results_are_the_users_and_clear_cache_frees_the_rest():
     assert [array[-1] for array in (first, second, third)] == [100_002, 100_003, 100_004]
 
 
+def test_an_arena_beyond_the_limit_is_not_kept(monkeypatch):
+    binding = executable(chain(3)).bind((MB,))
+    tallow.clear_cache()
+    monkeypatch.setattr(pool.host_pool, "_limit", 5 * MB)
+    for _ in range(2):
+        assert binding.run([ramp(MB)])[0][7] == 10
+        assert tallow.memory().cached == 4 * MB  # The result's block alone.
+
+
 @pytest.mark.parametrize("seed", range(10))
 def test_live_buffers_never_overlap_whatever_the_real_sizes(seed):
     rng = np.random.default_rng(seed)

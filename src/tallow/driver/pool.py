@@ -64,12 +64,17 @@ class Pool:
         self._by_age: dict[_Block, None] = {}
         self._active = self._cached = self._peak = 0
 
+    @property
+    def limit(self) -> int:
+        """The most bytes that are kept for reuse."""
+        if self._limit is None:
+            self._limit = settings.pool_limit()
+        return self._limit
+
     def take(self, size: int) -> np.ndarray:
         """`size` bytes of unspecified content, aligned to a page."""
         capacity = size_class(size)
         with self._lock:
-            if self._limit is None:
-                self._limit = settings.pool_limit()
             self._shelve()
             if free := self._free.get(capacity):
                 block = free.pop()
@@ -105,10 +110,12 @@ class Pool:
         while self._returned:
             block = self._returned.popleft()
             self._active -= block.touched
+            if block.touched > self.limit:
+                continue  # It would only push out all the others before it went.
             self._cached += block.touched
             self._by_age[block] = None
             self._free.setdefault(block.capacity, []).append(block)
-        self._trim(self._limit or 0)
+        self._trim(self.limit)
 
     def _trim(self, limit: int) -> None:
         while self._cached > limit and self._by_age:

@@ -28,23 +28,51 @@ def unknown_name(role: str, name: Any, known: list[str]) -> InputError:
     return InputError(f"the model has no {role} called {name!r}", remedy=guess + remedy)
 
 
-def checked_feeds(program: Program, feeds: Any) -> dict[str, Any]:
-    """The feeds as arrays, lists of arrays and None. Arrays are not copied unless they must be."""
-    if not isinstance(feeds, Mapping):
-        example = ", ".join(f"{info.name!r}: array" for info in program.inputs)
-        raise InputError(f"the feeds are a {type(feeds).__name__}", remedy=f"pass a dict: {{{example}}}")
-    declared = {info.name: info for info in (*program.inputs, *program.overridable)}
-    for name in feeds:
-        if name not in declared:
-            raise unknown_name("input", name, [info.name for info in program.inputs])
-    absent = [info for info in program.inputs if info.name not in feeds]
-    if missing := [info for info in absent if "optional" not in info.container]:
-        raise InputError(
-            f"the feeds are missing {listed(info.name for info in missing)}",
-            remedy="feed " + ", ".join(f"{info.name!r} as {_described(info)}" for info in missing),
-        )
-    converted = {name: _converted(declared[name], value) for name, value in feeds.items()}
-    return converted | {info.name: None for info in absent}
+class FeedChecker:
+    def __init__(self, program: Program) -> None:
+        self._required = list(program.inputs)
+        self._declared = {info.name: info for info in (*program.inputs, *program.overridable)}
+        # What an array must have to need no closer look: a dtype, a rank, and sizes on certain axes.
+        self._plain = {
+            info.name: (info.dtype, len(info.shape), _fixed_sizes(info.shape))
+            for info in self._required
+            if info.dtype is not None and info.shape is not None and not info.container
+        }
+
+    def checked(self, feeds: Any) -> dict[str, Any]:
+        """The feeds as arrays, lists of arrays and None. Arrays are not copied unless they must be."""
+        if type(feeds) is dict and len(feeds) == len(self._required) and self._are_plain(feeds):
+            return feeds.copy()
+        if not isinstance(feeds, Mapping):
+            example = ", ".join(f"{info.name!r}: array" for info in self._required)
+            raise InputError(f"the feeds are a {type(feeds).__name__}", remedy=f"pass a dict: {{{example}}}")
+        for name in feeds:
+            if name not in self._declared:
+                raise unknown_name("input", name, [info.name for info in self._required])
+        absent = [info for info in self._required if info.name not in feeds]
+        if missing := [info for info in absent if "optional" not in info.container]:
+            raise InputError(
+                f"the feeds are missing {listed(info.name for info in missing)}",
+                remedy="feed " + ", ".join(f"{info.name!r} as {_described(info)}" for info in missing),
+            )
+        converted = {name: _converted(self._declared[name], value) for name, value in feeds.items()}
+        return converted | {info.name: None for info in absent}
+
+    def _are_plain(self, feeds: dict[str, Any]) -> bool:
+        for name, array in feeds.items():
+            if type(array) is not np.ndarray or name not in self._plain:
+                return False
+            (dtype, rank, fixed), shape = self._plain[name], array.shape
+            if array.dtype != dtype or len(shape) != rank:
+                return False
+            for axis, size in fixed:
+                if shape[axis] != size:
+                    return False
+        return True
+
+
+def _fixed_sizes(shape: tuple) -> list[tuple[int, int]]:
+    return [(axis, size) for axis, size in enumerate(shape) if isinstance(size, int)]
 
 
 def _described(info: TensorInfo) -> str:

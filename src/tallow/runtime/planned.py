@@ -13,8 +13,8 @@ from tallow.driver.interrupt import Interrupt, current
 from tallow.driver.lru import Lru
 from tallow.driver.resident import DeviceArray
 from tallow.ir.errors import InputError
-from tallow.ir.graph import Graph
-from tallow.ir.sizes import Dim, Sym, is_natural
+from tallow.ir.graph import Graph, Value
+from tallow.ir.sizes import Sym, is_natural
 
 PRECISIONS = ("f32", "bf16")
 _MOST_OUTPUT_CHOICES = 8
@@ -30,6 +30,8 @@ def plan_options(threads: int | None = None, **options: Any) -> PlanOptions:
     chosen = chosen._replace(guard=chosen.guard or settings.guard_side())
     if chosen.precision not in PRECISIONS:
         raise InputError(f"precision is {chosen.precision!r}", remedy=f"use one of {', '.join(PRECISIONS)}")
+    if chosen.winograd not in (True, False):
+        raise InputError(f"winograd is {chosen.winograd!r}", remedy="give True or False")
     return chosen
 
 
@@ -37,24 +39,15 @@ class PlannedGraph:
     def __init__(self, graph: Graph, device: Device, options: PlanOptions) -> None:
         self.graph, self._device, self._options = graph, device, options
         self.variables = variables_of(graph)
+        self._pattern = _InputPattern(graph.inputs, self.variables)
         self._check = graph.facts.checker(self.variables)
         self._executables: Lru[Executable] = Lru(_MOST_OUTPUT_CHOICES)
         self._lock = system.fork_safe_lock()
 
     def sizes_for(self, arrays: Sequence[Any]) -> tuple[int, ...] | None:
         """The variables' values, or None if this graph is not for such arrays. Impossible sizes raise."""
-        found: dict[Sym, int] = {}
-        for value, array in zip(self.graph.inputs, arrays, strict=True):
-            dtype, shape = value.type
-            if not isinstance(array, _ARRAYS) or array.dtype != dtype or array.ndim != len(shape):
-                return None
-            if not _match(shape, array.shape, found):
-                return None
-            elements = value.elements
-            if elements is not None and not _match([*elements.flat], [*map(int, np.ravel(array))], found):
-                return None
-        sizes = tuple([found[symbol] for symbol in self.variables])
-        return sizes if self._check(*sizes) else None
+        sizes = self._pattern.match(arrays)
+        return sizes if sizes is not None and self._check(*sizes) else None
 
     def executable(self, chosen: Chosen = None) -> Executable:
         return self._executables.get(chosen) or self._plan(chosen)
@@ -90,11 +83,32 @@ class PlannedGraph:
         return executable.bound(sizes) if executable else None
 
 
-def _match(pattern: Sequence[Dim], actual: Sequence[int], found: dict[Sym, int]) -> bool:
-    for wanted, size in zip(pattern, actual, strict=True):
-        if isinstance(wanted, Sym):
-            if found.setdefault(wanted, size) != size or (size < 0 and is_natural(wanted)):
-                return False
-        elif wanted != size:
-            return False
-    return True
+class _InputPattern:
+    """The sizes of a graph's inputs, then the elements that decide shapes, in one flat list."""
+
+    def __init__(self, inputs: Sequence[Value], variables: Sequence[Sym]) -> None:
+        self._types = [(value.dtype, value.rank) for value in inputs]
+        self._watched = [(at, value.shape) for at, value in enumerate(inputs) if value.elements is not None]
+        self._flat = [size for value in inputs for size in value.shape]
+        self._flat += [size for value in inputs if value.elements is not None for size in value.elements.flat]
+        self._sources = [self._flat.index(symbol) for symbol in variables]
+        self._naturals = [at for at in self._sources if self._watched and is_natural(self._flat[at])]
+        source_of = dict(zip(variables, self._sources, strict=True))
+        self._holes = [(at, source_of[size]) for at, size in enumerate(self._flat) if isinstance(size, Sym)]
+
+    def match(self, arrays: Sequence[Any]) -> tuple[int, ...] | None:
+        found: list[int] = []
+        for array, (dtype, rank) in zip(arrays, self._types, strict=True):
+            if not isinstance(array, _ARRAYS) or array.dtype != dtype or array.ndim != rank:
+                return None
+            found += array.shape
+        for at, shape in self._watched:
+            if arrays[at].shape != shape:
+                return None
+            found += map(int, np.ravel(arrays[at]).tolist())
+        expected = self._flat.copy()
+        for at, source in self._holes:
+            expected[at] = found[source]
+        if found != expected or (self._naturals and min([found[at] for at in self._naturals]) < 0):
+            return None
+        return tuple([found[at] for at in self._sources])

@@ -33,9 +33,10 @@ class Variant:
         return [np.asarray(value) if isinstance(value, np.generic) else value for value in found]
 
     def sizes_for(self, values: Mapping[str, Any]) -> tuple[int, ...] | None:
-        if all(_same(pin, values.get(name)) for name, pin in self.stage.pinned.items()):
-            return self.planned.sizes_for(self.inputs(values))
-        return None
+        for name, pin in self.stage.pinned.items():
+            if not _same(pin, values.get(name)):
+                return None
+        return self.planned.sizes_for(self.inputs(values))
 
 
 def _same(pin: np.ndarray, value: Any) -> bool:

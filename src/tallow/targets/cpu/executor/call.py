@@ -93,7 +93,9 @@ class Call:
                     self._guard_scratch(crew)
                 status = teams.walk(crew.address)
         finally:
-            if self.binding.plan.guarded:
+            # A team keeps its arena for the next call, but no more of one than the pool would.
+            is_oversized = words[Table.ARENA_SIZE] > max(pool.host_pool.limit, pool.SMALLEST_POOLED)
+            if is_oversized or self.binding.plan.guarded:
                 teams.held_by(self.handle).drop_memory()
             teams.release(self.handle)
         return True
