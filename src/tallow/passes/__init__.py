@@ -1,6 +1,7 @@
 """Graph-to-graph rewrites that every back end gains from, one per file."""
 
 from tallow.ir.graph import Graph
+from tallow.passes.fold_integer_casts import fold_integer_casts
 from tallow.passes.fold_padding import fold_padding
 from tallow.passes.fold_scales import fold_scales
 from tallow.passes.fuse_attention import fuse_attention
@@ -9,7 +10,16 @@ from tallow.passes.fuse_norms import fuse_norms
 from tallow.passes.fuse_pointwise import fuse_pointwise
 from tallow.passes.simplify import simplify
 
-PASSES = (simplify, fuse_norms, fuse_attention, fold_padding, fold_scales, fuse_pointwise, fuse_epilogues)
+PASSES = (
+    simplify,
+    fuse_norms,
+    fuse_attention,
+    fold_integer_casts,
+    fold_padding,
+    fold_scales,
+    fuse_pointwise,
+    fuse_epilogues,
+)
 
 
 def optimize(graph: Graph) -> None:

@@ -7,11 +7,12 @@ from tallow.ir.graph import Graph, Node, Value
 from tallow.ir.types import FLOAT32
 from tallow.ops.linear import MatMul
 from tallow.ops.pointwise import Fused, Pointwise
+from tallow.ops.quantized import IntegerMatMul
 from tallow.ops.reductions import Normalize
 from tallow.ops.windows import Conv, Pool
 from tallow.passes.rewriting import Readers, decline, repeats_nothing, rewrite
 
-TAKES_EPILOGUE = (Conv, MatMul, Pool, Normalize)
+TAKES_EPILOGUE = (Conv, MatMul, IntegerMatMul, Pool, Normalize)
 
 
 def fuse_epilogues(graph: Graph) -> None:

@@ -13,6 +13,7 @@ from tallow.targets.cpu.codegen.formulas import render
 from tallow.targets.cpu.codegen.vector_math import exp
 from tallow.targets.cpu.kernel import Job, Kernel
 from tallow.targets.cpu.kernels import block
+from tallow.targets.cpu.kernels.covering import cover
 from tallow.targets.cpu.kernels.elementwise import transpose_square
 from tallow.targets.cpu.kernels.operands import Epilogue, Strided, each_unit
 
@@ -272,12 +273,3 @@ def _sum_each(vectors: list[Val]) -> Val:
         pairs = zip(vectors[::2], vectors[1::2], strict=True)
         vectors = [k.shuffle(a, b, even) + k.shuffle(a, b, odd) for a, b in pairs]
     return vectors[0]
-
-
-def cover(job: Job, count: Val, lanes: int, body: Callable, carried: list[Val] | None = None) -> list[Val]:
-    """`Builder.sweep` from zero, but with a single copy of the body where masks are cheap."""
-    if not job.isa.cheap_masks:
-        return job.k.sweep(0, count, lanes, body, carried or [])
-    with job.k.loop(0, count, lanes, carried or []) as each:
-        each.carried = body(each.index, job.k.first_lanes(count - each.index, lanes), *each.carried) or []
-    return each.carried

@@ -11,6 +11,8 @@ from tallow.ops.host import Table
 from tallow.ops.linear import MatMul, Resample
 from tallow.ops.movement import Concat, Gather, Pad, Repeat
 from tallow.ops.pointwise import Pointwise
+from tallow.ops.quantized import DynamicQuantize, IntegerMatMul
+from tallow.ops.recurrent import Recurrence
 from tallow.ops.reductions import ArgReduce, Normalize, Reduce, Softmax
 from tallow.ops.scans import Accumulate, Scatter
 from tallow.ops.views import Expand, Reshape, Slice, Transpose
@@ -21,6 +23,8 @@ from tallow.targets.cpu.lowering.attention import lower_attention
 from tallow.targets.cpu.lowering.context import Context, NoKernel, Task, core_of
 from tallow.targets.cpu.lowering.neighbours import absorb_neighbours
 from tallow.targets.cpu.lowering.scans import lower_accumulate, lower_scatter
+from tallow.targets.cpu.lowering.quantized import lower_dynamic_quantize, lower_integer_matmul
+from tallow.targets.cpu.lowering.recurrent import lower_recurrence
 from tallow.targets.cpu.steps import Schedule
 
 RULES: dict[type[Op], Callable[[Context, Task, Any], None]] = {
@@ -45,6 +49,9 @@ RULES: dict[type[Op], Callable[[Context, Task, Any], None]] = {
     Accumulate: lower_accumulate,
     Scatter: lower_scatter,
     Attention: lower_attention,
+    Recurrence: lower_recurrence,
+    IntegerMatMul: lower_integer_matmul,
+    DynamicQuantize: lower_dynamic_quantize,
 }
 
 

@@ -1,0 +1,20 @@
+"""A loop over a row in vectors, for bodies that are too large to emit twice without need."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from tallow.targets.cpu.codegen.builder import Val
+from tallow.targets.cpu.kernel import Job
+
+
+def cover(
+    job: Job, count: Val, lanes: int, body: Callable[..., Any], carried: Sequence[Val] = ()
+) -> list[Val]:
+    """`Builder.sweep` from zero, but with a single, masked copy of the body where masks are cheap."""
+    if not job.isa.cheap_masks:
+        return job.k.sweep(0, count, lanes, body, carried)
+    with job.k.loop(0, count, lanes, carried) as each:
+        each.carried = body(each.index, job.k.first_lanes(count - each.index, lanes), *each.carried) or []
+    return each.carried

@@ -1,0 +1,45 @@
+"""Recurrent cells."""
+
+from __future__ import annotations
+
+import dataclasses
+
+from tallow.ir import sizes
+from tallow.ir.memory import View
+from tallow.ops.recurrent import Recurrence
+from tallow.passes import strides
+from tallow.targets.cpu.kernels.recurrent import Recur
+from tallow.targets.cpu.lowering.context import Context, Task, require_dtype, strided
+from tallow.targets.cpu.lowering.epilogues import arranged_input
+from tallow.targets.cpu.lowering.matmul import best_block, panels
+from tallow.targets.cpu.lowering.splits import grid
+from tallow.targets.cpu.steps import Argument
+
+
+def lower_recurrence(context: Context, task: Task, op: Recurrence) -> None:
+    require_dtype(task.output.dtype)
+    gates, weights, extras, *rest = (context.layout[value] for value in task.inputs)
+    (time, batch, directions, columns), hidden, lanes = gates.shape, weights.shape[1], context.isa.lanes
+    rows, vectors = best_block(context.isa.blocks, columns, lanes)
+
+    def dense_rows(view: View) -> View:
+        return arranged_input(context, view, range(len(view.shape)), lambda same: same)
+
+    result, *last = (
+        context.layout.place(value, range(value.rank), lambda home: strides.is_unit(home, -1))
+        for value in task.node.outputs
+    )
+    line = 3 * sizes.round_up(hidden, 16) + sizes.round_up(columns, 16) + sizes.round_up(vectors * lanes, 16)
+    arguments: list[Argument] = [time, batch, hidden, line, int(op.reverse)]
+    for view in (dense_rows(gates), result):
+        arguments += strided(view.permuted((2, 1, 0)))
+    for view in (dense_rows(extras), *map(dense_rows, rest[: op.states]), *last):
+        arguments += strided(view, 2)
+    for start, count in [(0, 2 * hidden), (2 * hidden, hidden)] if op.cell == "gru" else [(0, columns)]:
+        arguments += panels(context, strides.narrowed(weights, 2, start, count), 1, vectors * lanes)
+    if op.ragged:
+        arguments += strided(rest[-1])
+    cycles = time * columns * (hidden + 20) // lanes * 3 + 1
+    jobs, units = grid([directions, sizes.ceil_div(batch, rows)], cycles, context.threads)
+    kernel = Recur(dataclasses.replace(op, reverse=False), *sizes.static(extras.shape[1:2]), rows, vectors)
+    context.step(op.cell.partition("_")[0], kernel, [*arguments, *units], jobs, scratch=4 * rows * line)
