@@ -119,6 +119,19 @@ def leading_order(views: Sequence[View]) -> tuple[int, ...]:
     return memory_order(max(views, key=rank))
 
 
+def order_after_reshape(view: View, shape: Shape) -> tuple[int, ...]:
+    """The order for a reshaped copy that keeps the view's innermost axis innermost, where there is one."""
+    inner = memory_order(view)[-1] if view.shape else 0
+    cuts = [product(shape[:axis]) for axis in range(len(shape) + 1)]
+    start, stop = product(view.shape[:inner]), product(view.shape[: inner + 1])
+    # An axis of the result can move only if it is made of whole axes of the view.
+    if start != stop and stop in cuts[1:] and 0 not in shape:
+        last = cuts.index(stop, 1) - 1
+        if cuts[last] in [product(view.shape[:axis]) for axis in range(inner + 1)]:
+            return (*(axis for axis in range(len(shape)) if axis != last), last)
+    return tuple(range(len(shape)))
+
+
 def channels_last(rank: int) -> tuple[int, ...]:
     return (0, *range(2, rank), 1)
 

@@ -57,6 +57,27 @@ def fills_block(job: Job, columns_left: Val, vectors: int) -> Val:
     return columns_left > (vectors - 1) * lanes if job.isa.cheap_masks else columns_left >= vectors * lanes
 
 
+def _row_writer(
+    job: Job, output: Output, vectors: int, column: Val, columns_left: Val
+) -> Callable[[Sequence[Val], list[Val]], None]:
+    """A function that stores one row of a block, with the operands that rows share already loaded."""
+    lanes = job.isa.lanes
+    last = job.k.first_lanes(columns_left - (vectors - 1) * lanes, lanes) if job.isa.cheap_masks else None
+    masks = [None] * (vectors - 1) + [last]
+    columns = [column + j * lanes for j in range(vectors)]
+    shared = [output.shared(at, mask) for at, mask in zip(columns, masks, strict=True)]
+    # Scalars are the same for every column, and would otherwise take a register for each.
+    for index, mode in enumerate(output.epilogue.modes):
+        for loaded in shared if mode == "scalar" else ():
+            loaded[index] = shared[0][index]
+
+    def write(values: Sequence[Val], row: list[Val]) -> None:
+        for j, value in enumerate(values):
+            output.write(value, row, columns[j], masks[j], shared[j])
+
+    return write
+
+
 def write_block(
     job: Job,
     output: Output,
@@ -67,19 +88,41 @@ def write_block(
     columns_left: Val,
 ) -> None:
     """Stores whole rows straight from registers."""
-    lanes = job.isa.lanes
-    last = job.k.first_lanes(columns_left - (vectors - 1) * lanes, lanes) if job.isa.cheap_masks else None
-    masks = [None] * (vectors - 1) + [last]
-    columns = [column + j * lanes for j in range(vectors)]
-    shared = [output.shared(at, mask) for at, mask in zip(columns, masks, strict=True)]
-    # Scalars are the same for every column, and would otherwise take a register for each.
-    for index, mode in enumerate(output.epilogue.modes):
-        for loaded in shared if mode == "scalar" else ():
-            loaded[index] = shared[0][index]
+    write = _row_writer(job, output, vectors, column, columns_left)
     for first in range(0, len(totals), vectors):
-        for j in range(vectors):
-            output.write(totals[first + j], row, columns[j], masks[j], shared[j])
+        write(totals[first : first + vectors], row)
         row = output.moved(row, 1)
+
+
+def write_spilled_block(
+    job: Job, output: Output, source: Val, vectors: int, rows: Val, row: list[Val], column: Val, columns: Val
+) -> None:
+    """Stores a spilled register block. A costly epilogue, which always goes this way, takes a row at once."""
+    k, width = job.k, vectors * job.isa.lanes
+
+    def by_rows() -> None:
+        write = _row_writer(job, output, vectors, column, columns)
+        with k.loop(0, rows, 1, row, nonempty=True) as each:
+            pointers = side_by_side(job, source + each.index * width, vectors)
+            write([pointer.load(job.isa.lanes) for pointer in pointers], each.carried)
+            each.carried = output.moved(each.carried, 1)
+
+    def by_vectors() -> None:
+        write_spilled(job, output, source, width, rows, row, column, columns)
+
+    if output.epilogue.is_light:
+        by_vectors()
+    else:
+        k.either(fills_block(job, columns, vectors), by_rows, by_vectors)
+
+
+def prefetch_block(job: Job, output: Output, row: list[Val], rows: int, column: Val, width: int) -> None:
+    """Asks for the lines that storing a block touches."""
+    with job.k.loop(0, rows, 1, row) as each:
+        for pointer, mode in zip(each.carried, ["full", *output.epilogue.modes], strict=True):
+            for at in range(0, width if mode == "full" else 0, LINE):
+                (pointer + column + at).prefetch(level=2)
+        each.carried = output.moved(each.carried, 1)
 
 
 def write_spilled(

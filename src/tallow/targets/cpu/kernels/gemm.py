@@ -12,6 +12,8 @@ from tallow.targets.cpu.kernels import block
 from tallow.targets.cpu.kernels.operands import Epilogue, Output, Strided, share, unravel
 from tallow.targets.cpu.kernels.taps import TapTable
 
+UNROLL = 4
+
 
 def pack_panels(matrix: np.ndarray, depth_axes: int, width: int) -> np.ndarray:
     """[*batch, *depth, columns] to [*batch, panel, *depth, width], padded with zeros."""
@@ -83,7 +85,7 @@ class _Emitter:
         heights = sorted({spec.rows, (spec.rows + 1) // 2, 1}, reverse=True)
         with k.loop(*self.panels) as panel, k.loop(0, self.taps, self.chunk_taps, nonempty=True) as tap:
             with k.loop(0, k.max(self.depth, 1), self.chunk_depth, nonempty=True) as deep:
-                self.column = panel.index * width
+                self.column, self.is_first_panel = panel.index * width, panel.index.equals(self.panels[0])
                 self.tap_range = tap.index, k.min(tap.index + self.chunk_taps, self.taps)
                 self.start, self.length = deep.index, k.min(self.chunk_depth, self.depth - deep.index)
                 self.is_first = (tap.index | deep.index).equals(0)
@@ -122,10 +124,13 @@ class _Emitter:
                 lambda: block.spill(job, totals, partial),
             )
 
+        self._fetch_ahead(row)
         block.by_height(k, rows_left, heights, emit_block)
         with k.when(self.is_last & ~direct):
             rows, columns = k.min(rows_left, spec.rows), k.min(columns_left, self.width)
-            block.write_spilled(job, self.output, partial, self.width, rows, place(), self.column, columns)
+            block.write_spilled_block(
+                job, self.output, partial, spec.vectors, rows, place(), self.column, columns
+            )
 
     def _sums(self, row: Val, height: int, partial: Val, cursor: Val) -> list[Val]:
         k, job, count = self.k, self.job, height * self.spec.vectors
@@ -144,9 +149,34 @@ class _Emitter:
 
     def _run(self, lines: list[Val], state: list[Val]) -> list[Val]:
         """Goes through the chunk's depth. The state is the weights, the prefetch cursor and the totals."""
-        with self.k.loop(self.start, self.start + self.length, 1, state) as step:
-            weights, cursor, *totals = step.carried
-            vectors = block.side_by_side(self.job, weights, self.spec.vectors)
-            totals = block.accumulate(self.job, totals, [line + step.index for line in lines], vectors)
-            step.carried = [weights + self.width, block.prefetch_ahead(cursor, self.fetch_step), *totals]
-        return step.carried
+        start, stop = self.start, self.start + self.length
+        if len(lines) == self.spec.rows:
+            start = stop - (self.length & (UNROLL - 1))
+            state = self._steps(lines, state, self.start, start, UNROLL)
+        return self._steps(lines, state, start, stop, 1)
+
+    def _steps(self, lines: list[Val], state: list[Val], start: Val, stop: Val, unroll: int) -> list[Val]:
+        fetches = min(unroll, -(-self.width // block.LINE))
+        fetch_step = self.fetch_step * unroll // fetches if unroll > fetches else self.fetch_step
+        with self.k.loop(start, stop, unroll, state) as loop:
+            weights, cursor, *totals = loop.carried
+            for step in range(unroll):
+                vectors = block.side_by_side(self.job, weights + step * self.width, self.spec.vectors)
+                scalars = [line + loop.index + step for line in lines]
+                totals = block.accumulate(self.job, totals, scalars, vectors)
+            cursor = block.prefetch_ahead(cursor, fetch_step, fetches)
+            loop.carried = [weights + unroll * self.width, cursor, *totals]
+        return loop.carried
+
+    def _fetch_ahead(self, row: Val) -> None:
+        """Asks for the memory that the next tile reads and writes, which then arrives under this one's sums."""
+        k, rows = self.k, self.spec.rows
+        following = self.top + row + rows
+        with k.when(self.is_last):
+            block.prefetch_block(
+                self.job, self.output, self.output.row(*self.batch, following), rows, self.column, self.width
+            )
+        if isinstance(self.left, Strided):
+            with k.when(self.is_first_panel), k.loop(0, self.length, block.LINE) as at:
+                for i in range(rows):
+                    (self.left.at(*self.batch, following + i) + self.start + at.index).prefetch(level=2)

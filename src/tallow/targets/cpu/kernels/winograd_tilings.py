@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -36,33 +37,42 @@ def _output_2(m: Sequence[Val]) -> list[Val]:
     return [m[0] + m[1] + m[2], m[1] - m[2] + m[3]]
 
 
+# The 4x4 tile interpolates at 0, +-_NEAR, +-_FAR and infinity. Against the usual 1 and 2, points on
+# either side of 1 give a third of the rounding error, and their products are exact in float32.
+_NEAR, _FAR = 0.625, 1.5
+
+
 def _input_4(d: Sequence[Val]) -> list[Val]:
     fma = d[0].k.fma
-    even, odd = fma(d[2], -4, d[4]), fma(d[1], -4, d[3])
-    near_even, near_odd = d[4] - d[2], d[3] - d[1]
-    return [
-        fma(d[0] - d[2], 4, near_even),
-        even + odd,
-        even - odd,
-        fma(near_odd, 2, near_even),
-        fma(near_odd, -2, near_even),
-        fma(near_odd, -4, d[5] - d[3]),
-    ]
+
+    def end(low: Val, middle: Val, high: Val) -> Val:
+        return fma(low, (_NEAR * _FAR) ** 2, fma(middle, -(_NEAR**2 + _FAR**2), high))
+
+    def pair(point: float, other: float) -> list[Val]:
+        even, odd = fma(d[2], -(other**2), d[4]), fma(d[1], -(other**2), d[3])
+        return [fma(odd, point, even), fma(odd, -point, even)]
+
+    return [end(*d[0::2]), *pair(_NEAR, _FAR), *pair(_FAR, _NEAR), end(*d[1::2])]
 
 
 def _output_4(m: Sequence[Val]) -> list[Val]:
     fma = m[0].k.fma
-    sum_1, difference_1, sum_2, difference_2 = m[1] + m[2], m[1] - m[2], m[3] + m[4], m[3] - m[4]
+    near_even, near_odd, far_even, far_odd = m[1] + m[2], m[1] - m[2], m[3] + m[4], m[3] - m[4]
     return [
-        m[0] + sum_1 + sum_2,
-        fma(difference_2, 2, difference_1),
-        fma(sum_2, 4, sum_1),
-        fma(difference_2, 8, difference_1) + m[5],
+        m[0] + near_even + far_even,
+        fma(far_odd, _FAR, near_odd * _NEAR),
+        fma(far_even, _FAR**2, near_even * _NEAR**2),
+        fma(far_odd, _FAR**3, fma(near_odd, _NEAR**3, m[5])),
     ]
 
 
+def _filters_at(*points: float) -> tuple[tuple[float, float, float], ...]:
+    scales = [1 / math.prod(point - other for other in points if other != point) for point in points]
+    return *((s, s * point, s * point**2) for point, s in zip(points, scales, strict=True)), (0, 0, 1)
+
+
 def _input_doubled(d: Sequence[Val]) -> list[Val]:
-    """`_input_4` of d0 d1 d1 d2 d2 d3. Its third result is zero, and constant factors move to the filters."""
+    """For d0 d1 d1 d2 d2 d3 at the points 0, 1, 2, -2 and infinity. At -1 it is zero, which saves a row."""
     fma, rise = d[0].k.fma, d[2] - d[1]
     return [fma(d[0] - d[1], 4, rise), fma(d[1], -4, d[2]), rise, rise, fma(rise, -4, d[3] - d[2])]
 
@@ -82,7 +92,7 @@ def _scaled(divisor: int, *rows: tuple[int, int, int]) -> tuple[tuple[float, flo
 
 
 _FILTERS_2 = _scaled(2, (2, 0, 0), (1, 1, 1), (1, -1, 1), (0, 0, 2))
-_FILTERS_4 = _scaled(24, (6, 0, 0), (-4, -4, -4), (-4, 4, -4), (1, 2, 4), (1, -2, 4), (0, 0, 24))
+_FILTERS_4 = _filters_at(0, _NEAR, -_NEAR, _FAR, -_FAR)
 _FILTERS_DOUBLED = _scaled(24, (6, 0, 0), (-8, -8, -8), (3, 6, 12), (-1, 2, -4), (0, 0, 24))
 
 TILINGS = {

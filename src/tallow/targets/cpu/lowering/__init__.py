@@ -22,9 +22,9 @@ from tallow.targets.cpu.lowering import channelwise, convolution, elementwise, m
 from tallow.targets.cpu.lowering.attention import lower_attention
 from tallow.targets.cpu.lowering.context import Context, NoKernel, Task, core_of
 from tallow.targets.cpu.lowering.neighbours import absorb_neighbours
-from tallow.targets.cpu.lowering.scans import lower_accumulate, lower_scatter
 from tallow.targets.cpu.lowering.quantized import lower_dynamic_quantize, lower_integer_matmul
 from tallow.targets.cpu.lowering.recurrent import lower_recurrence
+from tallow.targets.cpu.lowering.scans import lower_accumulate, lower_scatter
 from tallow.targets.cpu.steps import Schedule
 
 RULES: dict[type[Op], Callable[[Context, Task, Any], None]] = {

@@ -20,7 +20,7 @@ from tallow.targets.cpu.lowering.epilogues import arranged_input, destination
 from tallow.targets.cpu.lowering.splits import MEMORY_BYTES_PER_CYCLE, ceil_div, decide, job_count, round_up
 from tallow.targets.cpu.steps import Argument, Packed
 
-MOST_BLOCK_ROWS = 256
+BLOCK_ROWS = 64, 256  # The range of a job's tallest block.
 
 
 def chunk_bytes() -> int:
@@ -63,8 +63,8 @@ def panels(context: Context, matrix: View, depth_axes: int, width: int) -> list[
 
 
 def _split(
-    batch: int, rows: int, columns: int, depth: int, taps: int, block_rows: int, width: int, lanes: int, space: int,
-    threads: int,
+    batch: int, rows: int, columns: int, depth: int, taps: int, block_rows: int, width: int, lanes: int,
+    space: int, threads: int,
 ) -> tuple[int, ...]:  # fmt: skip
     """Jobs, scratch bytes, and `Gemm`'s arguments from the row blocks to a chunk's depth."""
     if not batch * rows * columns:
@@ -73,7 +73,8 @@ def _split(
     per_row = panel_count * width * (taps * depth + 8)
     cycles = batch * per_row * (rows * MEMORY_BYTES_PER_CYCLE + 4 * lanes) // (lanes * MEMORY_BYTES_PER_CYCLE)
     wanted = ceil_div(job_count(cycles, threads), batch)
-    fewest_row_blocks = ceil_div(rows, MOST_BLOCK_ROWS)
+    fitting = system.cache_sizes().l2 // (10 * depth + 1)  # Every panel reads a job's rows again, from L2.
+    fewest_row_blocks = ceil_div(rows, min(max(fitting, BLOCK_ROWS[0]), BLOCK_ROWS[1]))
     # Threads divide whichever side is larger, so that only one of them has to fetch each part.
     by_panels = columns * taps > rows
     if by_panels:

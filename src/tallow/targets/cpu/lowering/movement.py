@@ -30,8 +30,10 @@ def lower_view(context: Context, task: Task, op: Op) -> None:
     source = context.layout[task.inputs[0]]
     result = strides.viewed(op, source)
     if result is None:
-        order = range(task.output.rank)
-        result = context.layout.place(task.output, order, lambda home: strides.is_dense(home, order))
+        order = strides.order_after_reshape(source, task.output.shape)
+        result = context.layout.place(
+            task.output, order, lambda home: strides.reshaped(home, source.shape) is not None
+        )
         unshaped = strides.reshaped(result, source.shape)
         assert unshaped is not None
         copy(context, source, unshaped)
