@@ -22,7 +22,7 @@ def quick_and_slow(quick, slow):
 
 
 def cases():
-    """(source, feeds, the bits of a lone run or None for an error), over more sizes than a plan keeps bound."""
+    """(source, feeds, a lone run's bits or None for an error), at more sizes than a plan keeps bound."""
     rng, net, rows, staged = np.random.default_rng(0), classifier(), lookup(), positives()
     feeds = [(net, {"x": image(1 + i % 3, 5 + i % 37, 5 + i % 41, i)}) for i in range(MOST_BINDINGS + 30)]
     feeds += [(net, {"x": image(2, 150, 150)}), (net, {"x": image(1, 3, 3)})]

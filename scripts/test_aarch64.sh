@@ -1,0 +1,38 @@
+#!/bin/sh
+# Runs tests on an emulated Arm CPU, which checks NEON's results and says nothing of its speed.
+#
+#   scripts/test_aarch64.sh [PYTEST ARGUMENTS]      by default the kernels, the executor and Model
+#   scripts/test_aarch64.sh python [ARGUMENTS]      the emulated Python itself
+#
+# It needs x86-64 Linux with pip, micromamba and qemu-user-static. The first run installs an aarch64
+# Python and its packages in .cache/aarch64, or in $AARCH64_DIR.
+set -eu
+cd "$(dirname "$0")/.."
+home=${AARCH64_DIR:-$PWD/.cache/aarch64}
+
+if [ ! -e "$home/ready" ]; then
+    micromamba create --yes --prefix "$home/python" --platform linux-aarch64 --channel conda-forge \
+        python=3.11 sysroot_linux-aarch64=2.28 libstdcxx
+    python3 -m pip install --upgrade --target "$home/site" --python-version 3.11 --only-binary=:all: \
+        --platform manylinux_2_28_aarch64 --platform manylinux_2_27_aarch64 --platform manylinux2014_aarch64 \
+        numpy llvmlite ml_dtypes onnx click pytest hypothesis
+    touch "$home/ready"
+fi
+
+# Python takes this launcher for its own executable, so the processes that tests start are emulated too.
+launcher=$home/python/bin/emulated-python
+cat > "$launcher.$$" <<END
+#!/bin/sh
+PYTHONPATH="\${PYTHONPATH:+\$PYTHONPATH:}$PWD/src:$home/site" exec qemu-aarch64-static -cpu neoverse-n1 \\
+    -L "$home/python/aarch64-conda-linux-gnu/sysroot" -E LD_LIBRARY_PATH="$home/python/lib" \\
+    -0 "$launcher" "$home/python/bin/python3.11" "\$@"
+END
+chmod +x "$launcher.$$"
+mv "$launcher.$$" "$launcher"
+
+if [ "${1:-}" = python ]; then
+    shift
+    exec "$launcher" "$@"
+fi
+[ $# -gt 0 ] || set -- tests/kernels tests/driver tests/runtime/test_model.py
+exec "$launcher" -m pytest "$@"
