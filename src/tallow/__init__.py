@@ -29,6 +29,8 @@ if TYPE_CHECKING:
     from tallow.pytorch import from_torch as from_torch
     from tallow.runtime.model import Model as Model
     from tallow.timing.report import profile as profile
+    from tallow.timing.timer import compare as compare
+    from tallow.timing.timer import timeit as timeit
 
 # The public names, by the module that is imported when one of them is first used.
 _EXPORTS = {
@@ -44,6 +46,7 @@ _EXPORTS = {
     "tallow.pytorch": "from_torch",
     "tallow.runtime.model": "Model",
     "tallow.timing.report": "profile",
+    "tallow.timing.timer": "compare timeit",
 }
 _HOMES = {name: module for module, names in _EXPORTS.items() for name in names.split()}
 

@@ -21,6 +21,7 @@ COMMANDS = [
     "upscale",
     "map",
     "explain",
+    "bench",
     "devices",
     "warm",
     "cache",

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import time
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -45,8 +46,12 @@ def command(
 
     After the first call the model runs for up to a second, and the call of median length is explained.
     """
+    from tallow.jobs.files import refuse_overwriting
     from tallow.timing.text import phase_lines
 
+    refuse_overwriting(
+        map(Path, [model, archive or model]), map(Path, filter(None, [html, trace, json_path]))
+    )
     loaded, name = tallow.load(model, **settings), os.path.basename(model)
     arrays = feeds.feeds_for(loaded.inputs, shapes, archive)
     report = loaded.explain(arrays)

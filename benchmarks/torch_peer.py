@@ -1,0 +1,111 @@
+"""PyTorch as a peer: the graph as the calls that its author would write, channels-last, traced and frozen."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from tallow.timing.peers import Run, Runtime, Task
+
+
+def _operations() -> dict[str, Callable[..., Any]]:
+    import torch
+    from torch.nn import functional
+
+    def pool(function: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda x, kernel_shape, strides, pads: function(x, kernel_shape, strides, pads[:2])
+
+    def conv(x: Any, *weights: Any, strides: list[int], pads: list[int], group: int, **_: Any) -> Any:
+        return functional.conv2d(x, *weights, stride=strides, padding=pads[:2], groups=group)
+
+    return {
+        "Add": torch.add,
+        "AveragePool": pool(functional.avg_pool2d),
+        "BatchNormalization": lambda x, scale, shift, *moments: functional.batch_norm(
+            x, *moments, scale, shift
+        ),
+        "Clip": lambda x, low, high: functional.hardtanh(x, low.item(), high.item()),
+        "Concat": lambda *parts, axis: torch.cat(parts, axis),
+        "Conv": conv,
+        "Flatten": lambda x: x.flatten(1),
+        "Gelu": functional.gelu,
+        "Gemm": lambda *operands, **_: functional.linear(*operands),
+        "GlobalAveragePool": lambda x: functional.adaptive_avg_pool2d(x, 1),
+        "LayerNormalization": lambda x, *weights, axis: functional.layer_norm(x, weights[0].shape, *weights),
+        "LeakyRelu": lambda x, alpha: functional.leaky_relu(x, alpha),
+        "Linear": lambda x, weights, bias: functional.linear(x, weights.T.contiguous(), bias),
+        "MaxPool": pool(functional.max_pool2d),
+        "Mul": torch.mul,
+        "Relu": functional.relu,
+        "Resize": lambda x, scales, **_: functional.interpolate(x, scale_factor=scales[2:].tolist()),
+        "Sigmoid": torch.sigmoid,
+        "Silu": functional.silu,
+        "Transpose": lambda x, perm: x.permute(perm),
+    }
+
+
+def _calls(graph: Any) -> list[tuple[str, list[str], dict[str, Any], str]]:
+    """(operation, inputs, attributes, output), with what an exporter takes apart put together again."""
+    from onnx.helper import get_attribute_value
+
+    makers = {node.output[0]: node for node in graph.node}
+
+    def made_by(name: str, *kinds: str) -> Any:
+        """The node that `name` comes from, through nodes of these kinds, each the first input of the last."""
+        node = None
+        for kind in kinds:
+            node = makers.get(node.input[0] if node else name)
+            if node is None or node.op_type != kind:
+                return None
+        return node
+
+    calls, needed = [], {graph.output[0].name}
+    for node in reversed(graph.node):
+        kind, inputs = node.op_type, list(filter(None, node.input))
+        if node.output[0] not in needed:
+            continue
+        if kind == "Add" and (product := made_by(inputs[0], "MatMul")):
+            kind, inputs = "Linear", [*product.input, inputs[1]]
+        elif kind == "Mul" and (gate := made_by(inputs[1], "Sigmoid")) and gate.input[0] == inputs[0]:
+            kind, inputs = "Silu", inputs[:1]
+        elif kind == "Mul" and (gated := made_by(inputs[0], "Mul")) and made_by(gated.input[1], "Add", "Erf"):
+            kind, inputs = "Gelu", gated.input[:1]
+        needed.update(inputs)
+        attributes = {each.name: get_attribute_value(each) for each in node.attribute}
+        calls.append((kind, inputs, attributes, node.output[0]))
+    return calls[::-1]
+
+
+def _torch(task: Task) -> Run:
+    import onnx
+    import torch
+
+    torch.set_num_threads(task.threads)
+    torch.set_grad_enabled(False)
+    graph, operations = onnx.load(task.model).graph, _operations()
+    calls = _calls(graph)
+    if {kind for kind, *_ in calls} - set(operations):
+        raise NotImplementedError("the benchmark has no PyTorch version of this model")
+
+    def tensor(array: np.ndarray) -> Any:
+        shared = torch.from_numpy(array)
+        return shared.contiguous(memory_format=torch.channels_last) if array.ndim == 4 else shared
+
+    weights = {each.name: tensor(onnx.numpy_helper.to_array(each).copy()) for each in graph.initializer}
+
+    class Network(torch.nn.Module):
+        def forward(self, *inputs: Any) -> Any:
+            values = {**weights, **dict(zip(task.feeds, inputs, strict=True))}
+            for kind, names, attributes, output in calls:
+                values[output] = operations[kind](*[values[name] for name in names], **attributes)
+            return values[task.outputs[0]].contiguous()
+
+    arrays = list(task.feeds.values())
+    traced = torch.jit.trace(Network().eval(), [tensor(array) for array in arrays], check_trace=False)
+    frozen = torch.jit.optimize_for_inference(traced)
+    return lambda: [frozen(*[tensor(array) for array in arrays]).numpy()]
+
+
+TORCH = Runtime("torch", "torch", _torch)
