@@ -77,12 +77,13 @@ class CpuBinding(Binding):
         return outputs
 
     def _run_attended(self, inputs: Arrays, out: Arrays | None, interrupt: Interrupt | None) -> Arrays:
-        outputs = out or self._new_outputs()
-        with trace.span("upload"):
-            readable = [pool.dense(array) for array in inputs]
-        packed = self._packed(inputs)
-        if outputs:
-            Call(self, (*readable, *outputs, *self._new_separate(), *packed), interrupt).run()
+        with trace.span("dispatch"):
+            outputs = out or self._new_outputs()
+            with trace.span("upload"):
+                readable = [pool.dense(array) for array in inputs]
+            packed = self._packed(inputs)
+            if outputs:
+                Call(self, (*readable, *outputs, *self._new_separate(), *packed), interrupt).run()
         return outputs
 
     def _packed(self, inputs: Arrays) -> weights.Forms:
