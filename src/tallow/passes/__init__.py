@@ -6,6 +6,7 @@ from tallow.passes.fold_padding import fold_padding
 from tallow.passes.fold_scales import fold_scales
 from tallow.passes.fuse_attention import fuse_attention
 from tallow.passes.fuse_epilogues import fuse_epilogues
+from tallow.passes.fuse_gelu import fuse_gelu
 from tallow.passes.fuse_norms import fuse_norms
 from tallow.passes.fuse_pointwise import fuse_pointwise
 from tallow.passes.simplify import simplify
@@ -13,6 +14,7 @@ from tallow.passes.simplify import simplify
 PASSES = (
     simplify,
     fuse_norms,
+    fuse_gelu,
     fuse_attention,
     fold_integer_casts,
     fold_padding,

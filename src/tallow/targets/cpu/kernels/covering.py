@@ -18,3 +18,10 @@ def cover(
     with job.k.loop(0, count, lanes, carried) as each:
         each.carried = body(each.index, job.k.first_lanes(count - each.index, lanes), *each.carried) or []
     return each.carried
+
+
+def free_registers(job: Job) -> None:
+    """Keeps whatever LLVM has hoisted, such as an epilogue's constants, out of the next loop's registers."""
+    if prefix := {"avx512": "zmm", "avx2": "ymm", "neon": "v"}.get(job.isa.name):
+        clobbers = ",".join(f"~{{{prefix}{number}}}" for number in range(job.isa.registers))
+        job.k.line(f'call void asm sideeffect "", "{clobbers}"()')

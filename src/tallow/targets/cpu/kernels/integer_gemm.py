@@ -11,8 +11,7 @@ from tallow.targets.cpu.codegen.builder import F32, I32, U8, Type, Val
 from tallow.targets.cpu.isa import Isa, host_features
 from tallow.targets.cpu.kernel import Job, Kernel
 from tallow.targets.cpu.kernels import block
-from tallow.targets.cpu.kernels.covering import cover
-from tallow.targets.cpu.kernels.gemm import pack_panels
+from tallow.targets.cpu.kernels.covering import cover, free_registers
 from tallow.targets.cpu.kernels.operands import Epilogue, Output, Strided, each_unit, share
 
 # "vnni" multiplies four unsigned bytes by four signed ones, and "sdot" takes both as signed. The others
@@ -53,13 +52,14 @@ def pack_integer_panels(matrix: np.ndarray, steps: int, width: int) -> np.ndarra
     """[*batch, depth, columns] to int32 [*batch, panel, words + 1, width]. The last row sums each column."""
     *batch, depth, columns = matrix.shape
     words = -(-depth // steps)
-    rows = np.zeros((*batch, words + 1, columns, steps), f"i{4 // steps}")
+    panels = -(-columns // width)
+    rows = np.zeros((*batch, words + 1, panels * width, steps), f"i{4 // steps}")
     for step in range(steps):
         part = matrix[..., step::steps, :]
-        rows[..., : part.shape[-2], :, step] = part
+        rows[..., : part.shape[-2], :columns, step] = part
     packed = rows.view(np.int32)[..., 0]
-    packed[..., words, :] = matrix.sum(-2, np.int32)
-    return pack_panels(packed.view(np.float32), 1, width).view(np.int32)
+    packed[..., words, :columns] = matrix.sum(-2, np.int32)
+    return packed.reshape(*batch, words + 1, panels, width).swapaxes(-2, -3)
 
 
 @dataclass(frozen=True)
@@ -180,6 +180,7 @@ class _Emitter:
     def _sums(self, height: int) -> None:
         k, lanes, vectors = self.k, self.job.isa.lanes, self.spec.vectors
         lines = [self._line(k.min(self.top + i, self.rows - 1)) for i in range(height)]
+        free_registers(self.job)
         zeros = [k.lift(0, I32.times(lanes))] * (height * vectors)
         with k.loop(0, self.words, 1, [self.panel, self.cursor, *zeros]) as word:
             weights, cursor, *totals = word.carried
@@ -194,7 +195,9 @@ class _Emitter:
         block.spill(self.job, word.carried[2:], self.job.scratch)
 
     def _finish(self, first: Val) -> None:
-        k, lanes, output = self.k, self.job.isa.lanes, self.output
+        k, output = self.k, self.output
+        # Several vectors at once hide the latency of a long epilogue.
+        lanes = output.lanes = self.width if self.width.bit_count() == 1 else self.job.isa.lanes
         height, corner = k.min(self.rows - self.top, self.spec.rows), output.row(*self.batch, self.top)
         zeros = self.left_zero.at(*self.batch, self.top)
 

@@ -21,7 +21,7 @@ def _span(job: Job, count: Val, jobs: Val) -> tuple[Val, Val]:
 
 @dataclass(frozen=True)
 class FindRange(Kernel):
-    """Each job's lowest and highest element, with zero among them. Arguments: elements, jobs, x, the ranges."""
+    """Each job's lowest and highest element, or else zero. Arguments: elements, jobs, x, the ranges."""
 
     def emit(self, job: Job) -> None:
         k, lanes = job.k, 4 * job.isa.lanes
