@@ -9,7 +9,7 @@ MOST_NODES = 500_000  # With subgraphs, and with every call of a function expand
 MOST_NESTING = 48  # Subgraphs and function calls inside one another.
 MOST_RANK = 32
 MOST_ELEMENTS = 2**34  # In one tensor.
-MOST_SPARSE_ELEMENTS = 2**30  # In a sparse initializer once it is made dense.
+MOST_SPARSE_ELEMENTS = 2**28  # In all sparse tensors together, once they are made dense.
 MOST_PARTS = 2**16  # Tensors that one node splits its input into, while the graph is built.
 
 

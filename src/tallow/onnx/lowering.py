@@ -11,12 +11,13 @@ import numpy as np
 
 from tallow.ir.errors import InputError, ModelError, Origin, TallowError
 from tallow.ir.facts import NeedsSizes, SizeFacts
-from tallow.ir.graph import Value
+from tallow.ir.graph import Op, Value
 from tallow.ir.sizes import Dim, Sym, call, variable
 from tallow.ir.types import FLOAT32, TensorType
 from tallow.onnx.dtypes import is_half
 from tallow.onnx.limits import MOST_PARTS, check_shape, over_limit
 from tallow.onnx.resolve import EXPORT_AGAIN, Body, Step
+from tallow.onnx.type_rules import misfit
 from tallow.ops.builder import GraphBuilder
 from tallow.ops.host import HostOp
 from tallow.ops.size_folding import elements_of, fold_sizes, is_small
@@ -115,6 +116,12 @@ class Lowering(GraphBuilder):
             raise self.invalid(f"it has {len(step.outputs)} outputs, where {len(results)} are supported")
         half = self.half_among(tensors) if self._keeps_type and not step.importer.takes_containers else None
         return tuple([self._settle(item, half) for item in results])
+
+    def apply_many(self, op: Op, *inputs: Value) -> tuple[Value, ...]:
+        if (dtype := misfit(op, inputs)) is not None:
+            name = "string" if dtype.hasobject else dtype.name
+            raise self.invalid(f"it can't take {name} tensors", "cast the input to a type that the op takes")
+        return super().apply_many(op, *inputs)
 
     def _settle(self, value: Any, half: np.dtype | None) -> Any:
         if isinstance(value, list) and not self.step.importer.takes_containers:

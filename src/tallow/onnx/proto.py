@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 from tallow.ir.errors import ModelError
 from tallow.ir.graph import Value
 from tallow.ir.program import TensorInfo
+from tallow.ir.sizes import static
 from tallow.onnx import wire
 from tallow.onnx.dtypes import dtype_of
 from tallow.onnx.files import ExternalData, Source, not_a_model
-from tallow.onnx.limits import MOST_NESTING, MOST_NODES, check_shape, over_limit
+from tallow.onnx.limits import MOST_NESTING, MOST_NODES, MOST_SPARSE_ELEMENTS, check_shape, over_limit
 from tallow.onnx.tensors import read_sparse_tensor, read_tensor
 
 # The field of an AttributeProto that holds each of its types.
@@ -126,7 +127,7 @@ class Reader:
     def __init__(self, external: ExternalData) -> None:
         self._external = external
         self._attributes: dict[bytes, tuple[str, Any]] = {}  # Most of a model's attributes repeat.
-        self._nodes_read = 0
+        self._nodes_read = self._sparse_elements = 0
 
     def model(self, fields: wire.Fields, graph_fields: wire.Fields) -> ModelDef:
         graph = self._graph(graph_fields, 0)
@@ -159,7 +160,7 @@ class Reader:
             raise over_limit("subgraphs are nested too deeply", MOST_NESTING)
         nodes = self._nodes(wire.blobs(fields, 1), depth)
         tensors = [read_tensor(each, self._external) for each in wire.messages(fields, 5)]
-        tensors += [read_sparse_tensor(each, self._external) for each in wire.messages(fields, 15)]
+        tensors += [self._sparse(each) for each in wire.messages(fields, 15)]
         return GraphDef(
             name=wire.text(fields, 2),
             description=wire.text(fields, 10),
@@ -168,6 +169,13 @@ class Reader:
             initializers={tensor.name: tensor for tensor in tensors},
             nodes=nodes,
         )
+
+    def _sparse(self, fields: wire.Fields) -> Value:
+        tensor = read_sparse_tensor(fields, self._external)
+        self._sparse_elements += static([tensor.type.size])[0]
+        if self._sparse_elements > MOST_SPARSE_ELEMENTS:
+            raise over_limit(f"the sparse tensor {tensor.name!r} has too many elements", MOST_SPARSE_ELEMENTS)
+        return tensor
 
     def _nodes(self, encoded: list[memoryview], depth: int) -> list[NodeDef]:
         self._nodes_read += len(encoded)
@@ -223,6 +231,6 @@ class Reader:
             case 14:
                 return _read_type(name, wire.message(fields, number))
             case 22:
-                return read_sparse_tensor(wire.message(fields, number) or {}, self._external)
+                return self._sparse(wire.message(fields, number) or {})
         cause = f"the attribute {name!r} is of type {wire.integer(fields, 20)}, which no supported op takes"
         raise ModelError(cause, remedy="export the model with standard ONNX ops")

@@ -13,7 +13,7 @@ from tallow.ir.types import TensorType
 from tallow.onnx import wire
 from tallow.onnx.dtypes import PACKED_BITS, STRING, dtype_of
 from tallow.onnx.files import ExternalData
-from tallow.onnx.limits import MOST_SPARSE_ELEMENTS, check_shape, over_limit
+from tallow.onnx.limits import check_shape
 from tallow.ops.builder import MOST_EAGER_ELEMENTS, constant
 
 _DIMS, _TYPE, _FLOATS, _INT32S, _STRINGS, _INT64S, _NAME, _RAW, _DOUBLES, _UINT64S = 1, 2, *range(4, 12)
@@ -86,8 +86,6 @@ def read_sparse_tensor(fields: wire.Fields, external: ExternalData) -> Value:
     values, indices = (read_tensor(wire.message(fields, number) or {}, external) for number in (1, 2))
     name = values.name
     shape = _read_shape(fields, 3, name)
-    if math.prod(shape) > MOST_SPARSE_ELEMENTS:
-        raise over_limit(f"the sparse tensor {name!r} has the shape {list(shape)}", MOST_SPARSE_ELEMENTS)
     fitting = (values.shape, (*values.shape, len(shape)))
     if values.rank != 1 or indices.dtype.kind != "i" or indices.shape not in fitting:
         raise _damaged(name, f"has the indices {indices.type} for the values {values.type}")

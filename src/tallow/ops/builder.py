@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -17,7 +18,7 @@ from tallow.ops.host import HostOp, Table
 from tallow.ops.interpreter import run_reference
 from tallow.ops.movement import Concat
 from tallow.ops.pointwise import Pointwise
-from tallow.ops.size_folding import fold_sizes
+from tallow.ops.size_folding import MOST_ELEMENTS, fold_sizes
 from tallow.ops.views import Expand, Reshape, Slice, Transpose
 
 # Folded constants above this many elements are computed when they are packed, and not kept.
@@ -28,15 +29,18 @@ MOST_DEFERRED_DEPTH = 6
 # inputs have, and an op that takes this much arithmetic beyond a pass over them.
 MOST_FOLDED_GROWTH = 2**24
 MOST_FOLDED_FLOPS = 2**30
+# All folding in one graph may touch this many elements, and this many for each one that it was given.
+FOLDING_ALLOWANCE, FOLDING_PER_ELEMENT = 2**26, 32
 
 
 class Deferred:
     """The source of a large folded constant."""
 
-    def __init__(self, op: Op, inputs: Sequence[Value]) -> None:
+    def __init__(self, op: Op, inputs: Sequence[Value], cost: int = 0) -> None:
         self.op, self.inputs = op, tuple(inputs)
-        depths = [value.source.depth for value in inputs if isinstance(value.source, Deferred)]
-        self.depth: int = 1 + max(depths, default=0)
+        earlier = [value.source for value in inputs if isinstance(value.source, Deferred)]
+        self.depth: int = 1 + max((source.depth for source in earlier), default=0)
+        self.cost: int = cost + sum(source.cost for source in earlier)  # In elements, of one call.
 
     def __call__(self) -> np.ndarray:
         return run_reference(self.op, [value.data for value in self.inputs], None)[0]
@@ -70,6 +74,8 @@ class GraphBuilder:
         self.facts = facts
         self.inputs: list[Value] = []
         self.nodes: list[Node] = []
+        self._folding_left = FOLDING_ALLOWANCE
+        self._counted: weakref.WeakSet[Callable[[], np.ndarray] | None] = weakref.WeakSet()
 
     def input(self, name: str, type_: TensorType) -> Value:
         self.inputs.append(Value(type_, name))
@@ -106,11 +112,31 @@ class GraphBuilder:
         (flops,) = static([op.flops(types[0], *(value.type for value in inputs))])
         if made > given + MOST_FOLDED_GROWTH or flops > 32 * given + MOST_FOLDED_FLOPS:
             return ()
-        if len(types) == 1 and isinstance(size, int) and size > MOST_EAGER_ELEMENTS:
-            source = Deferred(op, inputs)
-            if source.depth <= MOST_DEFERRED_DEPTH:
-                return (Value(types[0], source=source),)
+        if max(given, made, flops // 32) <= MOST_ELEMENTS:
+            return self._computed(op, inputs)
+        source = Deferred(op, inputs, max(given, made) + flops // 32)
+        if not self._can_afford(source):
+            return ()
+        is_large = isinstance(size, int) and size > MOST_EAGER_ELEMENTS
+        if len(types) == 1 and is_large and source.depth <= MOST_DEFERRED_DEPTH:
+            results: tuple[Value, ...] = (Value(types[0], source=source),)
+        else:
+            results = self._computed(op, inputs)
+        self._counted.update(value.source for value in results)
+        return results
+
+    def _computed(self, op: Op, inputs: Sequence[Value]) -> tuple[Value, ...]:
         return tuple(map(constant, run_reference(op, [value.data for value in inputs], self.facts.origin)))
+
+    def _can_afford(self, source: Deferred) -> bool:
+        for value in source.inputs:
+            if value.source not in self._counted:
+                self._counted.add(value.source)
+                self._folding_left += FOLDING_PER_ELEMENT * static([value.type.size])[0]
+        if source.cost > self._folding_left:
+            return False
+        self._folding_left -= source.cost
+        return True
 
     def sizes(self, elements: Sequence[Dim] | np.ndarray | Dim, dtype: np.dtype = INT64) -> Value:
         """A small tensor of sizes, such as a shape. Its `elements` stay readable while building."""

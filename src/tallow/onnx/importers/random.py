@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -20,9 +22,14 @@ from tallow.ops.compose.norms import scale_and_shift
 Method = Callable[..., Any]
 
 
+@functools.cache
+def _unseeded(process: int) -> np.random.Generator:
+    """One for each process, so that forked ones don't repeat each other."""
+    return np.random.Generator(np.random.SFC64())
+
+
 def _drawn(method: Method, seeded: np.random.Generator | None, shape: tuple, dtype: np.dtype) -> np.ndarray:
-    # Without a seed each call starts afresh, so that forked processes don't repeat each other.
-    return method(seeded or np.random.default_rng(), shape, dtype)
+    return method(seeded or _unseeded(os.getpid()), shape, dtype)
 
 
 def draw(g: Lowering, method: Method, shape: Shape, dtype: np.dtype, seed: float | None) -> Value:

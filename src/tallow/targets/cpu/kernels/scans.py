@@ -25,7 +25,7 @@ def _lanes(job: Job, dtype: np.dtype, single: bool) -> int:
 
 @dataclass(frozen=True)
 class RunningTotals(Kernel):
-    """Arguments: a dense [outer, length, inner], its result; length, inner; the grid [outer, parts of inner]."""
+    """Arguments: dense [outer, length, inner], result; length, inner; the grid [outer, parts of inner]."""
 
     dtype: np.dtype
     combine: Combine
