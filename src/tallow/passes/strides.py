@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 
 from tallow.ir.graph import Op
-from tallow.ir.memory import View
+from tallow.ir.memory import View, dense_strides
 from tallow.ir.sizes import Dim, Shape, Sym, product
 from tallow.ops.views import Expand, Reshape, Slice, Transpose
 
@@ -121,15 +121,14 @@ def leading_order(views: Sequence[View]) -> tuple[int, ...]:
 
 def order_after_reshape(view: View, shape: Shape) -> tuple[int, ...]:
     """The order for a reshaped copy that keeps the view's innermost axis innermost, where there is one."""
+    axes = tuple(range(len(shape)))
     inner = memory_order(view)[-1] if view.shape else 0
-    cuts = [product(shape[:axis]) for axis in range(len(shape) + 1)]
-    start, stop = product(view.shape[:inner]), product(view.shape[: inner + 1])
-    # An axis of the result can move only if it is made of whole axes of the view.
-    if start != stop and stop in cuts[1:] and 0 not in shape:
-        last = cuts.index(stop, 1) - 1
-        if cuts[last] in [product(view.shape[:axis]) for axis in range(inner + 1)]:
-            return (*(axis for axis in range(len(shape)) if axis != last), last)
-    return tuple(range(len(shape)))
+    for last in reversed(axes):
+        if shape[last] != 1 and product(shape[: last + 1]) == product(view.shape[: inner + 1]):
+            order = (*axes[:last], *axes[last + 1 :], last)
+            moved = view._replace(shape=shape, strides=dense_strides(shape, order))
+            return order if reshaped(moved, view.shape) else axes
+    return axes
 
 
 def channels_last(rank: int) -> tuple[int, ...]:
