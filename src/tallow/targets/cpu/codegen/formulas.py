@@ -1,6 +1,6 @@
 """Renders scalar formulas on vectors.
 
-In registers a bool is one bit, and a float16 is a float32 that has been rounded to float16.
+In registers a bool is one bit, and a 16-bit float is a float32 that has been rounded to it.
 """
 
 from __future__ import annotations
@@ -13,10 +13,10 @@ import numpy as np
 from tallow.ir.formula import Formula, Instruction
 from tallow.ir.types import BOOL, FLOAT16
 from tallow.targets.cpu.codegen import vector_math
-from tallow.targets.cpu.codegen.builder import BIT, F32, F64, Builder, Type, Val
+from tallow.targets.cpu.codegen.builder import BIT, F32, F64, I32, Builder, Type, Val
 from tallow.targets.cpu.isa import Isa
 
-_HALF = Type("f", 16)
+_U16 = Type("u", 16)
 _OPERATORS: dict[str, Callable[..., Val]] = {
     "add": operator.add,
     "sub": operator.sub,
@@ -35,16 +35,31 @@ _FLOAT_INTRINSICS = {"abs": "fabs", "sqrt": "sqrt", "floor": "floor", "ceil": "c
 
 def can_render(formula: Formula, isa: Isa) -> bool:
     dtypes = {*formula.inputs, *(step.dtype for step in formula.instructions)}
+    dtypes = {dtype for dtype in dtypes if not _is_bfloat(dtype)}
     if any(dtype.kind not in "fiub" or dtype.itemsize > 8 or dtype.isbuiltin == 2 for dtype in dtypes):
         return False
     return FLOAT16 not in dtypes or isa.name != "generic"  # The baseline CPU can't convert float16.
 
 
+def _is_bfloat(dtype: np.dtype) -> bool:
+    return dtype.name == "bfloat16"
+
+
+def memory_type(dtype: np.dtype) -> Type:
+    return _U16 if _is_bfloat(dtype) else Type.of(dtype)
+
+
 def from_memory(stored: Val, dtype: np.dtype) -> Val:
+    if _is_bfloat(dtype):
+        return (stored.to(I32) << 16).bits_as(F32.times(stored.type.lanes))
     return stored.differs(0) if dtype == BOOL else stored.to(F32) if dtype == FLOAT16 else stored
 
 
 def to_memory(value: Val, dtype: np.dtype) -> Val:
+    if _is_bfloat(dtype):
+        bits = value.bits_as(I32.times(value.type.lanes))
+        nearest_even = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
+        return value.k.select(value.differs(value), 0x7FC0, nearest_even).to(_U16)
     return value.to(Type.of(dtype))
 
 
@@ -53,7 +68,8 @@ def render(k: Builder, formula: Formula, inputs: Sequence[Val]) -> Val:
     lanes = inputs[0].type.lanes
 
     def run(step: Instruction, operands: list[Val]) -> Val:
-        type_ = BIT if step.dtype == BOOL else F32 if step.dtype == FLOAT16 else Type.of(step.dtype)
+        is_half = step.dtype == FLOAT16 or _is_bfloat(step.dtype)
+        type_ = BIT if step.dtype == BOOL else F32 if is_half else Type.of(step.dtype)
         if step.op == "constant":
             return k.lift(step.value.item(), type_.times(lanes))
         if step.op == "cast":
@@ -68,7 +84,7 @@ def render(k: Builder, formula: Formula, inputs: Sequence[Val]) -> Val:
             result = extreme(step.op, *operands)
         else:
             result = (_on_floats if type_.kind == "f" else _on_integers)(step.op, *operands)
-        return result.to(_HALF).to(F32) if step.dtype == FLOAT16 else result
+        return from_memory(to_memory(result, step.dtype), step.dtype) if is_half else result
 
     return formula.interpret(inputs, run)
 
@@ -79,20 +95,13 @@ def extreme(kind: str, a: Val, b: Val) -> Val:
     return a.k.select(a.differs(a), a, result) if a.type.kind == "f" else result
 
 
-def elementary(name: str, x: Val) -> Val:
+def elementary(name: str, x: Val, *others: Val) -> Val:
     """A function such as `exp`: our own for float32 where we have one, else the system's."""
     if x.type.bits == 32 and name in vector_math.FUNCTIONS:
-        return vector_math.FUNCTIONS[name](x)
-    return 1 / (_system_function("exp", -x) + 1) if name == "sigmoid" else _system_function(name, x)
-
-
-def _system_function(name: str, *arguments: Val) -> Val:
-    """The C maths library's function in double precision, lane by lane."""
-    k, type_ = arguments[0].k, arguments[0].type
-    with k.loop(0, type_.lanes, 1, [arguments[0]]) as lane:
-        value = k.call(name, F64, *(argument[lane.index].to(F64) for argument in arguments)).to(type_.element)
-        lane.carried = [k.emit(type_, f"insertelement {lane.carried[0]}, {value}, {lane.index}")]
-    return lane.carried[0]
+        return vector_math.FUNCTIONS[name](x, *others)
+    if name == "sigmoid":
+        return 1 / (vector_math.from_system("exp", -x) + 1)
+    return vector_math.from_system(name, x, *others)
 
 
 def _with_divisor_sign(remainder: Val, divisor: Val) -> Val:
@@ -106,9 +115,9 @@ def _on_floats(op: str, a: Val, *others: Val) -> Val:
     if op == "div":
         return a / others[0]
     if op == "mod":
-        remainder = _with_divisor_sign(_system_function("fmod", a, *others), *others)
+        remainder = _with_divisor_sign(elementary("fmod", a, *others), *others)
         return a.k.intrinsic("copysign", remainder, *others)
-    return _system_function(op, a, *others) if others else elementary(op, a)
+    return elementary(op, a, *others)
 
 
 def _on_integers(op: str, a: Val, *others: Val) -> Val:

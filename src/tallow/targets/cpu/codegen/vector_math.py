@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
-from tallow.targets.cpu.codegen.builder import F32, I32, Val
+from tallow.targets.cpu.codegen.builder import F32, F64, I32, I64, Type, Val
 
 # Coefficients run from the constant term up. Each set is a minimax or least-squares fit for relative error.
 _EXP = (1.0, 1.0, 0.49999988, 0.16666518, 0.041669533, 0.0083689215, 0.0013751409)  # On +-log(2)/2.
@@ -22,6 +22,11 @@ _TANH = (
 # log(2) in two parts; the first has so few bits that its product with an exponent is exact.
 _LOG2_HIGH = 355 / 512
 _LOG2_LOW = math.log(2) - _LOG2_HIGH
+# Likewise pi, in doubles. The last term is what the double nearest to pi lacks.
+_PI_HIGH = round(math.pi * 2**28) / 2**28
+_PI_LOW = math.pi - _PI_HIGH + math.sin(math.pi)
+_LARGEST_ANGLE = 2.0**23
+_DOUBLE_SHIFTER = 1.5 * 2**52
 
 
 def _polynomial(x: Val, coefficients: Sequence[float]) -> Val:
@@ -31,8 +36,8 @@ def _polynomial(x: Val, coefficients: Sequence[float]) -> Val:
     return total
 
 
-def exp(x: Val) -> Val:
-    """Results below 2e-38 are zero."""
+def _split_exponent(x: Val) -> tuple[Val, Val]:
+    """`rest` and `half_power`, where exp(x) is 2 * exp(rest) * half_power."""
     k = x.k
     x = k.min(89.0, k.max(-87.5, x))  # In this order NaN passes through.
     # Adding 1.5 * 2^23 rounds to a whole number and leaves it in the low bits. The 126 more make
@@ -41,20 +46,42 @@ def exp(x: Val) -> Val:
     shifted = k.fma(x, 1 / math.log(2), shifter)
     n = shifted - shifter
     rest = k.fma(n, -_LOG2_LOW, k.fma(n, -_LOG2_HIGH, x))
-    half_power = (shifted.bits_as(I32.times(x.type.lanes)) << 23).bits_as(x.type)
+    return rest, (shifted.bits_as(I32.times(x.type.lanes)) << 23).bits_as(x.type)
+
+
+def exp(x: Val) -> Val:
+    """Results below 2e-38 are zero."""
+    rest, half_power = _split_exponent(x)
     return _polynomial(rest, [2 * coefficient for coefficient in _EXP]) * half_power
 
 
-def log(x: Val) -> Val:
-    k, root_half = x.k, 0x3F3504F3
+def expm1(x: Val) -> Val:
+    rest, half_power = _split_exponent(x)
+    small = x.k.fma(rest * rest, _polynomial(rest, [1 / math.factorial(n) for n in range(2, 8)]), rest)
+    return x.k.fma(half_power, small, half_power - 0.5) * 2
+
+
+def _split_mantissa(x: Val) -> tuple[Val, Val]:
+    """The exponent, and a mantissa from sqrt(1/2) to sqrt(2)."""
+    root_half = 0x3F3504F3
     moved = x.bits_as(I32.times(x.type.lanes)) - root_half
-    exponent = (moved >> 23).to(F32)
-    mantissa = ((moved & 0x7FFFFF) + root_half).bits_as(x.type)  # From sqrt(1/2) to sqrt(2).
+    return (moved >> 23).to(F32), ((moved & 0x7FFFFF) + root_half).bits_as(x.type)
+
+
+def log(x: Val) -> Val:
+    k = x.k
+    exponent, mantissa = _split_mantissa(x)
     s = (mantissa - 1) / (mantissa + 1)
     series = s * _polynomial(s * s, [2 / n for n in (1, 3, 5, 7, 9)])
     result = k.fma(exponent, _LOG2_HIGH, k.fma(exponent, _LOG2_LOW, series))
     result = k.select(x < math.inf, result, x)
     return k.select(x.equals(0), -math.inf, k.select(x < 0, math.nan, result))
+
+
+def log1p(x: Val) -> Val:
+    rounded = x + 1
+    lost = (x - (rounded - 1)) / rounded
+    return log(rounded) + x.k.select(lost.equals(lost), lost, 0.0)
 
 
 def sigmoid(x: Val) -> Val:
@@ -76,4 +103,71 @@ def tanh(x: Val) -> Val:
     return _saturating(x, *_TANH)
 
 
-FUNCTIONS = {function.__name__: function for function in (exp, log, sigmoid, erf, tanh)}
+def from_system(name: str, *arguments: Val) -> Val:
+    """The C maths library's function in double precision, lane by lane."""
+    k, type_ = arguments[0].k, arguments[0].type
+    with k.loop(0, type_.lanes, 1, [arguments[0]]) as lane:
+        value = k.call(name, F64, *(argument[lane.index].to(F64) for argument in arguments)).to(type_.element)
+        lane.carried = [k.emit(type_, f"insertelement {lane.carried[0]}, {value}, {lane.index}")]
+    return lane.carried[0]
+
+
+def _unless_rare(result: Val, is_rare: Val, name: str, *arguments: Val) -> Val:
+    """`result`, with the system's function in the lanes that it does not cover."""
+    k = result.k
+    with k.when(is_rare.bits_as(Type("u", is_rare.type.lanes)).differs(0), [result]) as branch:
+        branch.carried = [k.select(is_rare, from_system(name, *arguments), result)]
+    return branch.carried[0]
+
+
+def _sine(x: Val, half_turns: float) -> Val:
+    """sin(x + half_turns * pi), in doubles."""
+    k, x = x.k, x.to(F64)
+    shifted = k.fma(x, 1 / math.pi, half_turns) + _DOUBLE_SHIFTER
+    n = shifted - _DOUBLE_SHIFTER - half_turns
+    rest = k.fma(n, -_PI_LOW, k.fma(n, -_PI_HIGH, x))
+    sine = rest * _polynomial(rest * rest, [(-1) ** i / math.factorial(2 * i + 1) for i in range(7)])
+    bits = I64.times(x.type.lanes)
+    return (sine.bits_as(bits) ^ (shifted.bits_as(bits) << 63)).bits_as(x.type)
+
+
+def _periodic(name: str, x: Val, result: Val) -> Val:
+    return _unless_rare(result.to(F32), x.k.intrinsic("fabs", x) > _LARGEST_ANGLE, name, x)
+
+
+def sin(x: Val) -> Val:
+    return _periodic("sin", x, _sine(x, 0.0))
+
+
+def cos(x: Val) -> Val:
+    return _periodic("cos", x, _sine(x, 0.5))
+
+
+def tan(x: Val) -> Val:
+    return _periodic("tan", x, _sine(x, 0.0) / _sine(x, 0.5))
+
+
+def pow(x: Val, y: Val) -> Val:
+    """In doubles, since the exponent multiplies the logarithm's error. Exact powers come out exact."""
+    k, words = x.k, I32.times(x.type.lanes)
+    size, size_of_y = k.intrinsic("fabs", x), k.intrinsic("fabs", y)
+    exponent, mantissa = (part.to(F64) for part in _split_mantissa(size))
+    s = (mantissa - 1) / (mantissa + 1)
+    log2 = k.fma(s, _polynomial(s * s, [2 / math.log(2) / n for n in range(1, 15, 2)]), exponent)
+    product = k.min(200.0, k.max(-200.0, log2 * y.to(F64)))
+    shifted = product + (_DOUBLE_SHIFTER + 1023)
+    rest = product - (shifted - (_DOUBLE_SHIFTER + 1023))
+    power = (shifted.bits_as(I64.times(x.type.lanes)) << 52).bits_as(shifted.type)
+    result = (_polynomial(rest, [math.log(2) ** n / math.factorial(n) for n in range(10)]) * power).to(F32)
+    result = k.select(size.equals(0), k.select(y < 0, math.inf, y.equals(0).to(F32)), result)
+    whole = y.to(I32)
+    is_whole = whole.to(F32).equals(y)
+    sign = k.select(is_whole, x.bits_as(words) & (whole << 31), 0)
+    result = k.select((x < 0) & ~is_whole, math.nan, (result.bits_as(words) | sign).bits_as(x.type))
+    return _unless_rare(result, ~((size < math.inf) & (size_of_y < 2.0**30)), "pow", x, y)
+
+
+FUNCTIONS: dict[str, Callable[..., Val]] = {
+    function.__name__: function  # type: ignore[misc]
+    for function in (exp, expm1, log, log1p, sigmoid, erf, tanh, sin, cos, tan, pow)
+}

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import Literal
 
 from tallow.ir.formula import Formula
-from tallow.targets.cpu.codegen.builder import I32, I64, PTR, Type, Val
-from tallow.targets.cpu.codegen.formulas import from_memory, render, to_memory
+from tallow.targets.cpu.codegen.builder import I32, I64, PTR, Val
+from tallow.targets.cpu.codegen.formulas import from_memory, memory_type, render, to_memory
 from tallow.targets.cpu.kernel import Job, Kernel
 from tallow.targets.cpu.kernels.block import store_up_to
 from tallow.targets.cpu.kernels.operands import Strided, each_unit
@@ -31,7 +31,9 @@ class Map(Kernel):
     def emit(self, job: Job) -> None:
         k, lanes, formula = job.k, job.isa.lanes, self.formula
         rows, columns, block_rows, block_columns = job.sizes(4)
-        tensors = [Strided(job, self.outer + 2, Type.of(dtype)) for dtype in (formula.dtype, *formula.inputs)]
+        tensors = [
+            Strided(job, self.outer + 2, memory_type(dtype)) for dtype in (formula.dtype, *formula.inputs)
+        ]
         with each_unit(job, self.outer + 2) as (*outer, row_block, column_block):
             top, left = row_block * block_rows, column_block * block_columns
             planes = [tensor.at(*outer) for tensor in tensors]
