@@ -28,15 +28,17 @@ DEPENDENCIES = {
     **{name: name for name in ("pyclipper", "shapely", "six", "tokenizers", "tqdm")},
 }
 MOST_HOST_SHARE = 0.05
+HEADER = " " * 18 + " onnxruntime      tallow    speed  first round  host steps  results"
 
 
 def install() -> None:
-    pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-compile", "--ignore-requires-python"]
-    for packages, options in ((WITHOUT_DEPENDENCIES, ["--no-deps"]), (DEPENDENCIES, [])):
+    pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-compile"]
+    alone = ["--no-deps", "--ignore-requires-python"]  # rapidocr declares Python below 3.13.
+    for packages, options in ((WITHOUT_DEPENDENCIES, alone), (DEPENDENCIES, [])):
         if missing := [
             package for module, package in packages.items() if not importlib.util.find_spec(module)
         ]:
-            subprocess.run([*pip[: None if options else -1], *options, *missing], check=True)
+            subprocess.run([*pip, *options, *missing], check=True)
 
 
 def largest_error(ours: Any, theirs: Any) -> float:
@@ -97,10 +99,9 @@ def main() -> int:
         if "silero-vad" in names and not arguments.speech:
             script = "import clients, sys; clients.write_speech(sys.argv[1])"
             subprocess.run([sys.executable, "-c", script, speech], cwd=HERE, check=True)
-        print(
-            f"{'':18}{'onnxruntime':>12}{'tallow':>12}{'speed':>9}{'first round':>13}{'host steps':>12}  results"
-        )
-        return int(not all([compare(name, arguments, Path(folder)) for name in names]))  # noqa: C419
+        print(HEADER)
+        passed = [compare(name, arguments, Path(folder)) for name in names]
+    return 0 if all(passed) else 1
 
 
 if __name__ == "__main__":

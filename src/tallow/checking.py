@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import importlib.util
 import os
 from collections.abc import Iterator, Mapping, Sequence
@@ -112,7 +113,7 @@ class Checker:
         outputs = [output.name for output in proto.graph.output]
         names = _ancestry(makers, departed or outputs)
         proto.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names if name not in outputs)
-        source = self._source._replace(data=memoryview(proto.SerializeToString()))
+        source = dataclasses.replace(self._source, data=memoryview(proto.SerializeToString()))
         expected = self._expected(source)
 
         def culprit(comparison: Comparison, only_when_fused: bool) -> Culprit:
@@ -151,8 +152,9 @@ class Checker:
             options = onnxruntime.SessionOptions()
             options.log_severity_level = 4
             options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-            folder = "session.model_external_initializers_file_folder_path"
-            options.add_session_config_entry(folder, str(source.folder))
+            if source.path:
+                key = "session.model_external_initializers_file_folder_path"
+                options.add_session_config_entry(key, str(source.path.parent))
             session = onnxruntime.InferenceSession(bytes(source.data), options, ["CPUExecutionProvider"])
             names = [output.name for output in session.get_outputs()]
             return dict(zip(names, session.run(None, self._feeds), strict=True))

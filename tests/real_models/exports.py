@@ -53,7 +53,14 @@ def _timm(name, pretrained=False):
             for part in module.modules():
                 if isinstance(part, torch.nn.BatchNorm2d):
                     part.momentum = 1.0
-            module.train()(torch.randn(4, 3, 96, 96))
+            # Statistics of noise alone would amplify a photo until rounding errors decide the result.
+            patches = torch.nn.functional.interpolate(
+                torch.randn(8, 3, 5, 5), scale_factor=24, mode="bicubic"
+            )
+            module.train()(2 * patches + torch.randn_like(patches))
+            for name_of, buffer in module.named_buffers():
+                if name_of.endswith("running_var"):
+                    buffer += 0.3 * buffer.mean()
         _trace(path, module, module, {"x": torch.randn(2, 3, 96, 128)}, ["logits"], _IMAGE_AXES)
 
     return export

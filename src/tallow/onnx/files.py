@@ -54,8 +54,6 @@ def _restored(data: bytes, label: str, external: dict[str, bytes]) -> Source:
 def open_source(source: Any) -> Source:
     if isinstance(source, Source):
         return source
-    if isinstance(source, Source):
-        return source
     if isinstance(source, str | os.PathLike):
         path = Path(os.fsdecode(source))
         return Source(read_file(path, "the model"), repr(str(path)), path.absolute())
