@@ -13,7 +13,7 @@ from tallow.ir.errors import DeviceError
 
 # Each module has `find_devices() -> list[Device]`, best first, and is imported on first use.
 # One that finds none raises a DeviceError that says why.
-BACK_ENDS = {"cpu": "tallow.targets.cpu.device"}
+BACK_ENDS = {"cpu": "tallow.targets.cpu.device", "gpu": "tallow.targets.wgpu"}
 
 _found: dict[str, list[Device]] = {}
 _lock = system.fork_safe_lock()

@@ -1,0 +1,1 @@
+"""The parts of lowering that are the same on every back end."""

@@ -1,0 +1,101 @@
+"""The state of one lowering, and the unit that it works in."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from tallow.ir import sizes
+from tallow.ir.errors import Origin
+from tallow.ir.formula import Formula, identity
+from tallow.ir.graph import Graph, Node, Op, Value
+from tallow.ir.memory import Buffer, View
+from tallow.ir.types import FLOAT32, TensorType
+from tallow.ops.pointwise import Fused
+from tallow.passes import strides
+from tallow.passes.layout import Layout, constant_view, temporary
+from tallow.passes.rewriting import Readers
+from tallow.targets.shared.steps import Work
+
+
+def core_of(op: Op) -> Op:
+    return op.core if isinstance(op, Fused) else op
+
+
+@dataclass
+class Task:
+    """A node, taken apart into its core and its epilogue, with the neighbours that its kernel absorbs."""
+
+    node: Node
+    inputs: tuple[Value, ...]
+    epilogue: Formula
+    operands: tuple[Value, ...]  # The epilogue's.
+    output: Value
+    origins: tuple[Origin, ...]
+    upsampled: bool = False  # `inputs[0]` is to be read with every pixel doubled.
+    pooled: bool = False  # `output` is the maximum of each 2x2 block of the node's result.
+
+    @staticmethod
+    def of(node: Node) -> Task:
+        op = node.op
+        arity, epilogue = (
+            (op.arity, op.epilogue) if isinstance(op, Fused) else (len(node.inputs), identity(FLOAT32))
+        )
+        return Task(node, node.inputs[:arity], epilogue, node.inputs[arity:], node.outputs[0], node.origins)
+
+
+class Lowering(ABC):
+    """A back end that can copy between two views gets every op that only moves data."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.layout, self.readers = Layout(graph), Readers(graph)
+        self.task: Task | None = None  # Whom steps are charged to.
+        # Buffers of kind "constant" without a value: each holds the result of an op without inputs.
+        self.tables: dict[Buffer, tuple[Op, Origin | None]] = {}
+        self._copied: set[tuple[View, View]] = set()
+
+    @abstractmethod
+    def _copy(self, source: View, result: View) -> None:
+        """Adds the step for two views of one shape."""
+
+    def copy(self, source: View, result: View) -> None:
+        """Does nothing where the data is already in place. `source` is broadcast to the result's shape."""
+        place = (result.buffer, result.offset, result.strides)
+        if (source.buffer, source.offset, source.strides) != place and (source, result) not in self._copied:
+            self._copied.add((source, result))
+            self._copy(strides.broadcast(source, result.shape), result)
+
+    def rearranged(self, view: View, order: Sequence[int]) -> View:
+        """The same elements, dense in `order`."""
+        type_, value = TensorType(view.dtype, view.shape), view.buffer.value
+        if value and value.is_constant and sizes.is_static((*view.shape, *view.strides, view.offset)):
+            stored = type_.with_shape(tuple(view.shape[axis] for axis in order))
+            turned = Value(
+                stored, source=lambda: view.read_from(np.ascontiguousarray(value.data)).transpose(order)
+            )
+            return constant_view(turned).permuted([list(order).index(axis) for axis in range(type_.rank)])
+        result = temporary(type_, order)
+        self.copy(view, result)
+        return result
+
+    def dense(self, view: View, order: Sequence[int]) -> View:
+        return view if strides.is_dense(view, order) else self.rearranged(view, order)
+
+    def fill_outputs(self, graph: Graph) -> None:
+        for value, output in zip(graph.outputs, self.layout.outputs, strict=True):
+            self.task = Task.of(value.node) if value.node else None
+            self.copy(self.layout[value], output)
+
+    def work(self, algorithm: str, views: Iterable[View], declined: Sequence[str], helper: bool) -> Work:
+        """A `helper` step only prepares for the one that is charged with the task's arithmetic."""
+        traffic = sum(map(strides.stored_bytes, views))
+        work = Work(algorithm, self.task.origins if self.task else (), 0, traffic)
+        if self.task and not helper:
+            node = self.task.node
+            work.flops = node.op.flops(node.outputs[0].type, *(value.type for value in node.inputs))
+            work.declined = node.declined
+        work.declined += tuple(declined)
+        return work

@@ -1,0 +1,1 @@
+"""Runs lowered graphs: device memory, command buffers, and the queue."""

@@ -1,0 +1,133 @@
+"""A schedule as tables with holes in them, so that binding is arithmetic and touches no GPU."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from tallow.driver.arena import Lifetime, assign_slots
+from tallow.ir.errors import DeviceError, Origin, TallowError
+from tallow.ir.graph import Graph
+from tallow.ir.size_program import compile_sizes
+from tallow.ir.sizes import Dim, Sym, evaluator
+from tallow.targets.wgpu.executor.memory import SMALLER, too_large
+from tallow.targets.wgpu.lowering.context import Schedule
+from tallow.targets.wgpu.profiles import Profile
+from tallow.targets.wgpu.wgsl.builder import Bits
+from tallow.targets.wgpu.wgsl.types import STORED
+
+_SIZE_WITHOUT_HINT = 64
+_LARGEST_SIZE = (1 << 31) - 1
+
+
+class Launch(NamedTuple):
+    step: int
+    groups: int
+    seconds: float  # By estimate.
+    flops: int
+    traffic: int
+
+
+class Layout(NamedTuple):
+    """What follows from the sizes."""
+
+    words: np.ndarray  # Every step's uniform block.
+    launches: list[Launch]
+    arena: list[int]  # Bytes in each slot.
+    others: list[int]  # The buffers in use that are not temporaries.
+
+
+class _Places(NamedTuple):
+    """Where a step's sizes are among the evaluated ones."""
+
+    groups: int
+    turns: int
+    flops: int
+    traffic: int
+    checked: set[int]
+
+
+class Template:
+    """Buffers are known by their index in `buffers`. Each slot of the arena is a buffer of its own."""
+
+    def __init__(self, graph: Graph, schedule: Schedule, variables: Sequence[Sym], profile: Profile) -> None:
+        self._schedule, self._profile = schedule, profile
+        self._sizes: dict[Dim, int] = {0: 0}
+        dtypes = {buffer: dtype for step in schedule.steps for buffer, dtype in step.buffers.items()}
+        numbers = {buffer: number for number, buffer in enumerate(dtypes)}
+        self.buffers = list(dtypes)
+        self.uses = [[numbers[buffer] for buffer in step.buffers] for step in schedule.steps]
+        stored = [buffer.size // dtype.itemsize * STORED[dtype].itemsize for buffer, dtype in dtypes.items()]
+        self._bytes = list(map(self._place, stored))
+
+        self.blocks: list[tuple[int, int]] = []  # The offset and size of each step's uniform block, in bytes.
+        self._places: list[_Places] = []
+        fillers: list[int] = []
+        for step in schedule.steps:
+            words = [0, step.groups, *(word.word if isinstance(word, Bits) else word for word in step.words)]
+            words += [0] * (-len(words) % 4)
+            self.blocks.append((4 * len(fillers), 4 * len(words)))
+            fillers += map(self._place, words)
+            fillers += [0] * (-len(fillers) % (profile.limits.uniform_alignment // 4))
+            checked = {self._place(word) for word in (step.groups, *step.words) if not isinstance(word, Bits)}
+            totals = map(self._place, (step.groups, step.turns, step.work.flops, step.work.traffic))
+            self._places.append(_Places(*totals, checked))  # type: ignore[call-arg]
+        self._fillers = np.array(fillers, np.intp)
+        self.uniform_bytes = 4 * len(fillers)
+        self._evaluate = compile_sizes(variables, list(self._sizes))
+
+        hint = evaluator({symbol: graph.facts.hints.get(symbol, _SIZE_WITHOUT_HINT) for symbol in variables})
+        lives: dict[int, Lifetime] = {}
+        for index, used in enumerate(self.uses):
+            for number in used:
+                if self.buffers[number].kind == "temporary":
+                    life = lives.get(number) or Lifetime(index, index, hint(stored[number]))
+                    lives[number] = life._replace(last=index)
+        self.slots = dict(zip(lives, assign_slots(list(lives.values())), strict=True))
+
+    def _place(self, size: Dim) -> int:
+        return self._sizes.setdefault(size if isinstance(size, Sym) else int(size), len(self._sizes))
+
+    def origin(self, step: int) -> Origin | None:
+        return next(iter(self._schedule.steps[step].work.origins), None)
+
+    def lay_out(self, sizes: Sequence[int]) -> Layout:
+        """Sizes that the adapter can't take raise."""
+        values, limits = self._evaluate(*sizes), self._profile.limits
+        huge = {place for place, value in enumerate(values) if abs(value) > _LARGEST_SIZE}
+        launches, arena, others = [], [0] * (max(self.slots.values(), default=-1) + 1), {}
+        for step, (groups, turns, flops, traffic, checked) in enumerate(self._places):
+            if values[groups] <= 0:
+                continue
+            for number in self.uses[step]:
+                size = values[self._bytes[number]]
+                if size > limits.binding_bytes:
+                    raise self._blamed(too_large("a tensor", size, limits.binding_bytes), step)
+                if number in self.slots:
+                    arena[self.slots[number]] = max(arena[self.slots[number]], size)
+                else:
+                    others[number] = None
+            if not huge.isdisjoint(checked) or values[groups] > limits.groups**2:
+                raise self._blamed(
+                    DeviceError("its sizes are too large for a GPU's 32 bits", remedy=SMALLER), step
+                )
+            if values[turns] > limits.loop_turns:
+                cause = f"a loop of {values[turns]:,} turns is more than this driver's {limits.loop_turns:,}"
+                raise self._blamed(DeviceError(cause, remedy=SMALLER), step)
+            seconds = self._profile.seconds(values[flops], values[traffic])
+            launches.append(Launch(step, values[groups], seconds, values[flops], values[traffic]))
+        words = np.array([value & 0xFFFFFFFF for value in values], np.uint32)[self._fillers]
+        return Layout(words, launches, arena, list(others))
+
+    def _blamed(self, error: TallowError, step: int) -> TallowError:
+        error.origin = self.origin(step)
+        return error
+
+
+def pieces(launch: Launch, most_seconds: float) -> list[tuple[int, int]]:
+    """Ranges of workgroups that each fit in one command buffer."""
+    each = math.ceil(launch.groups / math.ceil(launch.seconds / most_seconds))
+    return [(first, min(first + each, launch.groups)) for first in range(0, launch.groups, each)]

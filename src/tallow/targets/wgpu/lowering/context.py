@@ -1,0 +1,139 @@
+"""The state of one lowering, and the dispatches that it makes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tallow.ir import sizes
+from tallow.ir.formula import Formula, identity
+from tallow.ir.graph import Graph, Op
+from tallow.ir.memory import Buffer, View
+from tallow.ir.sizes import Dim, Shape
+from tallow.ir.types import FLOAT32, TensorType
+from tallow.ops.builder import constant
+from tallow.passes import strides
+from tallow.passes.layout import constant_view, dense_view, temporary
+from tallow.targets.shared.lowering import Lowering, Task
+from tallow.targets.shared.steps import Packed, Work, is_packable
+from tallow.targets.wgpu.profiles import Profile
+from tallow.targets.wgpu.shaders import elementwise
+from tallow.targets.wgpu.shaders.lookup import FAULT_WORDS
+from tallow.targets.wgpu.wgsl.builder import Bits, Shader, Source
+from tallow.targets.wgpu.wgsl.tensors import Output, merged
+
+_SHORTEST_TRANSPOSED = 8  # Along a shorter axis most of a square would be empty.
+
+
+class Dispatch(NamedTuple):
+    """One with no workgroups is left out of a binding: that is how an algorithm is chosen by size."""
+
+    source: Source
+    words: list[Dim | Bits]
+    buffers: dict[Buffer, np.dtype]
+    groups: Dim
+    turns: Dim
+    work: Work
+
+
+class Schedule(NamedTuple):
+    steps: list[Dispatch]
+    # Buffers of kind "constant" without a value are in one of these three.
+    tables: dict[Buffer, tuple[Op, Any]]
+    packed: dict[Buffer, Packed]
+    faults: Buffer
+
+
+def number(value: float, rank: int) -> View:
+    return constant_view(constant(np.full((1,) * rank, value, FLOAT32)))
+
+
+def _pad_with_zeros(array: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    result = np.zeros(shape, array.dtype)
+    result[tuple(map(slice, array.shape))] = array
+    return result
+
+
+class Context(Lowering):
+    def __init__(self, graph: Graph, profile: Profile, *, winograd: bool) -> None:
+        super().__init__(graph)
+        self.profile, self.winograd = profile, winograd
+        self.schedule = Schedule([], self.tables, {}, Buffer("constant", 4 * FAULT_WORDS))
+
+    def step(
+        self,
+        algorithm: str,
+        shader: Shader,
+        *,
+        when: Dim = 1,
+        touches: Iterable[View] | None = None,
+        declined: Sequence[str] = (),
+    ) -> None:
+        """Adds the step that does the task's arithmetic or, if it names what it `touches`, one that helps it.
+
+        It runs at the sizes where `when` is 1 and not 0.
+        """
+        if (groups := shader.groups * when) == 0:
+            return
+        helper = touches is not None
+        if touches is None:
+            assert self.task is not None
+            touches = [self.layout[x] for x in (*self.task.inputs, *self.task.operands, self.task.output)]
+        buffers = {buffer: slot.dtype for buffer, slot in shader.slots.items()}
+        work = self.work(algorithm, touches, declined, helper)
+        self.schedule.steps.append(
+            Dispatch(shader.finish(), shader.words, buffers, groups, shader.turns, work)
+        )
+
+    def pointwise(self, name: str, formula: Formula, result: View, inputs: Sequence[View]) -> Shader:
+        views = [result, *(strides.broadcast(view, result.shape) for view in inputs)]
+        result, *rest = merged(
+            [view.permuted(strides.memory_order(result)) for view in views], keep_last=False
+        )
+        return elementwise.pointwise(name, formula, result, rest)
+
+    def _copy(self, source: View, result: View) -> None:
+        order = strides.memory_order(result)
+        to, origin = merged([result.permuted(order), source.permuted(order)], keep_last=False)
+        last = len(to.shape) - 1
+        axis = origin.strides.index(1) if 1 in origin.strides else last
+        is_short = any(
+            isinstance(n, int) and n < _SHORTEST_TRANSPOSED for n in (to.shape[axis], to.shape[last])
+        )
+        if axis == last or is_short:
+            self.step(
+                "copy", self.pointwise("copy", identity(to.dtype), result, [source]), touches=[to, origin]
+            )
+        else:
+            turn = [*(other for other in range(last) if other != axis), axis, last]
+            shader = elementwise.transposing_copy(to.permuted(turn), origin.permuted(turn))
+            self.step("transposing copy", shader, touches=[to, origin])
+
+    def packed(self, view: View, shape: Shape, pack: Callable[..., np.ndarray], *options: Any) -> View:
+        """Fixed weights after `pack`, which gives `shape`. That happens once, on the host."""
+        type_ = TensorType(view.dtype, shape)
+        buffer = Buffer("constant", type_.size * view.dtype.itemsize)
+        self.schedule.packed[buffer] = Packed(view, pack, options)
+        return dense_view(buffer, type_)
+
+    def in_whole_quads(self, weights: View, axes: int) -> View:
+        """Dense, with zeros to round up each of the last `axes` axes."""
+        rank = len(weights.shape)
+        shape = (*weights.shape[: rank - axes], *(sizes.round_up(n, 4) for n in weights.shape[rank - axes :]))
+        if is_packable(weights):
+            return self.packed(weights, shape, _pad_with_zeros, shape)
+        result = temporary(TensorType(FLOAT32, shape))
+        if shape != weights.shape:
+            self.copy(number(0, rank), result)
+        self.copy(weights, strides.with_axes(result, weights.shape, result.strides))
+        return result
+
+    def output(
+        self, task: Task, order: Sequence[int], arrange: Callable[[View], View] | None = None
+    ) -> Output:
+        """Places the task's result, in `order` unless it has a home. A shader sees its axes in that order."""
+        result = self.layout.place(task.output, order)
+        views = [result, *(strides.broadcast(self.layout[value], result.shape) for value in task.operands)]
+        return Output([arrange(view) if arrange else view.permuted(order) for view in views], task.epilogue)

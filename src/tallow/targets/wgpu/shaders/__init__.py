@@ -1,0 +1,1 @@
+"""The shaders, one family per file. Each function writes one dispatch."""

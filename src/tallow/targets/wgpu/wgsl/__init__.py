@@ -1,0 +1,1 @@
+"""Writing WGSL: the builder, tensors in bindings, and scalar formulas."""
