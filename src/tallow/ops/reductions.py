@@ -39,6 +39,8 @@ class Reduce(Op):
 
     def reference(self, x: np.ndarray) -> np.ndarray:
         wide = x if x.dtype.kind in "iub" else x.astype(np.float64)
+        if self.kind == "mean" and x.dtype.kind in "iu":
+            wide = x.astype(f"{x.dtype.kind}8")
         combine = {"max": np.maximum, "min": np.minimum, "prod": np.multiply}.get(self.kind, np.add)
         start = neutral_element(self.kind, x.dtype)
         with np.errstate(all="ignore"):

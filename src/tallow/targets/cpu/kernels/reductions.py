@@ -124,12 +124,14 @@ class ReduceLines(LineKernel):
         with self.lines(job, source) as (line, load):
             if self.dtype.kind == "f" and self.kind in ("sum", "mean"):
                 value = (line.sum if self.kind == "sum" else line.mean)(load, self.type).to(self.type)
+            elif self.kind == "mean":
+                wide = Type(self.type.kind, 64)
+                total = line.fold(lambda at, mask: load(at, mask).to(wide), operator.add, 0, wide)
+                value = (total / job.k.max(line.length, 1)).to(self.type)
             else:
-                combines = {"sum": operator.add, "mean": operator.add, "prod": operator.mul}
+                combines = {"sum": operator.add, "prod": operator.mul}
                 combine = combines.get(self.kind) or partial(extreme, self.kind)
                 value = line.fold(load, combine, neutral_element(self.kind, self.dtype), self.type)
-                if self.kind == "mean":
-                    value = (value.to(I64) / job.k.max(line.length, 1)).to(self.type)
             line.write_result(result, value)
 
 
