@@ -1,0 +1,203 @@
+"""`tallow.compile`: runs a function's Python once, and from then on only its plan."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tallow.driver import trace
+from tallow.driver.device import MOST_BINDINGS, Device
+from tallow.driver.lru import Lru
+from tallow.ir.errors import InputError, TallowError
+from tallow.lazy import evaluation, operands, trees
+from tallow.lazy.cells import Tracing, current_tracing
+from tallow.lazy.creation import tensor
+from tallow.lazy.launches import Launch
+from tallow.lazy.plans import Options, Route, plans_for
+from tallow.lazy.sites import name_culprit, running_scope
+from tallow.lazy.tapes import Tape
+from tallow.lazy.tensors import Tensor
+from tallow.runtime.planned import plan_options
+
+_ARRAYS = (Tensor, np.ndarray)
+
+
+class _Output:
+    """Stands in a traced function's result for a tensor that each call computes."""
+
+    def __init__(self, position: int) -> None:
+        self.position = position
+
+
+class _Bound(NamedTuple):
+    route: Route
+    rest: list[Any]  # The feeds after the arguments.
+    types: list[tuple[np.dtype, tuple[int, ...]]]
+
+
+class _Trace:
+    def __init__(
+        self, function: Callable[..., Any], call: Any, arguments: list[Tensor], options: Options
+    ) -> None:
+        self.tracing = tracing = Tracing()
+        stand_ins = [Tensor(each._type, each._device, tracing=tracing) for each in arguments]
+        remaining = iter(stand_ins)
+        positional, named = trees.mapped(call, _ARRAYS, lambda _: next(remaining))
+        token, outer = current_tracing.set(tracing), running_scope.set(None)
+        try:
+            result = function(*positional, **named)
+        finally:
+            current_tracing.reset(token)
+            running_scope.reset(outer)
+        tracing.versions = {scope: scope.version for scope in tracing.versions}
+        outputs: dict[int, tuple[Tensor, _Output]] = {}
+
+        def note(output: Tensor) -> _Output:
+            return outputs.setdefault(id(output), (output, _Output(len(outputs))))[1]
+
+        self._result = trees.mapped(result, Tensor, note)
+        _refuse_hidden_tensors(self._result)
+        roots = [output for output, _ in outputs.values()]
+        devices = {each._device for each in (*stand_ins, *roots)}
+        if len(devices) > 1:
+            cause = (
+                f"a compiled function got or made tensors on {' and '.join(sorted(d.name for d in devices))}"
+            )
+            raise InputError(cause, remedy="move them to one device with .to(device)")
+        _freeze_captured([*stand_ins, *roots])
+        tape = Tape([*stand_ins, *roots])
+        self._captured, writers = evaluation.stored_arrays(tape.leaves[len(stand_ins) :], wait=True)
+        for writer in writers:
+            writer.wait()
+        self._numbers, self._sizes, self._sites = tape.number_arrays(), tape.sizes, tape.sites
+        slots = [tape.slots[id(root)] for root in roots]
+        self._plans = plans_for(tape.entries, slots, devices.pop(), options) if roots else None
+        self._bound: Lru[_Bound] = Lru(MOST_BINDINGS)
+
+    def __call__(self, arguments: list[Tensor], shapes: tuple) -> Any:
+        if self._plans is None:
+            return self._result
+        for argument in arguments:
+            if not argument._stored:
+                evaluation.start(arguments, wait=False)
+                break
+        arrays, writers = evaluation.stored_arrays(arguments, wait=False)
+        route, rest, types = self._bound.get(shapes) or self._bind(arrays, shapes)
+        launch, device = Launch(route, arrays + rest, writers, self._sites), self._plans.device
+        outputs = [Tensor(type_, device) for type_ in types]
+        for position, output in enumerate(outputs):
+            output._deferred = launch, position
+        if type(self._result) is _Output:
+            return outputs[0]
+        return trees.mapped(self._result, _Output, lambda output: outputs[output.position])
+
+    def _bind(self, arrays: list[Any], shapes: tuple) -> _Bound:
+        assert self._plans is not None
+        try:
+            route, feeds = self._plans.route(arrays + self._captured, self._numbers, self._sizes, ())
+        except TallowError as error:
+            name_culprit(error, self._sites)
+            raise
+        types = [(dtype, shape) for shape, dtype in route.match.outputs]
+        return self._bound.put(shapes, _Bound(route, feeds[len(arrays) :], types))
+
+
+def _freeze_captured(roots: list[Tensor]) -> None:
+    """Tensors from outside the function are its weights. Those that it made may follow its sizes."""
+    tape = Tape(roots)
+    for slot in tape.outliving([tape.slots[id(root)] for root in roots]):
+        evaluation.freeze(tape.cells[slot])
+
+
+def _refuse_hidden_tensors(result: Any) -> None:
+    """An object of the function's own making would go on holding the traced tensors."""
+    for leaf in trees.leaves(result):
+        if not (leaf is None or isinstance(leaf, _Output | int | float | str | np.generic | np.dtype)):
+            cause = f"a compiled function returned a {type(leaf).__name__}"
+            raise InputError(cause, remedy="return tensors and numbers, in tuples, lists or dicts")
+
+
+def _layout(tree: Any, found: list[Any]) -> Hashable:
+    """All of a call but its arrays, which are added to `found`."""
+    if isinstance(tree, _ARRAYS):
+        found.append(tree)
+        return None
+    if isinstance(tree, tuple | list):
+        return type(tree), *[_layout(item, found) for item in tree]
+    if isinstance(tree, dict):
+        return dict, *[(key, _layout(value, found)) for key, value in tree.items()]
+    if not isinstance(tree, Hashable):
+        cause = f"a compiled function got a {type(tree).__name__}"
+        raise InputError(cause, remedy="pass tensors, arrays and hashable values, in tuples, lists or dicts")
+    return type(tree), repr(tree) if isinstance(tree, float | np.floating) else tree
+
+
+class Compiled:
+    """What `tallow.compile` returns. Any number of threads may call it at once."""
+
+    def __init__(self, function: Callable[..., Any], options: Options) -> None:
+        self._function, self._options = function, options
+        self._traces: Lru[_Trace] = Lru(MOST_BINDINGS)
+        if inspect.isroutine(function):
+            functools.update_wrapper(self, function)
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        return self if instance is None else functools.partial(self, instance)
+
+    def __reduce__(self) -> Any:
+        return Compiled, (self._function, self._options)
+
+    def __call__(self, *positional: Any, **named: Any) -> Any:
+        if current_tracing.get():
+            return self._function(*trees.mapped(positional, np.ndarray, tensor), **named)
+        with trace.span("dispatch"):
+            arguments: list[Any] = []
+            layout = _layout((positional, named) if named else positional, arguments), not named
+            kinds, shapes = [], []
+            for index, argument in enumerate(arguments):
+                if type(argument) is not Tensor:
+                    arguments[index] = argument = self._as_tensor(argument, arguments)
+                dtype, shape = argument._type
+                kinds.append((dtype, len(shape), argument._device))
+                shapes.append(shape)
+            key, sizes = (layout, *kinds), tuple(shapes)
+            traced = self._traces.get(key) or self._traces.get((key, sizes))
+            if not traced or not traced.tracing.is_current():
+                traced = self._trace((positional, named), arguments, key, sizes)
+            return traced(arguments, sizes)
+
+    def _as_tensor(self, array: np.ndarray, arguments: list[Any]) -> Tensor:
+        for other in arguments:
+            if type(other) is Tensor:
+                return operands.beside(other, array)
+        device = getattr(self._function, "device", None)
+        return tensor(array, device=device if isinstance(device, Device) else None)
+
+    def _trace(self, call: Any, arguments: list[Tensor], key: Hashable, sizes: tuple) -> _Trace:
+        with trace.span("plan", "trace"):
+            traced = _Trace(self._function, call, arguments, self._options)
+        if traced.tracing.is_repeatable:
+            self._traces.put((key, sizes) if traced.tracing.read_sizes else key, traced)
+        return traced
+
+
+def compile(
+    function: Callable[..., Any] | None = None, /, *, threads: int | None = None, **options: Any
+) -> Any:
+    """Traces a function or module on its first call, and then runs it as one plan. It also decorates.
+
+    The function runs again only for other dtypes, ranks or non-tensor arguments, for new sizes if it
+    read a shape, and after a module that it calls has changed. `options` are those of `tallow.load`.
+    """
+    if function is None:
+        return functools.partial(compile, threads=threads, **options)
+    if not callable(function):
+        raise InputError(f"can't compile a {type(function).__name__}", remedy="give a function or a module")
+    plan_options(threads, **options)
+    return Compiled(
+        function, tuple(sorted((options if threads is None else {"threads": threads, **options}).items()))
+    )

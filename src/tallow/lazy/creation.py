@@ -1,0 +1,130 @@
+"""Makes tensors, and evaluates them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from tallow.driver import pool, registry, trace
+from tallow.driver.device import Device
+from tallow.ir.errors import InputError
+from tallow.ir.types import FLOAT32, FLOAT64, INT64
+from tallow.lazy import dtypes, evaluation, operands, trees
+from tallow.lazy.arguments import real, shape_of, spread, whole
+from tallow.lazy.cells import current_tracing
+from tallow.lazy.recipes import shapes
+from tallow.lazy.recording import record, record_source
+from tallow.lazy.tensors import Tensor
+
+Where = str | Device | None
+Shape = int | Sequence[int]
+
+
+def tensor(data: Any, dtype: Any = None, device: Where = None) -> Tensor:
+    """A tensor with a copy of `data`. An array keeps its dtype, and Python's floats become float32."""
+    if isinstance(data, Tensor):
+        data = data if dtype is None else data.astype(dtype)
+        return data if device is None else data.to(device)
+    if not trace.listeners:
+        return operands.copied_to(Tensor, registry.device(device), data, dtype)
+    with trace.span("upload"):
+        return operands.copied_to(Tensor, registry.device(device), data, dtype)
+
+
+def as_tensor(data: Any) -> Tensor:
+    return data if isinstance(data, Tensor) else tensor(data)
+
+
+def holding(array: np.ndarray, device: Device) -> Tensor:
+    """Without a copy, for an array that nothing will change."""
+    return Tensor((array.dtype, array.shape), device, (device.keep(pool.dense(array)), None))
+
+
+def full(shape: Shape, value: Any, dtype: Any = None, device: Where = None) -> Tensor:
+    dtype = dtypes.host_array(value, None).dtype if dtype is None else dtypes.checked(dtype)
+    number = dtypes.number(value, dtype)
+    return record_source(Tensor, registry.device(device), (shapes.full,), number, *shape_of(shape))
+
+
+def _shape_and_dtype(given: tuple[Any, ...], dtype: Any) -> tuple[Any, Any]:
+    """NumPy's `f((2, 3), dtype)` as well as PyTorch's `f(2, 3)`."""
+    if len(given) == 2 and isinstance(given[1], str | type | np.dtype):
+        return given
+    return spread(given), FLOAT32 if dtype is None else dtype
+
+
+def ones(*shape: Any, dtype: Any = None, device: Where = None) -> Tensor:
+    shape, dtype = _shape_and_dtype(shape, dtype)
+    return full(shape, 1, dtype, device)
+
+
+def zeros(*shape: Any, dtype: Any = None, device: Where = None) -> Tensor:
+    shape, dtype = _shape_and_dtype(shape, dtype)
+    return full(shape, 0, dtype, device)
+
+
+def full_like(x: Any, value: Any, dtype: Any = None) -> Tensor:
+    x = as_tensor(x)
+    return record(
+        (shapes.full_like,), x, dtypes.number(value, x.dtype if dtype is None else dtypes.checked(dtype))
+    )
+
+
+def ones_like(x: Any, dtype: Any = None) -> Tensor:
+    return full_like(x, 1, dtype)
+
+
+def zeros_like(x: Any, dtype: Any = None) -> Tensor:
+    return full_like(x, 0, dtype)
+
+
+def arange(
+    start: float, stop: float | None = None, step: float = 1, dtype: Any = None, device: Where = None
+) -> Tensor:
+    """int64 for whole numbers, and otherwise float32."""
+    given = (0, start, step) if stop is None else (start, stop, step)
+    is_whole = all(isinstance(each, int | np.integer) for each in given)
+    first, last, step = ((whole if is_whole else real)(each, "an argument of arange") for each in given)
+    if not step or not math.isfinite((last - first) / step):
+        raise InputError(
+            f"can't count from {first} to {last} by {step}", remedy="give finite ends, and a step"
+        )
+    count = whole(
+        max(-((first - last) // step) if is_whole else math.ceil((last - first) / step), 0), "the length"
+    )
+    dtype = dtypes.checked(dtype) if dtype is not None else INT64 if is_whole else FLOAT32
+    exact = (INT64 if is_whole else FLOAT64).type
+    return record_source(
+        Tensor, registry.device(device), (shapes.arange, dtype), exact(first), exact(step), count
+    )
+
+
+def randn(*shape: Any, dtype: Any = None, device: Where = None, seed: Any = None) -> Tensor:
+    """Standard normal numbers, drawn at once by NumPy. `seed` is an int or a `numpy.random.Generator`."""
+    shape, dtype = _shape_and_dtype(shape, dtype)
+    shape, dtype = shape_of(shape), dtypes.checked(dtype)
+    if dtype.kind != "f":
+        raise InputError(f"normal numbers can't be {dtype}", remedy="use a float dtype")
+    if (tracing := current_tracing.get()) and not isinstance(seed, int):
+        tracing.is_repeatable = False
+    pool.check_fits([(shape, dtype)])
+    drawn = pool.empty(shape, FLOAT64 if dtype == FLOAT64 else FLOAT32)
+    np.random.default_rng(seed).standard_normal(dtype=drawn.dtype, out=drawn)
+    return holding(drawn.astype(dtype, copy=False), registry.device(device))
+
+
+def _tensors_in(given: tuple[Any, ...]) -> Sequence[Tensor]:
+    return [leaf for leaf in trees.leaves(given) if isinstance(leaf, Tensor)]
+
+
+def eval(*tensors: Any) -> None:
+    """Computes the tensors, and those in any tuples, lists and dicts among them, and waits."""
+    evaluation.evaluate(_tensors_in(tensors), wait=True)
+
+
+def async_eval(*tensors: Any) -> None:
+    """Like `eval`, but it only queues the work. `Tensor.is_ready` tells when it is done."""
+    evaluation.evaluate(_tensors_in(tensors), wait=False)

@@ -1,0 +1,186 @@
+"""Runs recorded steps: when a value is needed, and when too many have piled up."""
+
+from __future__ import annotations
+
+import math
+import weakref
+from collections import deque
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from tallow.driver import pool, trace
+from tallow.driver.pending import Ticket
+from tallow.ir.errors import InputError, TallowError
+from tallow.lazy.cells import VIEWS, Cell
+from tallow.lazy.launches import Launch, Queued
+from tallow.lazy.plans import plans_for
+from tallow.lazy.sites import name_culprit, running_scope
+from tallow.lazy.tapes import Tape
+
+# A chain of steps is queued unasked once it is this long. Inside a module it may be longer, so that a
+# network is one plan.
+MOST_DEPTH, MOST_DEPTH_IN_MODULE = 512, 4096
+# Or once it alone keeps this much data alive. That is looked at whenever its length has doubled.
+MOST_PINNED_BYTES, FIRST_INSPECTED_DEPTH = 64 << 20, 16
+MOST_QUEUED_UNASKED = 4
+
+_queued_unasked: deque[weakref.ref[Ticket]] = deque()
+
+
+def stored_arrays(cells: Iterable[Cell], *, wait: bool) -> tuple[list[Any], list[Queued]]:
+    """For cells without steps: their arrays, and the queued calls that write them."""
+    arrays, writers = [], []
+    for cell in cells:
+        if deferred := cell._deferred:
+            outputs, queued = deferred[0].start(wait=wait)
+            cell._store(outputs[deferred[1]], queued)
+        if cell._stored is None:
+            raise InputError(
+                "this tensor has no value: it follows from an argument that tallow.compile traced",
+                remedy="return it and read it outside the function; use tallow.where in place of `if`",
+            )
+        array, queued = cell._stored
+        arrays.append(array)
+        if queued:
+            writers.append(queued)
+    return arrays, writers
+
+
+def _launch(roots: Sequence[Cell], *, wait: bool) -> tuple[Launch, list[Cell]]:
+    """A launch for cells with steps on one device, and the cells that it computes, `roots` first.
+
+    Tensors that the program still holds are computed too. It would otherwise pay for them twice, and a
+    loop that only reads the sum of its state would start from the beginning on every pass.
+    """
+    with trace.span("dispatch"):
+        tape = Tape(roots)
+        outputs = [tape.slots[id(root)] for root in roots]
+        if len(tape.sites) > len(outputs):
+            outputs += [slot for slot in tape.outliving(outputs) if slot in tape.sites]
+        plans = plans_for(tape.entries, outputs, roots[0]._device)
+        leaves, writers = stored_arrays(tape.leaves, wait=wait)
+        try:
+            route, feeds = plans.route(leaves, tape.number_arrays(), tape.sizes, writers)
+        except TallowError as error:
+            name_culprit(error, tape.sites)
+            raise
+        return Launch(route, feeds, writers, tape.sites), [tape.cells[slot] for slot in outputs]
+
+
+def start(cells: Sequence[Cell], *, wait: bool) -> None:
+    """Leaves every cell stored, if perhaps still being written."""
+    by_device: dict[Any, dict[int, Cell]] = {}
+    for cell in cells:
+        if cell._step:
+            by_device.setdefault(cell._device, {})[id(cell)] = cell
+    for roots in by_device.values():
+        launch, computed = _launch(list(roots.values()), wait=wait)
+        arrays, queued = launch.start(wait=wait)
+        for cell, array in zip(computed, arrays, strict=True):
+            cell._store(array, queued)
+    stored_arrays(cells, wait=wait)
+
+
+def _viewed(cell: Cell) -> Cell:
+    """The cell itself, unless it is a view of one that has no step."""
+    base: Any = cell
+    while (step := base._step) and step[0][0] in VIEWS:
+        base = step[1][0]
+    return cell if step else base
+
+
+def evaluate(cells: Sequence[Cell], *, wait: bool) -> None:
+    """A view of a tensor that has its value already is left a view."""
+    cells = [_viewed(cell) for cell in cells]
+    start(cells, wait=wait)
+    if wait:
+        for cell in cells:
+            finished(cell)
+
+
+def finished(cell: Cell) -> Any:
+    """The array of a stored cell, once it has been written."""
+    assert cell._stored is not None
+    array, queued = cell._stored
+    if queued:
+        queued.wait()
+        cell._stored = array, None
+    return array
+
+
+def is_ready(cell: Cell) -> bool:
+    stored = _viewed(cell)._stored
+    return stored is not None and (stored[1] is None or stored[1].pending.done())
+
+
+def shared_array(cell: Cell) -> np.ndarray:
+    """The value on the host, which may be the cell's own memory."""
+    start([cell], wait=True)
+    array = finished(cell)
+    with trace.span("readback"):
+        return np.asarray(array)
+
+
+def private_array(cell: Cell, *, is_last_use: bool) -> np.ndarray:
+    """The value on the host, in memory that nothing else refers to.
+
+    A result that the cell need not keep is handed over without a copy. The cell then stays as it was.
+    """
+    deferred = cell._deferred
+    if cell._step and (is_last_use or _viewed(cell) is not cell):
+        launch, computed = _launch([cell], wait=True)
+        array, *others = launch.run()
+        for other, kept in zip(computed[1:], others, strict=True):
+            other._store(kept, None)
+    elif is_last_use and deferred and deferred[0].is_unstarted_and_single():
+        (array,) = deferred[0].run()
+    else:
+        start([cell], wait=True)
+        array = finished(cell)
+        with trace.span("readback"):
+            return pool.copy_of(np.asarray(array))
+    with trace.span("readback"):
+        return array if type(array) is np.ndarray else pool.copy_of(np.asarray(array))
+
+
+def relieve(cell: Cell) -> None:
+    """Queues the steps behind a newly recorded cell if they have become a burden."""
+    depth = cell._depth
+    if cell._tracing:
+        return
+    is_too_long = depth >= MOST_DEPTH and (depth >= MOST_DEPTH_IN_MODULE or not running_scope.get())
+    if is_too_long or (not depth & (depth - 1) and _pinned_bytes(cell) >= MOST_PINNED_BYTES):
+        _queue_unasked(cell)
+
+
+def _queue_unasked(cell: Cell) -> None:
+    """A loop that records faster than the device computes is held back here, before memory fills."""
+    start([cell], wait=False)
+    for queued in stored_arrays([cell], wait=False)[1]:
+        _queued_unasked.append(weakref.ref(queued.pending._ticket))
+    while len(_queued_unasked) > MOST_QUEUED_UNASKED:
+        try:
+            ticket = _queued_unasked.popleft()()
+        except IndexError:  # Another thread took it.
+            return
+        if ticket:
+            ticket.wait_until(math.inf)
+
+
+def _pinned_bytes(cell: Cell) -> int:
+    """Of the data that only these steps keep alive, but for the largest array: one input is no pile."""
+    tape = Tape([cell])
+    held = set(tape.outliving())
+    types = [
+        each._type for slot, each in enumerate(tape.cells) if slot not in held and slot not in tape.sites
+    ]
+    return sum(sorted(dtype.itemsize * math.prod(shape) for dtype, shape in types)[:-1])
+
+
+def freeze(weight: Cell) -> None:
+    """Has plans keep `weight` packed. One that changes with a traced argument can't be."""
+    if not weight._frozen and not weight._tracing:
+        start([weight], wait=False)
+        weight._frozen = True

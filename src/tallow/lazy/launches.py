@@ -1,0 +1,97 @@
+"""One call of a plan: ready to start, or in a device's queue."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from tallow.driver import system, trace
+from tallow.ir.errors import TallowError
+from tallow.lazy.plans import Route
+from tallow.lazy.sites import Site, name_culprit, own_origin
+from tallow.runtime.graph_runner import QueuedOutputs
+
+Sites = Mapping[int, Site]
+
+
+class Queued:
+    __slots__ = ("pending", "sites")
+
+    def __init__(self, pending: QueuedOutputs, sites: Sites) -> None:
+        self.pending, self.sites = pending, sites
+
+    def wait(self) -> None:
+        try:
+            self.pending.result()
+        except TallowError as error:
+            _name_failures()
+            name_culprit(error, self.sites)
+            raise
+
+
+# Calls that may reject their data, oldest first. Those that read their outputs fail with the very
+# same error, and could not tell whose line to name.
+_suspects: list[Queued] = []
+_suspects_lock = system.fork_safe_lock()
+
+
+def _name_failures() -> None:
+    with _suspects_lock:
+        while _suspects and _suspects[0].pending.done():
+            finished = _suspects.pop(0)
+            try:
+                finished.pending.result()
+            except TallowError as error:
+                name_culprit(error, finished.sites)
+            except Exception:
+                continue  # It surfaces where its tensor is read.
+
+
+class Launch:
+    __slots__ = ("_feeds", "_route", "_sites", "_writers", "started")
+
+    def __init__(self, route: Route, feeds: list[Any], writers: Sequence[Queued], sites: Sites) -> None:
+        self._route, self._feeds, self._writers, self._sites = route, feeds, writers, sites
+        self.started: tuple[list[Any], Queued | None] | None = None
+
+    def run(self) -> list[Any]:
+        if not self._route.variant.is_on_host:  # A blocking run would bring the outputs back.
+            arrays, queued = self._submit()
+            queued.wait()
+            return arrays
+        for writer in self._writers:
+            writer.wait()
+        try:
+            return self._call(self._route.variant.runner.run)
+        except TallowError as error:
+            name_culprit(error, self._sites)
+            raise
+
+    def start(self, *, wait: bool) -> tuple[list[Any], Queued | None]:
+        """The outputs, and the queued call that writes them unless they were waited for."""
+        if self.started is None:
+            self.started = (self.run(), None) if wait else self._submit()
+        return self.started
+
+    def is_unstarted_and_single(self) -> bool:
+        return self.started is None and len(self._route.match.outputs) == 1
+
+    def _submit(self) -> tuple[list[Any], Queued]:
+        variant = self._route.variant
+        pending = self._call(variant.runner.submit, after=[writer.pending for writer in self._writers])
+        queued = Queued(pending, self._sites)
+        if _suspects:
+            _name_failures()
+        if variant.checks_data:
+            _suspects.append(queued)
+        return pending.arrays, queued
+
+    def _call(self, method: Callable[..., Any], **arguments: Any) -> Any:
+        if not trace.listeners:
+            return method(*self._feeds, match=self._route.match, **arguments)
+        token = trace.tag.set(trace.Renaming(functools.partial(own_origin, self._sites)))
+        try:
+            return method(*self._feeds, match=self._route.match, **arguments)
+        finally:
+            trace.tag.reset(token)
