@@ -40,7 +40,7 @@ def summary(result: Data) -> str:
 
 
 def _over_direct(result: Data) -> str:
-    ours, *direct = (result["runtimes"][name].get("median") for name in ("tallow", *_DIRECT))
+    ours, *direct = (result["runtimes"].get(name, {}).get("median") for name in ("tallow", *_DIRECT))
     return f"{min(filter(None, direct)) / ours:.2f}" if ours and any(direct) else "-"
 
 

@@ -84,7 +84,7 @@ class Span(NamedTuple):
     thread: int  # The `threading.get_ident` of the thread that spent the time.
     tag: Any  # What `tag` held where the call was made.
     detail: Any = None  # A StepReport for a step; for a wait on a result, the tag of the awaited call.
-    site: Site | None = None  # The line that waited or read back.
+    site: Site | None = None  # The line that waited, read back, or called a model with host stages.
 
 
 Listener = Callable[[Span], None]
@@ -181,7 +181,7 @@ class _Timer:
 
     def __exit__(self, *exception: object) -> None:
         phase, thread = self._phase, threading.get_ident()
-        site = caller() if phase in ("queue wait", "readback") else None
+        site = caller() if phase in ("queue wait", "readback", "host steps") else None
         report(Span(phase, self._name, self._begin, perf_counter_ns(), thread, tag.get(), self._detail, site))
 
 

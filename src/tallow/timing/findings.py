@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
 
 from tallow.driver.trace import Site
-from tallow.timing.ledger import NANOSECOND, UNACCOUNTED, Step, Wait, is_step
+from tallow.timing.ledger import NANOSECOND, UNACCOUNTED, Step, Wait
 from tallow.timing.wording import counted, duration, lines, place
 
 if TYPE_CHECKING:
@@ -123,12 +123,8 @@ def _names(steps: Iterable[Step]) -> str:
 
 def _host_steps(report: Report) -> Iterator[Finding]:
     if _is_notable(report, seconds := report.phases["host steps"]):
-        stages = (span for span in report._spans if span.phase == "host steps" and not is_step(span))
-        names = [*dict.fromkeys(span.name for span in stages), _names(s for s in report.steps if s.on_host)]
-        yield (
-            seconds,
-            f"{_share(report, seconds)} ran in NumPy on the host: {', '.join(filter(None, names))}.",
-        )
+        steps = [step for step in report.steps if step.on_host]
+        yield seconds, f"{_share(report, seconds)} ran in NumPy on the host: {_names(steps)}."
 
 
 def _copies(report: Report) -> Iterator[Finding]:

@@ -5,7 +5,8 @@ from __future__ import annotations
 import bisect
 import heapq
 import itertools
-from collections.abc import Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from tallow.driver.trace import CallTag, Renaming, Site, Span, StepReport
@@ -28,6 +29,8 @@ PHASES = (
 )
 UNACCOUNTED = "unaccounted"
 NANOSECOND = 1e-9
+
+_Stretch = tuple[int, int, Span]  # A part of a span.
 
 
 class Step(NamedTuple):
@@ -89,7 +92,41 @@ def outer_tag(tag: Any) -> Any:
     return tag.outer if isinstance(tag, CallTag) else tag
 
 
-def with_own_origins(span: Span) -> Span:
+def settled(spans: Sequence[Span]) -> list[Span]:
+    """In order of their beginnings, with every step described and charged to its own call's origins."""
+    return sorted(
+        map(_with_own_origins, _with_stages_as_steps(spans)), key=lambda span: (span.begin, -span.end)
+    )
+
+
+def _with_stages_as_steps(spans: Sequence[Span]) -> Sequence[Span]:
+    """Python between two graphs, such as NonZero or a Loop, is a step too: for the time outside its body."""
+    own: dict[int, list[tuple[int, int, int]]] = {
+        id(span): [] for span in spans if span.phase == "host steps" and not is_step(span)
+    }
+    if not own:
+        return spans
+    for begin, end, span in _innermost(spans, lambda span: span.thread):
+        if id(span) in own:
+            own[id(span)].append((0, begin, end))
+
+    def as_step(span: Span) -> Span:
+        origins, algorithm = (span.detail,) if span.detail else (), f"{span.name or 'stage'} on the host"
+        return span._replace(detail=StepReport(0, algorithm, origins, 0, 0, (), 1, tuple(own[id(span)])))
+
+    return [as_step(span) if id(span) in own else span for span in spans]
+
+
+def _step_seconds(steps: Iterable[Span]) -> float:
+    return NANOSECOND * sum(
+        sum(end - begin for _, begin, end in step.detail.workers)
+        if step.phase == "host steps" and step.detail.workers
+        else step.end - step.begin
+        for step in steps
+    )
+
+
+def _with_own_origins(span: Span) -> Span:
     renaming = outer_tag(span.tag)
     if not (is_step(span) and isinstance(renaming, Renaming)):
         return span
@@ -102,27 +139,45 @@ def charged_site(span: Span) -> Site | None:
     origins = span.detail.origins
     if origins and origins[0].file:
         return Site(origins[0].file, origins[0].line)
-    return span.tag.site if isinstance(span.tag, CallTag) else None
+    return span.tag.site if isinstance(span.tag, CallTag) else span.site
 
 
 def split_phases(spans: Iterable[Span], begin: int, end: int) -> dict[str, float]:
-    """Gives each instant to one phase: a running kernel, else the innermost work, else a wait."""
+    """Gives each instant to one phase: a running kernel, else the latest work of any thread, else a wait."""
+    # A thread that waits is not doing the work of the spans around its wait.
+    innermost = _innermost(spans, lambda span: None if span.phase == "kernels" else span.thread)
     ranks = {"kernels": 0, "queue wait": 2}
-    waiting = sorted((span for span in spans if span.phase in PHASES), key=lambda span: -span.begin)
-    totals = dict.fromkeys((*PHASES, UNACCOUNTED), 0)
-    active: list[tuple[int, int, int, str]] = []
-    now = begin
-    while now < end:
-        while waiting and waiting[-1].begin <= now:
-            span = waiting.pop()
-            heapq.heappush(active, (ranks.get(span.phase, 1), -span.begin, span.end, span.phase))
-        while active and active[0][2] <= now:
-            heapq.heappop(active)
-        until, phase = active[0][2:] if active else (end, UNACCOUNTED)
-        until = min(until, end, waiting[-1].begin if waiting else end)
-        totals[phase] += until - now
-        now = until
+    totals = dict.fromkeys(PHASES, 0)
+    for first, last, span in _foremost(innermost, lambda span: (ranks.get(span.phase, 1), -span.begin)):
+        totals[span.phase] += max(0, min(last, end) - max(first, begin))
+    totals[UNACCOUNTED] = end - begin - sum(totals.values())
     return {phase: total * NANOSECOND for phase, total in totals.items()}
+
+
+def _innermost(spans: Iterable[Span], lane: Callable[[Span], object]) -> list[_Stretch]:
+    lanes: dict[object, list[_Stretch]] = defaultdict(list)
+    for span in spans:
+        if span.phase in PHASES:
+            lanes[lane(span)].append((span.begin, span.end, span))
+    return [part for own in lanes.values() for part in _foremost(own, lambda span: -span.begin)]
+
+
+def _foremost(stretches: Iterable[_Stretch], rank: Callable[[Span], Any]) -> Iterator[_Stretch]:
+    """Stretches that don't overlap: at each instant, that of the span with the lowest rank."""
+    coming = sorted(stretches, key=lambda stretch: -stretch[0])
+    active: list[tuple[Any, int, int, Span]] = []
+    now = 0
+    while coming or active:
+        now = now if active else coming[-1][0]
+        while coming and coming[-1][0] <= now:
+            _, end, span = coming.pop()
+            heapq.heappush(active, (rank(span), end, len(coming), span))
+        _, end, _, span = active[0]
+        if end <= now:
+            heapq.heappop(active)
+            continue
+        begin, now = now, min(end, coming[-1][0]) if coming else end
+        yield begin, now, span
 
 
 def step_key(span: Span) -> tuple:
@@ -146,7 +201,7 @@ def _summed(group: Sequence[Span]) -> Step:
         origins=detail.origins,
         site=charged_site(first),
         calls=calls,
-        seconds=sum(span.end - span.begin for span in group) * NANOSECOND,
+        seconds=_step_seconds(group),
         flops=int(detail.flops) * calls,
         traffic=int(detail.traffic) * calls,
         declined=detail.declined,
@@ -171,7 +226,7 @@ def list_calls(spans: Iterable[Span], zero: int) -> list[Call]:
         queued = next((span for span in group if span.phase == "queued"), None)
         times = (group[0].begin, queued.end if queued else group[0].begin, max(span.end for span in group))
         made, begin, end = ((time - zero) * NANOSECOND for time in times)
-        seconds = sum(span.end - span.begin for span in filter(is_step, group)) * NANOSECOND
+        seconds = _step_seconds(filter(is_step, group))
         calls.append(Call(tag.site, tag.thread, queued is not None, made, begin, end, seconds))
     return calls
 

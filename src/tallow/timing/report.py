@@ -53,7 +53,7 @@ class Report:
         spans = self._recording.spans()
         if self._only:
             spans = [span for span in spans if ledger.outer_tag(span.tag) is self._only]
-        return sorted(map(ledger.with_own_origins, spans), key=lambda span: (span.begin, -span.end))
+        return ledger.settled(spans)
 
     def _check_finished(self) -> None:
         if not self._end:

@@ -28,7 +28,7 @@ class Subject:
 
     def __init__(self, function: Callable[[], Any], *, blocking: bool = False) -> None:
         if not callable(function):
-            cause = f"can't time a {type(function).__name__}"
+            cause = f"an object of type {type(function).__name__} can't be called"
             raise InputError(cause, remedy="pass a function of no arguments, like lambda: model.run(feeds)")
         self._function, self._finish = function, None if blocking else forcing.finish
         self.first, self.warmed = 0.0, 0

@@ -1,0 +1,44 @@
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+from xml.etree import ElementTree
+
+import pytest
+
+BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
+
+
+def script(name, *arguments):
+    command = [sys.executable, BENCHMARKS / name, *map(str, arguments)]
+    done = subprocess.run(command, capture_output=True, text=True, env=os.environ | {"TALLOW_THREADS": "1"})
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def run(folder, *options):
+    quick = "--rounds", 2, "--seconds", 0.001, "--folder", folder, "--json", folder / "run.json"
+    return script("run.py", *quick, *options), json.loads((folder / "run.json").read_text())["workloads"]
+
+
+def test_a_run_is_saved_and_rendered(tmp_path):
+    printed, results = run(
+        tmp_path, "--workloads", "concat,tiny-cnn", "--peers", "onnxruntime", "--ten-times"
+    )
+    assert results["tiny-cnn"]["shapes"] == {"x": [10, 3, 64, 64]}
+    assert script("render.py", tmp_path / "run.json", "--svg", tmp_path / "chart.svg") == printed
+    labels = [each.text for each in ElementTree.parse(tmp_path / "chart.svg").iter()]
+    for name, result in results.items():
+        speedup = result["runtimes"]["onnxruntime"]["median"] / result["runtimes"]["tallow"]["median"]
+        (row,) = (line for line in printed.splitlines() if f"`{name}`" in line)
+        assert f"| {speedup:.2f} (" in row and {name, f"{speedup:.2f}"} <= set(labels)
+
+
+@pytest.mark.slow
+def test_tallow_and_torch_agree_with_onnxruntime_on_every_network(tmp_path):
+    _, results = run(tmp_path, "--peers", "torch")
+    problems = {
+        name: [each["problem"] for each in result["runtimes"].values()] for name, result in results.items()
+    }
+    assert [name for name, found in problems.items() if any(found)] == ["minilm"] and len(results) == 12
