@@ -2,28 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
-
-import numpy as np
+from typing import NamedTuple
 
 from tallow.ir.errors import Origin
 from tallow.ir.graph import Op
 from tallow.ir.memory import Buffer, View
 from tallow.ir.sizes import Dim
 from tallow.targets.cpu.kernel import Kernel
-
-
-class Packed(NamedTuple):
-    """The address of `pack(array, *options)`: fixed weights rearranged for a kernel, aligned to 64 bytes.
-
-    `view` has static sizes and a buffer that `is_fixed`. Equal `Packed`s share their memory.
-    """
-
-    view: View
-    pack: Callable[..., np.ndarray]
-    options: tuple[Any, ...] = ()
+from tallow.targets.shared.steps import Packed as Packed
+from tallow.targets.shared.steps import Work as Work
 
 
 class Zeros(NamedTuple):
@@ -33,18 +21,8 @@ class Zeros(NamedTuple):
 
 
 # A `View` is passed as the address of its first element; its sizes and strides are arguments of their own.
+# So is a `Packed`, which is aligned to 64 bytes.
 Argument = Dim | View | Packed | Zeros
-
-
-@dataclass
-class Work:
-    """What a step is, for errors and reports."""
-
-    algorithm: str  # "winograd 4x4", "copy", ...
-    origins: tuple[Origin, ...]
-    flops: Dim = 0  # By the textbook algorithm.
-    traffic: Dim = 0  # Bytes read and written, each counted once.
-    declined: tuple[str, ...] = ()  # Faster paths that were not taken, with the reasons.
 
 
 @dataclass

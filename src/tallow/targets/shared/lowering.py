@@ -55,39 +55,11 @@ class Lowering(ABC):
         self.task: Task | None = None  # Whom steps are charged to.
         # Buffers of kind "constant" without a value: each holds the result of an op without inputs.
         self.tables: dict[Buffer, tuple[Op, Origin | None]] = {}
-        self._copied: set[tuple[View, View]] = set()
+        self.copied: set[tuple[View, View]] = set()
 
     @abstractmethod
-    def _copy(self, source: View, result: View) -> None:
+    def add_copy(self, source: View, result: View) -> None:
         """Adds the step for two views of one shape."""
-
-    def copy(self, source: View, result: View) -> None:
-        """Does nothing where the data is already in place. `source` is broadcast to the result's shape."""
-        place = (result.buffer, result.offset, result.strides)
-        if (source.buffer, source.offset, source.strides) != place and (source, result) not in self._copied:
-            self._copied.add((source, result))
-            self._copy(strides.broadcast(source, result.shape), result)
-
-    def rearranged(self, view: View, order: Sequence[int]) -> View:
-        """The same elements, dense in `order`."""
-        type_, value = TensorType(view.dtype, view.shape), view.buffer.value
-        if value and value.is_constant and sizes.is_static((*view.shape, *view.strides, view.offset)):
-            stored = type_.with_shape(tuple(view.shape[axis] for axis in order))
-            turned = Value(
-                stored, source=lambda: view.read_from(np.ascontiguousarray(value.data)).transpose(order)
-            )
-            return constant_view(turned).permuted([list(order).index(axis) for axis in range(type_.rank)])
-        result = temporary(type_, order)
-        self.copy(view, result)
-        return result
-
-    def dense(self, view: View, order: Sequence[int]) -> View:
-        return view if strides.is_dense(view, order) else self.rearranged(view, order)
-
-    def fill_outputs(self, graph: Graph) -> None:
-        for value, output in zip(graph.outputs, self.layout.outputs, strict=True):
-            self.task = Task.of(value.node) if value.node else None
-            self.copy(self.layout[value], output)
 
     def work(self, algorithm: str, views: Iterable[View], declined: Sequence[str], helper: bool) -> Work:
         """A `helper` step only prepares for the one that is charged with the task's arithmetic."""
@@ -99,3 +71,35 @@ class Lowering(ABC):
             work.declined = node.declined
         work.declined += tuple(declined)
         return work
+
+
+def copy(context: Lowering, source: View, result: View) -> None:
+    """Does nothing where the data is already in place. `source` is broadcast to the result's shape."""
+    place = (result.buffer, result.offset, result.strides)
+    if (source.buffer, source.offset, source.strides) != place and (source, result) not in context.copied:
+        context.copied.add((source, result))
+        context.add_copy(strides.broadcast(source, result.shape), result)
+
+
+def rearranged(context: Lowering, view: View, order: Sequence[int]) -> View:
+    """The same elements, dense in `order`."""
+    type_, value = TensorType(view.dtype, view.shape), view.buffer.value
+    if value and value.is_constant and sizes.is_static((*view.shape, *view.strides, view.offset)):
+        stored = type_.with_shape(tuple(view.shape[axis] for axis in order))
+        turned = Value(
+            stored, source=lambda: view.read_from(np.ascontiguousarray(value.data)).transpose(order)
+        )
+        return constant_view(turned).permuted([list(order).index(axis) for axis in range(type_.rank)])
+    result = temporary(type_, order)
+    copy(context, view, result)
+    return result
+
+
+def dense(context: Lowering, view: View, order: Sequence[int]) -> View:
+    return view if strides.is_dense(view, order) else rearranged(context, view, order)
+
+
+def fill_outputs(context: Lowering, graph: Graph) -> None:
+    for value, output in zip(graph.outputs, context.layout.outputs, strict=True):
+        context.task = Task.of(value.node) if value.node else None
+        copy(context, context.layout[value], output)

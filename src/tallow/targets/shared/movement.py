@@ -13,7 +13,7 @@ from tallow.ops.movement import Concat, Pad, Repeat
 from tallow.ops.views import Expand, Reshape, Slice, Transpose
 from tallow.passes import strides
 from tallow.passes.layout import dense_view
-from tallow.targets.shared.lowering import Lowering, Task
+from tallow.targets.shared.lowering import Lowering, Task, copy
 
 
 def lower_table(context: Lowering, task: Task, op: Table) -> None:
@@ -32,7 +32,7 @@ def lower_view(context: Lowering, task: Task, op: Op) -> None:
         )
         unshaped = strides.reshaped(result, source.shape)
         assert unshaped is not None
-        context.copy(source, unshaped)
+        copy(context, source, unshaped)
     context.layout[task.output] = result
 
 
@@ -41,7 +41,7 @@ def lower_concat(context: Lowering, task: Task, op: Concat) -> None:
     whole = context.layout.place(task.output, strides.leading_order(parts))
     start: Dim = 0
     for value, part in zip(task.inputs, parts, strict=True):
-        context.copy(part, strides.narrowed(whole, op.axis, start, value.shape[op.axis]))
+        copy(context, part, strides.narrowed(whole, op.axis, start, value.shape[op.axis]))
         start = start + value.shape[op.axis]
 
 
@@ -52,10 +52,10 @@ def lower_pad(context: Lowering, task: Task, op: Pad) -> None:
     for axis in order:
         before, size, after = op.before[axis], task.inputs[0].shape[axis], op.after[axis]
         if (before, after) != (0, 0):
-            context.copy(fill, strides.narrowed(inside, axis, 0, before))
-            context.copy(fill, strides.narrowed(inside, axis, before + size, after))
+            copy(context, fill, strides.narrowed(inside, axis, 0, before))
+            copy(context, fill, strides.narrowed(inside, axis, before + size, after))
             inside = strides.narrowed(inside, axis, before, size)
-    context.copy(x, inside)
+    copy(context, x, inside)
 
 
 def lower_repeat(context: Lowering, task: Task, op: Repeat) -> None:
@@ -68,7 +68,7 @@ def lower_repeat(context: Lowering, task: Task, op: Repeat) -> None:
         for step, factor in zip(result.strides, op.factors, strict=True)
         for part in (step * factor, step)
     ]
-    context.copy(strides.with_axes(x, shape, reads), strides.with_axes(result, shape, writes))
+    copy(context, strides.with_axes(x, shape, reads), strides.with_axes(result, shape, writes))
 
 
 MOVEMENT_RULES: dict[type[Op], Callable[[Lowering, Task, Any], None]] = {

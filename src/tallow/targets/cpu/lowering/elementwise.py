@@ -2,23 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 import numpy as np
 
 from tallow.ir import sizes
 from tallow.ir.formula import Formula, identity
-from tallow.ir.graph import Value
 from tallow.ir.memory import View
-from tallow.ir.types import TensorType
 from tallow.ops.pointwise import Pointwise
 from tallow.passes import strides
-from tallow.passes.layout import constant_view, temporary
 from tallow.targets.cpu.codegen.formulas import can_render
 from tallow.targets.cpu.kernels.elementwise import Access, Map, TransposingCopy
 from tallow.targets.cpu.lowering.context import Context, NoKernel, Task, strided
 from tallow.targets.cpu.lowering.splits import ceil_div, decide, job_count, round_up
 from tallow.targets.cpu.steps import Argument
+from tallow.targets.shared.lowering import copy as copy
+from tallow.targets.shared.lowering import dense as dense
+from tallow.targets.shared.lowering import rearranged as rearranged
 
 SHORT_AXIS = 4  # Vectors along a shorter axis would be mostly empty.
 TRANSPOSE_BLOCK = 32, 256
@@ -46,31 +44,7 @@ def _is_crosswise(view: View, inner: list[int]) -> bool:
     )
 
 
-def rearranged(context: Context, view: View, order: Sequence[int]) -> View:
-    """The same elements, dense in `order`."""
-    type_, value = TensorType(view.dtype, view.shape), view.buffer.value
-    if value and value.is_constant and sizes.is_static((*view.shape, *view.strides, view.offset)):
-        stored = type_.with_shape(tuple(view.shape[axis] for axis in order))
-        turned = Value(
-            stored, source=lambda: view.read_from(np.ascontiguousarray(value.data)).transpose(order)
-        )
-        return constant_view(turned).permuted([list(order).index(axis) for axis in range(type_.rank)])
-    result = temporary(type_, order)
-    copy(context, view, result)
-    return result
-
-
-def dense(context: Context, view: View, order: Sequence[int]) -> View:
-    return view if strides.is_dense(view, order) else rearranged(context, view, order)
-
-
-def copy(context: Context, source: View, result: View) -> None:
-    """Does nothing where the data is already in place. `source` is broadcast to the result's shape."""
-    place = (result.buffer, result.offset, result.strides)
-    if (source.buffer, source.offset, source.strides) == place or (source, result) in context.copied:
-        return
-    context.copied.add((source, result))
-    source = strides.broadcast(source, result.shape)
+def add_copy(context: Context, source: View, result: View) -> None:
     if not is_plain_data(source.dtype):
         reason = f"there is no kernel for {source.dtype}"
         context.host_step(Pointwise(identity(source.dtype)), [source], [result], reason, helper=True)

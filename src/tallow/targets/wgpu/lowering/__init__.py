@@ -15,7 +15,7 @@ from tallow.ops.movement import Concat, Gather
 from tallow.ops.pointwise import Pointwise
 from tallow.ops.reductions import ArgReduce, Normalize, Reduce, Softmax
 from tallow.ops.windows import Conv, Pool
-from tallow.targets.shared.lowering import Task, core_of
+from tallow.targets.shared.lowering import Task, core_of, fill_outputs
 from tallow.targets.shared.movement import MOVEMENT_RULES
 from tallow.targets.wgpu.lowering import elementwise, products, reductions, windows
 from tallow.targets.wgpu.lowering.context import Context, Schedule
@@ -85,5 +85,5 @@ def lower(graph: Graph, profile: Profile, *, winograd: bool = True) -> Schedule:
     for task in windows.absorb_upsampling(context, [Task.of(node) for node in graph.nodes]):
         context.task, op = task, core_of(task.node.op)
         RULES[type(op)](context, task, op)
-    context.fill_outputs(graph)
+    fill_outputs(context, graph)
     return context.schedule

@@ -16,7 +16,7 @@ from tallow.ir.types import FLOAT32, TensorType
 from tallow.ops.builder import constant
 from tallow.passes import strides
 from tallow.passes.layout import constant_view, dense_view, temporary
-from tallow.targets.shared.lowering import Lowering, Task
+from tallow.targets.shared.lowering import Lowering, Task, copy
 from tallow.targets.shared.steps import Packed, Work, is_packable
 from tallow.targets.wgpu.profiles import Profile
 from tallow.targets.wgpu.shaders import elementwise
@@ -94,7 +94,7 @@ class Context(Lowering):
         )
         return elementwise.pointwise(name, formula, result, rest)
 
-    def _copy(self, source: View, result: View) -> None:
+    def add_copy(self, source: View, result: View) -> None:
         order = strides.memory_order(result)
         to, origin = merged([result.permuted(order), source.permuted(order)], keep_last=False)
         last = len(to.shape) - 1
@@ -126,8 +126,8 @@ class Context(Lowering):
             return self.packed(weights, shape, _pad_with_zeros, shape)
         result = temporary(TensorType(FLOAT32, shape))
         if shape != weights.shape:
-            self.copy(number(0, rank), result)
-        self.copy(weights, strides.with_axes(result, weights.shape, result.strides))
+            copy(self, number(0, rank), result)
+        copy(self, weights, strides.with_axes(result, weights.shape, result.strides))
         return result
 
     def output(

@@ -10,7 +10,7 @@ from tallow.ops.linear import Resample
 from tallow.ops.movement import Gather
 from tallow.ops.pointwise import Pointwise
 from tallow.passes import strides
-from tallow.targets.shared.lowering import Task
+from tallow.targets.shared.lowering import Task, dense
 from tallow.targets.wgpu.lowering.context import Context
 from tallow.targets.wgpu.shaders import lookup
 from tallow.targets.wgpu.wgsl.tensors import merged, with_unit_axis
@@ -51,7 +51,7 @@ def lower_gather(context: Context, task: Task, op: Gather) -> None:
 
 def lower_resample(context: Context, task: Task, op: Resample) -> None:
     x = context.layout[task.inputs[0]]
-    guides = [context.dense(context.layout[value], (0, 1)) for value in task.inputs[1:]]
+    guides = [dense(context, context.layout[value], (0, 1)) for value in task.inputs[1:]]
     result, table, positions, weights = _over_result(
         context, task, op.axis, [(g, g.strides[:1]) for g in guides]
     )
