@@ -16,6 +16,16 @@ def test_tiles_of_every_remainder(isa, channels, outputs):
 
 
 @every_isa
+@pytest.mark.parametrize("channels, outputs, groups", [(32, 32, 8), (39, 57, 3), (18, 12, 6), (16, 32, 16)])
+def test_groups(isa, channels, outputs, groups):
+    def build(g, x):
+        return conv(g, x, outputs, groups=groups)
+
+    check = Check(build, images(channels), tolerance=TOLERANCE, isa=isa)
+    assert "winograd 4x4" in check.on_images(IMAGES[:8]).algorithms
+
+
+@every_isa
 @pytest.mark.parametrize("pad", [((0, 0), (0, 0)), ((2, 0), (0, 7))])
 def test_uneven_padding(isa, pad):
     check = Check(lambda g, x: conv(g, x, 32, pad=pad), images(32), tolerance=TOLERANCE, isa=isa)

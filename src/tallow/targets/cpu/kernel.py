@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tallow.targets.cpu.codegen.builder import F32, I64, PTR, Builder, Type, Val
@@ -42,6 +43,20 @@ class Job:
         """The call will raise. The step's other jobs still run, so skip the access and go on."""
         self._bases[FAULT_INDEX], self._bases[FAULT_LIMIT] = index, limit
         self._bases[FAULT] = 1
+
+
+class InnerJob(Job):
+    """Lets one kernel emit another as a part of itself: the only job, on arguments that it has computed."""
+
+    def __init__(self, outer: Job, arguments: Sequence[Val | int]) -> None:
+        self.k, self.isa, self.scratch, self._bases = outer.k, outer.isa, outer.scratch, outer._bases
+        self.index, self._given = outer.k.lift(0), iter(arguments)
+
+    def size(self) -> Val:
+        return self.k.lift(next(self._given))
+
+    def address(self, pointee: Type = F32) -> Val:
+        return self.size().pointing_to(pointee)
 
 
 @dataclass(frozen=True)

@@ -17,12 +17,14 @@ _GROUP = 8  # Pointers that are computed together.
 
 @dataclass(frozen=True)
 class Channelwise(Kernel):
-    """Takes `pixels` neighbouring outputs at a time through all channels, loading each input once.
+    """Takes `pixels` neighbouring outputs down a band of rows, a slab of channels at a time.
 
-    Arguments: the input as a `Strided` over [batch, y, x], its height and width; channels and the
-    output's width; the window's height, the stride and dilation along y, the padding above and to the
-    left; for "weighted" the filters as panels of one vector; an `Output` over [batch, y, x]; the grid
-    [batch, output height, runs of pixels].
+    The rows that one window shares with the next are then still in L1.
+
+    Arguments: the input as a `Strided` over [batch, y, x], its height and width; channels; the output's
+    height and width; the window's height, the stride and dilation along y, the padding above and to the
+    left; a band's rows and a slab's channels; for "weighted" the filters as panels of one vector; an
+    `Output` over [batch, y, x]; the grid [batch, bands, runs of pixels].
     """
 
     kind: Literal["weighted", "max", "sum"]
@@ -32,6 +34,7 @@ class Channelwise(Kernel):
     pixels: int
     epilogue: Epilogue
     ragged: bool  # Whether the channels may end in part of a vector.
+    prefetches: bool = True
 
     @property
     def reach(self) -> list[int]:
@@ -50,8 +53,8 @@ class Channelwise(Kernel):
 
     def emit(self, job: Job) -> None:
         k, lanes, reach = job.k, job.isa.lanes, self.reach
-        image, (height, width, channels, output_width) = Strided(job, 3), job.sizes(4)
-        window_height, stride, dilation, above, before = job.sizes(5)
+        image, (height, width, channels, output_height, output_width) = Strided(job, 3), job.sizes(5)
+        window_height, stride, dilation, above, before, band_rows, slab = job.sizes(7)
         filters = job.address() if self.kind == "weighted" else job.scratch
         output = Output(job, self.epilogue, 3)
         table = (job.scratch + 16 * self.pixels).pointing_to(I64)
@@ -63,10 +66,9 @@ class Channelwise(Kernel):
         steps = [k.vector(padded_reach[at : at + _GROUP], I64) for at in range(0, self.pitch, _GROUP)]
         distances = [step * (image.strides[2] * 4) for step in steps]
 
-        with each_unit(job, 3) as (batch, y, run):
-            x = run * self.pixels
-            left = x * self.stride - before
-            across = [(step + left).below(width) for step in steps]
+        last_tap = (window_height - 1) * dilation - above
+
+        def point_at(y: Val) -> None:
             with k.loop(0, window_height, nonempty=True) as tap:
                 line = y * stride - above + tap.index * dilation
                 start = image.at(batch, line, left).to(I64)
@@ -75,18 +77,33 @@ class Channelwise(Kernel):
                     pointers = k.select(line.below(height), pointers, padding.to(I64))
                     (table + (tap.index * self.pitch + index * _GROUP)).store(pointers)
 
-            row, pixels = output.row(batch, y, x), k.min(output_width - x, self.pixels)
-            with k.loop(0, channels, lanes, nonempty=True) as group:
-                channel, remaining = group.index, channels - group.index
-                mask = k.first_lanes(remaining, lanes) if self.ragged else None
-                weights = filters + channel * window_height * self.window
-                with k.loop(0, window_height, 1, [neutral] * self.pixels, nonempty=True) as tap:
-                    entries = (table + tap.index * self.pitch).pointing_to(PTR)
-                    factors = block.side_by_side(
-                        job, weights + tap.index * (self.window * lanes), self.window
-                    )
-                    tap.carried = self._add_line(job, tap.carried, entries, channel, mask, factors)
-                self._write(job, output, tap.carried, row, pixels, channel, remaining, mask)
+        def compute(row: list[Val], channel: Val) -> None:
+            remaining = channels - channel
+            mask = k.first_lanes(remaining, lanes) if self.ragged else None
+            weights = filters + channel * window_height * self.window
+            if self.prefetches:
+                with k.when((channel & (block.LINE - 1)).equals(0)):
+                    for column in reach[-self.pixels * self.stride :]:
+                        (below + image.strides[2] * column + channel).prefetch()
+            with k.loop(0, window_height, 1, [neutral] * self.pixels, nonempty=True) as tap:
+                entries = (table + tap.index * self.pitch).pointing_to(PTR)
+                factors = block.side_by_side(job, weights + tap.index * (self.window * lanes), self.window)
+                tap.carried = self._add_line(job, tap.carried, entries, channel, mask, factors)
+            self._write(job, output, tap.carried, row, pixels, channel, remaining, mask)
+
+        with each_unit(job, 3) as (batch, band, run):
+            x, top = run * self.pixels, band * band_rows
+            left, pixels = x * self.stride - before, k.min(output_width - x, self.pixels)
+            across = [(step + left).below(width) for step in steps]
+            with k.loop(0, channels, slab, nonempty=True) as part:
+                with k.loop(top, k.min(top + band_rows, output_height), nonempty=True) as y:
+                    point_at(y.index)
+                    row = output.row(batch, y.index, x)
+                    below = image.at(batch, (y.index + 1) * stride + last_tap, left)
+                    with k.loop(
+                        part.index, k.min(part.index + slab, channels), lanes, nonempty=True
+                    ) as group:
+                        compute(row, group.index)
 
     def _add_line(
         self, job: Job, totals: list[Val], entries: Val, channel: Val, mask: Val | None, weights: list[Val]

@@ -44,6 +44,8 @@ class Gemm(Kernel):
     epilogue: Epilogue
     batch: int = 0
     space: int = 0  # The spatial axes of a convolution, or 0 for plain rows.
+    prefetches_left: bool = True
+    prefetches_output: bool = True
 
     def emit(self, job: Job) -> None:
         _Emitter(self, job).emit()
@@ -105,7 +107,7 @@ class _Emitter:
     def _tile(self, row: Val, heights: list[int], cursor: Val) -> None:
         k, job, spec = self.k, self.job, self.spec
         rows_left, columns_left = self.height - row, self.columns - self.column
-        partial = job.scratch + row * self.width
+        partial = job.scratch + k.select(self.is_first & self.is_last, 0, row * self.width)
         direct = self.is_last & (rows_left >= spec.rows) & block.fills_block(job, columns_left, spec.vectors)
         direct = direct & int(spec.epilogue.is_light)
 
@@ -169,14 +171,14 @@ class _Emitter:
         return loop.carried
 
     def _fetch_ahead(self, row: Val) -> None:
-        """Asks for the memory that the next tile reads and writes, which then arrives under this one's sums."""
+        """Asks for what the next tile reads and writes, which then arrives under this one's sums."""
         k, rows = self.k, self.spec.rows
         following = self.top + row + rows
-        with k.when(self.is_last):
+        with k.when(self.is_last & int(self.spec.prefetches_output)):
             block.prefetch_block(
                 self.job, self.output, self.output.row(*self.batch, following), rows, self.column, self.width
             )
-        if isinstance(self.left, Strided):
+        if isinstance(self.left, Strided) and self.spec.prefetches_left:
             with k.when(self.is_first_panel), k.loop(0, self.length, block.LINE) as at:
                 for i in range(rows):
                     (self.left.at(*self.batch, following + i) + self.start + at.index).prefetch(level=2)

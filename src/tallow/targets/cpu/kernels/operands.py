@@ -95,6 +95,12 @@ class Output:
         self.result = Strided(job, rank)
         self.operands = [Strided(job, rank) for _ in epilogue.modes]
 
+    def skip(self, columns: Val) -> None:
+        """Counts columns from `columns` on."""
+        for tensor, mode in zip([self.result, *self.operands], ["full", *self.epilogue.modes], strict=True):
+            if mode in ("column", "full"):
+                tensor.start = tensor.start + columns
+
     def row(self, *indices: Operand) -> list[Val]:
         """Pointers to one row of the result and of each operand."""
         moving = [mode in ("row", "full") for mode in self.epilogue.modes]

@@ -34,9 +34,9 @@ class Winograd(Kernel):
     """A job takes a block of tiles through a range of panels, so that what it transforms stays in L2.
 
     Arguments: the zeros; the input as a `Strided` over [batch, y, x], its height and width; the
-    output's height and width; the padding above and to the left; input and output channels; tiles;
-    tile blocks and panel blocks; whether the input is too large to be in cache; the packed filters;
-    an `Output` over [batch, y, x].
+    output's height and width; the padding above and to the left; a group's input and output channels;
+    tiles; tile blocks and panel blocks; whether the input is too large to be in cache; groups; the
+    packed filters; an `Output` over [batch, y, x].
     """
 
     tiling: str
@@ -72,18 +72,25 @@ class _Emitter:
         self.tiling, self.width = TILINGS[spec.tiling], spec.vectors * job.isa.lanes
         self.zeros, self.image = job.address(), Strided(job, 3)
         self.image_size, self.size, self.before = job.sizes(2), job.sizes(2), job.sizes(2)
-        self.depth, self.columns, tiles, tile_blocks, panel_blocks, self.is_far = job.sizes(6)
+        self.depth, self.columns, tiles, tile_blocks, panel_blocks, self.is_far, groups = job.sizes(7)
         self.filters = job.address()
         self.output = Output(job, spec.epilogue, 3)
 
         k, quantum, side = job.k, tile_quantum(spec.rows), self.tiling.outputs
-        panel_block, tile_block = unravel(job.index, [panel_blocks, tile_blocks])
+        panel_block, tile_block, group = unravel(job.index, [panel_blocks, tile_blocks, groups])
         first, stop = share(job, (tiles + (quantum - 1)) // quantum, tile_blocks, tile_block)
         self.slots = (stop - first) * quantum  # Slots past the last tile hold rubbish that nobody reads.
         self.tiles = k.min(self.slots, tiles - first * quantum)
         self.grid = [tiles, *((size + (side - 1)) // side for size in self.size)]
         self.first_tile = unravel(first * quantum, self.grid)
-        self.panels = share(job, (self.columns + (self.width - 1)) // self.width, panel_blocks, panel_block)
+        panels, self.steps = (
+            (self.columns + (self.width - 1)) // self.width,
+            (self.depth + (STEP - 1)) & -STEP,
+        )
+        self.panels = share(job, panels, panel_blocks, panel_block)
+        self.image.start += group * self.depth
+        self.filters += group * panels * self.steps * (self.width * self.tiling.points**2)
+        self.output.skip(group * self.columns)
 
         # Products are [point][tile][width]. Inputs are [point][line of channels][tile][channel], so
         # that a register block reads them at fixed offsets.
@@ -92,7 +99,6 @@ class _Emitter:
         self.discard = job.scratch
         self.products = job.scratch + -(-self.width // _SKEW) * _SKEW
         self.inputs = self.products + self.product_plane * self.tiling.points**2
-        self.steps = (self.depth + (STEP - 1)) & -STEP
         self.sources = (self.inputs + self.input_plane * self.tiling.points**2).pointing_to(PTR)
         self.targets = [self.sources + self.slots * (i + 1) for i in range(1 + len(spec.epilogue.modes))]
 

@@ -102,10 +102,20 @@ TILINGS = {
 }
 
 
-def pack_filters(weight: np.ndarray, tiling: str, width: int, step: int) -> np.ndarray:
-    """[outputs, inputs, 3, 3] to [panel, point, point, inputs rounded up to `step`, width]."""
-    if missing := -weight.shape[1] % step:
-        weight = np.pad(weight, [(0, 0), (0, missing), (0, 0), (0, 0)])
-    filters = np.array(TILINGS[tiling].filters, np.float32)
-    panels = pack_panels(weight.transpose(2, 3, 1, 0), 3, width)
-    return np.einsum("qb,npbiw->npqiw", filters, np.einsum("pa,nabiw->npbiw", filters, panels))
+def pack_filters(
+    weight: np.ndarray, tiling: str, width: int, step: int, groups: int, merged: int
+) -> np.ndarray:
+    """[outputs, inputs, 3, 3] to [group, panel, point, inputs rounded up to `step`, width].
+
+    Each of the `groups` is `merged` groups of the convolution, with zeros between them.
+    """
+    outputs, depth = len(weight) // (groups * merged), weight.shape[1]
+    parts = weight.reshape(groups, merged, outputs, depth, 9).transpose(1, 0, 4, 3, 2)
+    matrix = parts[0]
+    if merged > 1 or depth % step:
+        matrix = np.zeros((groups, 9, -(-merged * depth // step) * step, merged * outputs), np.float32)
+        for i, part in enumerate(parts):
+            matrix[..., i * depth : (i + 1) * depth, i * outputs : (i + 1) * outputs] = part
+    panels, filters = pack_panels(matrix, 2, width), np.array(TILINGS[tiling].filters, np.float32)
+    rows = np.einsum("pa,nax->npx", filters, panels.reshape(-1, 3, 3 * matrix.shape[2] * width))
+    return np.einsum("qb,nbx->nqx", filters, rows.reshape(-1, 3, matrix.shape[2] * width))

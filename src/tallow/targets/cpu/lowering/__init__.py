@@ -7,15 +7,13 @@ from typing import Any
 
 from tallow.ir.graph import Graph, Node, Op
 from tallow.ops.attention import Attention
-from tallow.ops.host import Table
 from tallow.ops.linear import MatMul, Resample
-from tallow.ops.movement import Concat, Gather, Pad, Repeat
+from tallow.ops.movement import Gather
 from tallow.ops.pointwise import Pointwise
 from tallow.ops.quantized import DynamicQuantize, IntegerMatMul
 from tallow.ops.recurrent import Recurrence
 from tallow.ops.reductions import ArgReduce, Normalize, Reduce, Softmax
 from tallow.ops.scans import Accumulate, Scatter
-from tallow.ops.views import Expand, Reshape, Slice, Transpose
 from tallow.ops.windows import Conv, Pool
 from tallow.targets.cpu.isa import Isa
 from tallow.targets.cpu.lowering import channelwise, convolution, elementwise, matmul, movement, reductions
@@ -25,17 +23,13 @@ from tallow.targets.cpu.lowering.neighbours import absorb_neighbours
 from tallow.targets.cpu.lowering.quantized import lower_dynamic_quantize, lower_integer_matmul
 from tallow.targets.cpu.lowering.recurrent import lower_recurrence
 from tallow.targets.cpu.lowering.scans import lower_accumulate, lower_scatter
+from tallow.targets.cpu.lowering.separable import find_chains, join
 from tallow.targets.cpu.steps import Schedule
+from tallow.targets.shared.lowering import fill_outputs
+from tallow.targets.shared.movement import MOVEMENT_RULES
 
 RULES: dict[type[Op], Callable[[Context, Task, Any], None]] = {
-    Table: movement.lower_table,
-    Reshape: movement.lower_view,
-    Transpose: movement.lower_view,
-    Slice: movement.lower_view,
-    Expand: movement.lower_view,
-    Concat: movement.lower_concat,
-    Pad: movement.lower_pad,
-    Repeat: movement.lower_repeat,
+    **MOVEMENT_RULES,
     Gather: movement.lower_gather,
     Resample: movement.lower_resample,
     Pointwise: elementwise.lower_pointwise,
@@ -57,12 +51,15 @@ RULES: dict[type[Op], Callable[[Context, Task, Any], None]] = {
 
 def lower(graph: Graph, isa: Isa, *, threads: int, winograd: bool = True, precision: str = "f32") -> Schedule:
     context = Context(graph, isa, threads, winograd, precision)
-    for task in absorb_neighbours(context, [Task.of(node) for node in graph.nodes]):
-        context.task = task
+    tasks = absorb_neighbours(context, [Task.of(node) for node in graph.nodes])
+    chains, lowered = find_chains(context, tasks), {}
+    for task in tasks:
+        context.task, first = task, len(context.schedule.steps)
         _lower_task(context, task, task.node)
-    for value, output in zip(graph.outputs, context.layout.outputs, strict=True):
-        context.task = Task.of(value.node) if value.node else None
-        elementwise.copy(context, context.layout[value], output)
+        lowered[task.node] = context.schedule.steps[first:]
+        if task.node in chains:
+            join(context, chains[task.node], lowered)
+    fill_outputs(context, graph)
     return context.schedule
 
 

@@ -7,6 +7,7 @@ from typing import Literal
 
 import numpy as np
 
+from tallow.driver import system
 from tallow.ir import sizes
 from tallow.ir.formula import Formula, Term, identity
 from tallow.ir.memory import Buffer, View
@@ -28,16 +29,30 @@ from tallow.targets.cpu.lowering.epilogues import (
 )
 from tallow.targets.cpu.lowering.images import pair, picture
 from tallow.targets.cpu.lowering.matmul import panels
-from tallow.targets.cpu.lowering.splits import grid
+from tallow.targets.cpu.lowering.splits import ceil_div, grid, round_up
 from tallow.targets.cpu.steps import Argument
 
 WIDEST_WINDOW = 31  # The kernel is unrolled along x.
-RUN_PIXELS = 7
+RUN_PIXELS, BAND_ROWS = 7, 8
 
 
 def suits_depthwise(task: Task, op: Conv) -> bool:
     outputs, depth, *window = sizes.static(task.inputs[1].shape)
     return op.groups == outputs > 1 and depth == 1 and len(window) <= 2 and window[-1] <= WIDEST_WINDOW
+
+
+def run_pixels(width: Dim) -> int:
+    return min(width, RUN_PIXELS) if isinstance(width, int) and width else RUN_PIXELS
+
+
+def _bands(height: int, threads: int) -> int:
+    return max(round_up(ceil_div(height, BAND_ROWS), threads), 1)
+
+
+def slab_channels(kernel: Channelwise, window_height: int) -> int:
+    """As many as keep a run's windows and weights in L1."""
+    floats = window_height * (len(kernel.reach) + kernel.window) + kernel.pixels
+    return max(system.cache_sizes().l1 * 3 // 4 // (4 * floats) // 32, 1) * 32
 
 
 def _step(
@@ -53,23 +68,17 @@ def _step(
     window, stride, dilation, before = geometry
     images, height, width, channels = image.shape
     lanes = context.isa.lanes
-    pixels = min(size[1], RUN_PIXELS) if isinstance(size[1], int) and size[1] else RUN_PIXELS
+    pixels = run_pixels(size[1])
     kernel = Channelwise(
         kind, window[1], stride[1], dilation[1], pixels, output.epilogue, channels % lanes != 0
     )
-    cycles = sizes.ceil_div(channels, lanes) * pixels * (window[0] * window[1] + 4)
-    jobs, units = grid([images, size[0], sizes.ceil_div(size[1], pixels)], cycles, context.threads)
-    arguments = [
-        *strided(image, -1),
-        height,
-        width,
-        channels,
-        size[1],
-        window[0],
-        stride[0],
-        dilation[0],
-        *before,
-    ]
+    bands = sizes.call(_bands, size[0], context.threads)
+    band_rows = sizes.ceil_div(size[0], bands)
+    cycles = sizes.ceil_div(channels, lanes) * band_rows * pixels * (window[0] * window[1] + 4)
+    grid_sizes = [images, sizes.ceil_div(size[0], band_rows), sizes.ceil_div(size[1], pixels)]
+    jobs, units = grid(grid_sizes, cycles, context.threads)
+    arguments = [*strided(image, -1), height, width, channels, *size, window[0], stride[0], dilation[0]]
+    arguments += [*before, band_rows, slab_channels(kernel, window[0])]
     scratch = 4 * (kernel.scratch_floats(window[0]) + channels + 16)
     algorithm = "depthwise" if kind == "weighted" else f"{kind} pooling"
     context.step(algorithm, kernel, [*arguments, *filters, *output.arguments, *units], jobs, scratch=scratch)

@@ -31,6 +31,10 @@ def has_few_outputs(context: Context, task: Task, op: Conv) -> bool:
     return op.groups == 1 and 0 < outputs <= FEW_OUTPUTS and outputs < context.isa.lanes <= depth and fixed
 
 
+def is_matmul(task: Task, op: Conv) -> bool:
+    return set(task.inputs[1].shape[2:] + op.strides) == {1} and set(op.before + op.after) == {0}
+
+
 def lower_conv(context: Context, task: Task, op: Conv) -> None:
     require_dtype(task.output.dtype)
     obstacle = winograd.obstacle(context, task, op)
@@ -78,8 +82,8 @@ def _lower_direct(context: Context, task: Task, op: Conv, chosen: Dim, declined:
         rows = pixel_rows(view)
         return rows and _split_channels(rows, 1, op.groups)
 
-    is_matmul = taps == 1 and set(op.strides) == {1} and set(op.before + op.after) == {0}
-    if is_matmul:
+    plain = is_matmul(task, op)
+    if plain:
         left = strided(arranged_input(context, context.layout[x], order, arrange), -1)
     else:
         left = _tap_table(context, task, op)
@@ -89,11 +93,11 @@ def _lower_direct(context: Context, task: Task, op: Conv, chosen: Dim, declined:
         context, _split_channels(matrix, x.rank - 1, op.groups), x.rank - 1, vectors * context.isa.lanes
     )
     output = destination(context, task, order, arrange)
-    kernel = Gemm(block_rows, vectors, output.epilogue, len(batch), 0 if is_matmul else len(window))
+    kernel = Gemm(block_rows, vectors, output.epilogue, len(batch), 0 if plain else len(window))
     rows = task.output.shape[0] * sizes.product(task.output.shape[2:])
     jobs, scratch, head = gemm_arguments(context, kernel, batch, rows, columns, depth, taps)
     arguments = [*head, *packed, *left, *output.arguments]
-    algorithm = "1x1 matmul" if is_matmul else "implicit GEMM"
+    algorithm = "1x1 matmul" if plain else "implicit GEMM"
     context.step(algorithm, kernel, arguments, jobs * chosen, scratch=scratch, declined=declined)
 
 

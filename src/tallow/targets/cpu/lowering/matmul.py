@@ -19,6 +19,7 @@ from tallow.targets.cpu.lowering.elementwise import copy
 from tallow.targets.cpu.lowering.epilogues import arranged_input, destination
 from tallow.targets.cpu.lowering.splits import MEMORY_BYTES_PER_CYCLE, ceil_div, decide, job_count, round_up
 from tallow.targets.cpu.steps import Argument, Packed
+from tallow.targets.shared.steps import is_packable as is_packable
 
 BLOCK_ROWS = 64, 256  # The range of a job's tallest block.
 
@@ -39,10 +40,6 @@ def best_block(blocks: Sequence[tuple[int, int]], columns: Dim, lanes: int) -> t
         )
 
     return min(blocks, key=cost)
-
-
-def is_packable(view: View) -> bool:
-    return view.buffer.is_fixed and sizes.is_static((*view.shape, *view.strides, view.offset))
 
 
 def panels(context: Context, matrix: View, depth_axes: int, width: int) -> list[Argument]:
@@ -75,13 +72,15 @@ def _split(
     wanted = ceil_div(job_count(cycles, threads), batch)
     fitting = system.cache_sizes().l2 // (10 * depth + 1)  # Every panel reads a job's rows again, from L2.
     fewest_row_blocks = ceil_div(rows, min(max(fitting, BLOCK_ROWS[0]), BLOCK_ROWS[1]))
-    # Threads divide whichever side is larger, so that only one of them has to fetch each part.
-    by_panels = columns * taps > rows
+    # Threads divide the weights or the activations, whichever is larger: only one then fetches each part.
+    by_panels = columns * taps * depth > rows * (depth + columns)
     if by_panels:
         panel_blocks = min(panel_count, wanted)
         row_blocks = min(tiles, max(fewest_row_blocks, wanted // panel_blocks))
+        if row_blocks * panel_blocks % threads and wanted > 1:
+            row_blocks = min(tiles, round_up(row_blocks, threads))
     else:
-        row_blocks = max(fewest_row_blocks, wanted)
+        row_blocks = max(fewest_row_blocks, min(wanted, max(tiles // 8, threads)))
         row_blocks = min(tiles, round_up(row_blocks, threads) if row_blocks > 1 else 1)
         panel_blocks = min(panel_count, ceil_div(wanted, row_blocks))
     steps = chunk_bytes() // (4 * width)

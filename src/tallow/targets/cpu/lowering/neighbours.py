@@ -6,7 +6,7 @@ from tallow.ir.graph import Node
 from tallow.ir.types import FLOAT32
 from tallow.ops.movement import Repeat
 from tallow.ops.windows import Conv, Pool
-from tallow.targets.cpu.lowering import few_inputs, winograd
+from tallow.targets.cpu.lowering import channelwise, few_inputs, winograd
 from tallow.targets.cpu.lowering.context import Context, Task, core_of
 from tallow.targets.cpu.lowering.convolution import has_few_outputs
 
@@ -17,7 +17,11 @@ def absorb_neighbours(context: Context, tasks: list[Task]) -> list[Task]:
         op = core_of(task.node.op)
         if not isinstance(op, Conv) or task.output.dtype != FLOAT32 or has_few_outputs(context, task, op):
             continue
-        is_winograd = winograd.obstacle(context, task, op) is None and winograd.wins_at_all_sizes(task)
+        if channelwise.suits_depthwise(task, op):
+            continue
+        is_winograd = (
+            not winograd.obstacle(context, task, op) and winograd.Layer.of(context, task, op).always_wins
+        )
         if is_winograd and (before := _upsampling_before(context, task, op)):
             task.inputs, task.upsampled = (before.inputs[0], task.inputs[1]), True
             task.origins = before.origins + task.origins
