@@ -6,11 +6,12 @@ import functools
 import time
 from typing import Any
 
+from tallow import onnx
 from tallow.driver import registry, trace
 from tallow.driver.device import Device
 from tallow.hub import local_source
-from tallow.onnx import open_program
 from tallow.runtime.model import Model
+from tallow.runtime.plan_cache import PlanSlot
 from tallow.runtime.planned import plan_options
 
 
@@ -32,10 +33,14 @@ def load(
     with trace.span("load"):
         options = plan_options(threads, winograd=winograd, precision=precision)
         chosen = registry.device(device)
-        program = open_program(local_source(source))
-        recipe = functools.partial(
-            load, program.source, chosen, threads, winograd=winograd, precision=precision
+        source = onnx.open_source(local_source(source))
+        slot, opener = (
+            PlanSlot(source.data, source.label, chosen, options),
+            functools.partial(onnx.open_program, source),
         )
-        model = Model(program, chosen, options, recipe)
+        program = slot.read(opener) or opener()
+        recipe = functools.partial(load, source, chosen, threads, winograd=winograd, precision=precision)
+        # The slot stands for one file's bytes, and knows nothing of weights that lie beside it.
+        model = Model(program, chosen, options, recipe, None if source.external else slot)
     model._load_seconds = time.perf_counter() - began
     return model

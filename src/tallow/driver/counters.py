@@ -16,6 +16,7 @@ class Stats:
     compile_seconds: float = 0.0
     load_seconds: float = 0.0
     plans: int = 0
+    plans_loaded: int = 0  # From the cache on disk; they don't count as `plans`.
     bindings: int = 0
     weights_packed: int = 0
 

@@ -82,6 +82,10 @@ class Executable(ABC):
                     counters.count(bindings=1)
         return binding
 
+    def saved_form(self) -> Any:
+        """What `Device.restore` takes, for a device that has a `plan_identity`. It must pickle."""
+        raise NotImplementedError
+
     @abstractmethod
     def _bind(self, sizes: tuple[int, ...]) -> Binding: ...
 
@@ -109,6 +113,14 @@ class Device(ABC):
         self, work: Callable[[Interrupt], Any], size: int = 0, after: Sequence[Ticket] = ()
     ) -> Ticket:
         """Queues Python that holds `size` bytes. It may run bindings, but must not wait for the queue."""
+
+    def plan_identity(self, options: PlanOptions) -> Any:
+        """Its repr is all that a plan depends on, beside graph and options. None if plans can't be saved."""
+        return None
+
+    def restore(self, graph: Graph, saved: Any, options: PlanOptions) -> Executable:
+        """The executable whose `saved_form` this is. `graph` may be the one from before the passes."""
+        raise NotImplementedError
 
     def empty(self, shape: tuple[int, ...], dtype: np.dtype) -> Any:
         """Room on this device for an output: an ndarray or a `DeviceArray`."""

@@ -1,4 +1,4 @@
-"""Compiled kernels on disk, one file each, shared by concurrent processes.
+"""Compiled kernels and plans on disk, one file each, shared by concurrent processes.
 
 The cache is disposable: whatever goes wrong with it only costs a compile.
 """
@@ -18,7 +18,8 @@ from tallow.driver import settings, system
 
 # A file is this line, a checksum of its key and the rest, a line that describes it, and the code.
 _HEADER = b"tallow kernel 1\n"
-KERNEL, ALIAS = ".kernel", ".kernel-alias"  # An alias holds the key of a kernel in place of code.
+# The kinds of entry. In place of code, an alias holds the key of a kernel, and a plan a pickle.
+KERNEL, ALIAS, PLAN = ".kernel", ".kernel-alias", ".plan"
 _PARTIAL = ".kernel-part"
 _CHECKSUM_SIZE = 32
 _TOUCH_AFTER_SECONDS = 3600
@@ -72,7 +73,7 @@ def read(key: str, kind: str = KERNEL) -> bytes:
 
 
 def write(key: str, description: str, code: bytes, kind: str = KERNEL) -> None:
-    body = " ".join(description.split()).encode() + b"\n" + code
+    body = " ".join(description.split()).encode(errors="replace") + b"\n" + code
     partial = folder() / f"{key}.{os.getpid()}.{threading.get_ident()}{_PARTIAL}"
     try:
         folder().mkdir(0o700, parents=True, exist_ok=True)
@@ -102,7 +103,7 @@ def _files() -> list[tuple[Path, os.stat_result]]:
     found = []
     with contextlib.suppress(OSError):
         for path in folder().iterdir():
-            if path.suffix in (KERNEL, ALIAS, _PARTIAL):
+            if path.suffix in (KERNEL, ALIAS, PLAN, _PARTIAL):
                 with contextlib.suppress(OSError):
                     found.append((path, path.stat()))
     return sorted(found, key=lambda pair: pair[1].st_mtime)
@@ -123,7 +124,7 @@ def _trim_now_and_then(written: int) -> None:
         if excess <= 0:
             break
         began, description = time.perf_counter(), _description(path)
-        if _remove(path) and path.suffix == KERNEL:
+        if _remove(path) and path.suffix != ALIAS:
             log(
                 "evicted",
                 description,
@@ -140,15 +141,15 @@ def _description(path: Path) -> str:
     return "(damaged)"
 
 
-def entries() -> list[CacheEntry]:
+def entries(kind: str = KERNEL) -> list[CacheEntry]:
     """Least recently used first."""
     return [
         CacheEntry(path, _description(path), status.st_size, status.st_mtime)
         for path, status in _files()
-        if path.suffix == KERNEL
+        if path.suffix == kind
     ]
 
 
 def clear() -> int:
-    """Deletes the cached kernels, and nothing else in the folder. Returns how many there were."""
+    """Deletes our own files, and nothing else in the folder. Returns how many were kernels."""
     return sum(_remove(path) and path.suffix == KERNEL for path, _ in _files())

@@ -36,6 +36,10 @@ def kernel_cache_limit() -> int:
     return _bytes("TALLOW_CACHE_LIMIT", 256 << 20)
 
 
+def caches_plans() -> bool:
+    return os.environ.get("TALLOW_PLAN_CACHE", "0").strip() != "0"
+
+
 def guard_side() -> str | None:
     """The test mode in which that side of every buffer touches a page that faults."""
     side = os.environ.get("TALLOW_GUARD", "").strip().lower()

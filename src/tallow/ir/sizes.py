@@ -13,6 +13,8 @@ import weakref
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any, TypeAlias, Union
 
+from tallow.ir.errors import ModelError
+
 Dim: TypeAlias = Union[int, "Sym"]
 Shape: TypeAlias = tuple[Dim, ...]
 Monomial: TypeAlias = tuple["Atom", ...]
@@ -21,20 +23,42 @@ _interned: weakref.WeakValueDictionary[Hashable, Any] = weakref.WeakValueDiction
 _interning = threading.RLock()
 _serials = itertools.count()
 
+# Far beyond any real size. They bound the time, the recursion and the numbers of evaluating one.
+MOST_TERMS, MOST_DEGREE, MOST_DEPTH, MOST_FACTOR_BITS = 1024, 256, 150, 512
+_DEEPEST_SHOWN = 6
+
+
+class TooIntricate(ModelError):
+    """A size can't be kept symbolic."""
+
+
+def _too_intricate() -> TooIntricate:
+    cause = "a size depends on the input sizes in too intricate a way, over tallow's limit"
+    return TooIntricate(cause, remedy="export the model with fewer dynamic axes")
+
 
 class Atom:
     """A variable (`function` is None), or `function` applied to other sizes."""
 
-    __slots__ = ("__weakref__", "arguments", "function", "name", "natural", "serial")
+    __slots__ = ("__weakref__", "arguments", "degree", "depth", "function", "name", "natural", "serial")
 
     def __init__(self, name: str, function: Callable[..., Any] | None, arguments: tuple, natural: bool):
         self.name, self.function, self.arguments = name, function, arguments
         self.natural = natural  # Never negative.
         self.serial = next(_serials)
+        self.degree, self.depth = 1, 0
+        for argument in arguments:
+            if isinstance(argument, Sym):
+                self.degree, self.depth = max(self.degree, argument.degree), max(self.depth, argument.depth + 1)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _unpickled_atom, (self.name, self.function, self.arguments, self.natural)
 
     def __repr__(self) -> str:
         if self.function is None:
             return self.name
+        if self.depth > _DEEPEST_SHOWN:
+            return f"{self.name}(...)"
         if self.function is _floor_divide:
             return f"(({self.arguments[0]})//({self.arguments[1]}))"
         return f"{self.name}({', '.join(map(str, self.arguments))})"
@@ -43,10 +67,19 @@ class Atom:
 class Sym:
     """A size that depends on variables. Order comparisons go through `facts.SizeFacts`."""
 
-    __slots__ = ("__weakref__", "terms")
+    __slots__ = ("__weakref__", "degree", "depth", "terms")
 
     def __init__(self, terms: dict[Monomial, int]) -> None:
-        self.terms = terms
+        self.terms, self.degree, self.depth = terms, 0, 0
+        for monomial, factor in terms.items():
+            degree = 0
+            for atom in monomial:
+                degree, self.depth = degree + atom.degree, max(self.depth, atom.depth)
+            self.degree = max(self.degree, degree)
+            if factor.bit_length() > MOST_FACTOR_BITS:
+                raise _too_intricate()
+        if len(terms) > MOST_TERMS or self.degree > MOST_DEGREE or self.depth > MOST_DEPTH:
+            raise _too_intricate()
 
     def __add__(self, other: Dim) -> Dim:
         if other == 0:
@@ -59,6 +92,8 @@ class Sym:
     def __mul__(self, other: Dim) -> Dim:
         if other == 1:
             return self
+        if isinstance(other, Sym) and len(self.terms) * len(other.terms) > 4 * MOST_TERMS:
+            raise _too_intricate()
         terms: dict[Monomial, int] = {}
         for (left, a), (right, b) in itertools.product(self.terms.items(), _terms(other).items()):
             monomial = tuple(sorted(left + right, key=_serial)) if left and right else left or right
@@ -90,6 +125,9 @@ class Sym:
 
     def __bool__(self) -> bool:
         raise TypeError(f"whether {self} is zero depends on the input sizes")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _unpickled_sym, (self.terms,)
 
     def __deepcopy__(self, memo: dict) -> Sym:
         return self
@@ -139,6 +177,14 @@ def _atom(name: str, function: Callable[..., Any] | None, arguments: tuple, natu
     key = (name, function, arguments, tuple(map(type, arguments)), natural)
     atom = _intern(key, lambda: Atom(name, function, arguments, natural))
     return _intern(frozenset([((atom,), 1)]), lambda: Sym({(atom,): 1}))
+
+
+def _unpickled_atom(*fields: Any) -> Atom | None:
+    return _atom(*fields).atom
+
+
+def _unpickled_sym(terms: dict[Monomial, int]) -> Dim:
+    return _polynomial({tuple(sorted(monomial, key=_serial)): factor for monomial, factor in terms.items()})
 
 
 def variable(name: str, *, natural: bool = True) -> Sym:

@@ -20,6 +20,7 @@ from tallow.runtime.routes import Feeds, Routes, named
 from tallow.runtime.stages import Variants, run_stages
 
 if TYPE_CHECKING:
+    from tallow.runtime.plan_cache import PlanSlot
     from tallow.timing.report import Report
 
 
@@ -42,6 +43,7 @@ class Model:
         device: Device,
         options: PlanOptions,
         recipe: Callable[[], Model] | None = None,
+        slot: PlanSlot | None = None,
     ) -> None:
         """`recipe` loads the model again in another process."""
         self.inputs: list[TensorInfo] = list(program.inputs)
@@ -51,7 +53,9 @@ class Model:
         self._output_names = list(dict.fromkeys(info.name for info in program.outputs))
         entry = Variants(program.entry, device, options)
         if guessed := program.guess():
-            entry.add(guessed)
+            planned = entry.add(guessed).planned
+            if slot:
+                planned.saved, planned.save = slot.plan, functools.partial(slot.write, program, guessed)
         self._routes = Routes()
         self._open: _Open | None = _Open(program, FeedChecker(program), entry, self._routes, recipe)
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -43,6 +43,9 @@ class PlannedGraph:
         self._check = graph.facts.checker(self.variables)
         self._executables: Lru[Executable] = Lru(_MOST_OUTPUT_CHOICES)
         self._lock = system.fork_safe_lock()
+        # For the plan of all the outputs: its saved form, or else who wants to save it.
+        self.saved: Any = None
+        self.save: Callable[[Executable], None] | None = None
 
     def sizes_for(self, arrays: Sequence[Any]) -> tuple[int, ...] | None:
         """The variables' values, or None if this graph is not for such arrays. Impossible sizes raise."""
@@ -56,12 +59,20 @@ class PlannedGraph:
         with self._lock, trace.span("plan"):
             if planned := self._executables.get(chosen):
                 return planned
+            if chosen is None and self.saved is not None:
+                planned = self._executables.put(
+                    None, self._device.restore(self.graph, self.saved, self._options)
+                )
+                counters.count(plans_loaded=1)
+                return planned
             from tallow.passes import optimize
 
             graph = self.graph.copy(None if chosen is None else [self.graph.outputs[i] for i in chosen])
             optimize(graph)
             planned = self._executables.put(chosen, self._device.plan(graph, self._options))
             counters.count(plans=1)
+            if chosen is None and self.save:
+                self.save(planned)
             return planned
 
     def bind(

@@ -63,11 +63,13 @@ class Variants:
 
     def find(self, values: Mapping[str, Any], *, typical: bool = False) -> tuple[Variant, tuple[int, ...]]:
         """A `typical` call is one that the guessed stage, whose structure is unknown, may serve."""
+        if typical and (found := self._search(values, _UNKNOWN)):
+            return found
         structure = self._builder.structure(values)
-        if found := self._search(values, structure, typical):
+        if found := self._search(values, structure):
             return found
         with self._lock:
-            if found := self._search(values, structure, typical):
+            if found := self._search(values, structure):
                 return found
             with trace.span("plan", "build"):
                 variant = self.add(self._builder.build(values), structure)
@@ -78,11 +80,11 @@ class Variants:
         return variant, sizes
 
     def _search(
-        self, values: Mapping[str, Any], structure: Hashable, typical: bool
+        self, values: Mapping[str, Any], structure: Hashable
     ) -> tuple[Variant, tuple[int, ...]] | None:
         known = self.known
         for variant in known:
-            if typical if variant.structure is _UNKNOWN else variant.structure == structure:
+            if variant.structure == structure:
                 sizes = variant.sizes_for(values)
                 if sizes is not None:
                     if variant is not known[0] and self._lock.acquire(blocking=False):

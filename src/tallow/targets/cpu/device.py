@@ -15,7 +15,7 @@ from tallow.targets.cpu.executor import compiler
 from tallow.targets.cpu.executor.executable import CpuExecutable, GuardedOnBothSides
 from tallow.targets.cpu.executor.queue import Queue
 from tallow.targets.cpu.executor.teams import Teams
-from tallow.targets.cpu.isa import Isa, available_isas, chosen_isa
+from tallow.targets.cpu.isa import Isa, available_isas, chosen_isa, host_features
 from tallow.targets.cpu.steps import Schedule
 
 
@@ -54,7 +54,14 @@ class CpuDevice(Device):
         schedule = lower(
             graph, isa, threads=options.threads, winograd=options.winograd, precision=options.precision
         )
-        return self.adopt(graph, schedule, options)
+        return self.adopt(graph, schedule, options._replace(isa=isa.name))
+
+    def plan_identity(self, options: PlanOptions) -> Any:
+        return _isa(options.isa), sorted(host_features()), system.cache_sizes()
+
+    def restore(self, graph: Graph, saved: Any, options: PlanOptions) -> Executable:
+        schedule, isa = saved
+        return self.adopt(graph, schedule, options._replace(isa=isa))
 
     def adopt(self, graph: Graph, schedule: Schedule, options: PlanOptions) -> Executable:
         """Compiles a finished schedule. Of `graph` only the inputs, outputs and hints matter."""

@@ -40,7 +40,7 @@ class CpuExecutable(Executable):
         functions = jit.addresses_of(kernels, isa, options.threads)
         template = Template(graph, schedule, functions, isolate=bool(options.guard))
         self.plan = Plan(schedule, template, Weights(self._guarded), teams, queue, self._guarded)
-        self._threads = options.threads
+        self._isa, self._threads = isa, options.threads
         self._dtypes = [value.dtype for value in graph.outputs]
         self._addresses = np.zeros(len(template.constants.listed), np.int64)
         bases_size = 8 * (FIRST_ARRAY_BASE + template.array_count)
@@ -79,6 +79,9 @@ class CpuExecutable(Executable):
         layout = Layout(sizes, words, jobs, offsets, outputs, separate_sizes, scratch_sizes, tables)
         return (GuardedBinding if self._guarded else CpuBinding)(self.plan, layout)
 
+    def saved_form(self) -> tuple[Schedule, str]:
+        return self.plan.schedule, self._isa.name
+
     def _place_constants(self, words: np.ndarray, jobs: np.ndarray) -> None:
         uses, addresses = self.plan.template.constants, self._addresses
         absent = np.flatnonzero(uses.needed(jobs) & (addresses == 0))
@@ -108,7 +111,9 @@ class GuardedOnBothSides(Executable):
     def __init__(self, before: CpuExecutable, after: CpuExecutable) -> None:
         super().__init__()
         self._before, self._after = before, after
-        self.plan = after.plan
+
+    def saved_form(self) -> tuple[Schedule, str]:
+        return self._after.saved_form()
 
     def _bind(self, sizes: tuple[int, ...]) -> CpuBinding:
         binding = self._after._bind(sizes)

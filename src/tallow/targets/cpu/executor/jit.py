@@ -5,27 +5,17 @@ from __future__ import annotations
 import contextlib
 import functools
 import hashlib
-import os
 import sys
 import time
 from collections.abc import Sequence
-from pathlib import Path
 from typing import NamedTuple
 
-from tallow.driver import counters, interrupt, kernel_cache, parallel, system, trace
+from tallow.driver import counters, interrupt, kernel_cache, parallel, sources, system, trace
 from tallow.targets.cpu.executor import compiler
 from tallow.targets.cpu.isa import Isa
 from tallow.targets.cpu.kernel import Kernel
 
-_PACKAGE = Path(__file__).parents[3]
-_GENERATOR_FOLDERS = (
-    "ir",
-    "targets/cpu",
-    "targets/cpu/codegen",
-    "targets/cpu/executor",
-    "targets/cpu/kernels",
-)
-_IMPORTED_AT = time.time()
+_GENERATING_CODE = ("ir", "targets/cpu")
 
 Name = tuple[type, str, str]  # A kernel's type, its repr and its ISA.
 
@@ -49,27 +39,6 @@ def assembly(kernel: Kernel, isa: Isa) -> str:
         return compiler.assembly(kernel.source(compiler.SYMBOL, isa), isa)
 
 
-@functools.cache
-def _sources_digest(*paths: str) -> str | None:
-    """None if a source is missing or has changed under this process, as it then proves nothing."""
-    digest = hashlib.sha256()
-    try:
-        for path in paths:
-            with open(path, "rb") as file:
-                if _IMPORTED_AT < os.fstat(file.fileno()).st_mtime <= time.time():
-                    return None
-                digest.update(file.read())
-    except OSError:
-        return None
-    return digest.hexdigest() if paths else None
-
-
-@functools.cache
-def _generator_digest() -> str | None:
-    paths = [str(path) for folder in _GENERATOR_FOLDERS for path in (_PACKAGE / folder).glob("*.py")]
-    return _sources_digest(*sorted(paths))
-
-
 def _key(content: object, isa: Isa) -> str:
     return hashlib.sha256(repr((content, compiler.identity(isa))).encode()).hexdigest()[:40]
 
@@ -77,7 +46,7 @@ def _key(content: object, isa: Isa) -> str:
 def _quick_key(kernel: Kernel, spec: str, isa: Isa) -> str | None:
     """Code is cached under its IR's key. This one, an alias of that, is known without generating any."""
     own_file = getattr(sys.modules.get(type(kernel).__module__), "__file__", None)
-    digests = [_generator_digest(), _sources_digest(own_file or "")]
+    digests = [sources.digest(*sources.files_under(*_GENERATING_CODE)), sources.digest(own_file or "")]
     if None in digests or " at 0x" in spec:  # An address means nothing to another process.
         return None
     return _key((spec, digests, isa, system.cache_sizes()), isa)

@@ -1,0 +1,113 @@
+"""Keeps a model's first graph and its plan on disk, so that the next process need not import or plan it.
+
+An entry is found by a hash of all the model's bytes, of tallow's source and of the options, so nothing
+stale can be met. It holds no weights, only where they lie in those bytes.
+"""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import sys
+import time
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tallow.driver import kernel_cache, parallel, settings, sources, trace
+from tallow.driver.device import Device, Executable, PlanOptions
+from tallow.ir.program import Program, Stage, StageBuilder, TensorInfo
+from tallow.runtime import plan_pickling
+
+FEWEST_NODES = 32  # A smaller graph is planned as quickly as it is read back.
+_CHUNK = 2 << 20
+_PLANNING_CODE = ("ir", "ops", "onnx", "passes", "runtime", "targets/cpu", "targets/shared")
+
+
+class _Entry(NamedTuple):
+    nodes: list  # First, so that pickling meets each value after its inputs and does not recurse.
+    stage: Stage
+    plan: Any
+    inputs: Sequence[TensorInfo]
+    overridable: Sequence[TensorInfo]
+    outputs: Sequence[TensorInfo]
+    metadata: Any
+
+
+class SavedProgram:
+    """Stands in for a program, which is only opened if a call needs a graph other than the saved one."""
+
+    def __init__(self, saved: _Entry, open_program: Callable[[], Program]) -> None:
+        self.inputs, self.overridable, self.outputs = saved.inputs, saved.overridable, saved.outputs
+        self.metadata, self._stage = saved.metadata, saved.stage
+        self._opened = functools.cache(open_program)
+
+    @property
+    def entry(self) -> StageBuilder:
+        return self
+
+    def guess(self) -> Stage:
+        return self._stage
+
+    def structure(self, values: Mapping[str, Any]) -> Hashable:
+        return self._opened().entry.structure(values)
+
+    def build(self, values: Mapping[str, Any]) -> Stage:
+        return self._opened().entry.build(values)
+
+
+class PlanSlot:
+    """The place in the cache for the model whose whole content is `data`."""
+
+    def __init__(self, data: memoryview, label: str, device: Device, options: PlanOptions) -> None:
+        self._data, self._description = data, f"the plan of {label}"
+        self._key: str | None = None
+        self.plan: Any = None  # What `Device.restore` takes, once `read` has found it.
+        self._identify = functools.partial(device.plan_identity, options)
+        self._identity = identity = self._identify() if settings.caches_plans() else None
+        if identity is not None and (code := sources.digest(*sources.files_under(*_PLANNING_CODE))):
+            parts = (_digest(data, options.threads), code, identity, options, sys.version, np.__version__)
+            self._key = hashlib.sha256(repr(parts).encode()).hexdigest()[:40]
+
+    def read(self, open_program: Callable[[], Program]) -> Program | None:
+        if self._key is None:
+            return None
+        began = time.perf_counter()
+        try:
+            with trace.span("cache load", "plan"):
+                saved = plan_pickling.loads(kernel_cache.read(self._key, kernel_cache.PLAN), self._data)
+        except kernel_cache.Miss:
+            return None
+        except Exception as error:
+            kernel_cache.log("did not load", self._description, time.perf_counter() - began, repr(error))
+            return None
+        kernel_cache.log("loaded", self._description, time.perf_counter() - began, "saved by an earlier load")
+        self.plan = saved.plan
+        return SavedProgram(saved, open_program)
+
+    def write(self, program: Program, stage: Stage, executable: Executable) -> None:
+        if self._key is None or stage.host or stage.following or len(stage.graph.nodes) < FEWEST_NODES:
+            return
+        files, began = sources.files_under(*_PLANNING_CODE), time.perf_counter()
+        if sources.digest_now(files) != sources.digest(*files) or self._identify() != self._identity:
+            return  # What made this plan is no longer what the key stands for.
+        declared = program.inputs, program.overridable, program.outputs, getattr(program, "metadata", None)
+        try:
+            entry = _Entry(stage.graph.nodes, stage, executable.saved_form(), *declared)
+            content = plan_pickling.dumps(entry, self._data)
+        except Exception as error:
+            kernel_cache.log("did not store", self._description, time.perf_counter() - began, repr(error))
+        else:
+            kernel_cache.write(self._key, self._description, content, kernel_cache.PLAN)
+
+
+def _digest(data: memoryview, threads: int) -> bytes:
+    starts = range(0, data.nbytes, _CHUNK)
+    digests = dict.fromkeys(starts, b"")
+
+    def hash_chunk(start: int) -> None:
+        digests[start] = hashlib.sha256(data[start : start + _CHUNK]).digest()
+
+    parallel.for_each(hash_chunk, starts, threads)
+    return hashlib.sha256(b"".join(digests.values())).digest()
