@@ -173,6 +173,10 @@ def scores_are_an_output(s, q, k, v, mask):
     return [scores := s.scores(q, k), matmul(s.g, s.softmax(scores), v)]
 
 
+def test_a_classifier_is_not_reported_as_attention():
+    assert not reasons(optimized(lambda s, q, k: s.softmax(s.scores(q, k)), *TYPES[:2]))
+
+
 def over_queries(s, q, k, v, mask):
     return matmul(s.g, s.softmax(s.scores(q, k), -2), v)
 

@@ -36,12 +36,13 @@ class Declined(Exception):
 
 
 class Side(NamedTuple):
-    """A factor of a product is `factor * source`, reshaped to `batch` and perhaps `swapped`."""
+    """An input is `factor * source`, perhaps `swapped`, with its batch reshaped and broadcast to `whole`."""
 
     source: Value
     batch: Shape
-    swapped: bool
-    factor: float
+    whole: Shape
+    swapped: bool = False
+    factor: float = 1.0
 
 
 def fuse_attention(graph: Graph) -> None:
@@ -51,7 +52,7 @@ def fuse_attention(graph: Graph) -> None:
     readers = Readers(graph)
     before: dict[Node, list[Node]] = {}
     for softmax in softmaxes:
-        if chain := _chain_to(softmax.inputs[0], MOST_LINKS):
+        if _reaches_product(softmax.output, readers) and (chain := _chain_to(softmax.inputs[0], MOST_LINKS)):
             try:
                 last, added = _fuse(chain, softmax, readers)
                 before[last] = added
@@ -66,6 +67,14 @@ def _reshapes_batch(node: Node) -> bool:
     if not isinstance(node.op, Reshape):
         return False
     return node.output.rank >= 2 and node.inputs[0].shape[-2:] == node.output.shape[-2:]
+
+
+def _reaches_product(value: Value, readers: Readers, most: int = 3) -> bool:
+    """Tells attention from a classifier, which ends in a softmax."""
+    return any(
+        isinstance(node.op, MatMul) or (most > 0 and _reaches_product(node.outputs[0], readers, most - 1))
+        for node in readers.of[value]
+    )
 
 
 def _chain_to(value: Value, most: int) -> list[Node] | None:
@@ -100,14 +109,18 @@ def _after(softmax: Node, readers: Readers) -> tuple[list[Node], ZeroRows]:
     return [*links, node], zero_rows
 
 
-def _side(value: Value, *, scaled: bool) -> Side:
-    side = Side(value, value.shape[:-2], False, 1.0)
+def _swap(rank: int) -> Transpose:
+    return Transpose((*range(rank - 2), rank - 1, rank - 2))
+
+
+def _side(product: Node, position: int, *, scaled: bool) -> Side:
+    value = product.inputs[position]
+    side = Side(value, value.shape[:-2], product.output.shape[:-2])
     while node := side.source.node:
-        rank, source = side.source.rank, node.inputs[0] if node.inputs else side.source
-        if node.op == Transpose((*range(rank - 2), rank - 1, rank - 2)):
-            side = side._replace(source=source, swapped=not side.swapped)
+        if node.op == _swap(side.source.rank):
+            side = side._replace(source=node.inputs[0], swapped=not side.swapped)
         elif _reshapes_batch(node):
-            side = side._replace(source=source)
+            side = side._replace(source=node.inputs[0])
         elif scaled and (scaling := _scaling(side.source)):
             side = side._replace(source=scaling[0], factor=side.factor * scaling[1])
         else:
@@ -145,39 +158,45 @@ def _divided(own: Shape, whole: Shape, finer: Shape) -> Shape | None:
     return (*result, *left) if all(size == 1 for size in left) else None
 
 
-def _fuse(chain: list[Node], softmax: Node, readers: Readers) -> tuple[Node, list[Node]]:
-    """Rewrites the second product. Returns it, with the nodes that must come before it."""
-    assert isinstance(softmax.op, Softmax)
-    if softmax.op.axis != softmax.output.rank - 1:
+def _check(chain: list[Node], softmax: Node, last: Node, readers: Readers) -> None:
+    if softmax.op != Softmax(softmax.output.rank - 1):
         raise Declined("the softmax is not over the last axis")
     for node in chain:
         if readers.sole(node.output) is None:
             raise Declined(f"a result before the softmax {readers.why_shared(node.output)}")
         if node.output.dtype != FLOAT32 or any(x.dtype not in (FLOAT32, BOOL) for x in node.inputs):
             raise Declined("its scores are not all computed in float32")
-    links, zero_rows = _after(softmax, readers)
-    first, last = chain[0], links[-1]
-    if first.inputs[1].is_constant or last.inputs[1].is_constant:
+    if chain[0].inputs[1].is_constant or last.inputs[1].is_constant:
         raise Declined("its keys or values are weights, which are quicker packed")
-    q, k = (_side(x, scaled=True) for x in first.inputs)
-    v = _side(last.inputs[1], scaled=False)
     if any(a == 1 != b for a, b in zip(last.inputs[0].shape[:-2], last.output.shape, strict=False)):
         raise Declined("its weights are broadcast over the values")
-    operands = [
-        (x, node.output.shape[:-2])
-        for earlier, node in itertools.pairwise(chain)
-        for x in node.inputs
-        if x is not earlier.output
-    ]
-    wholes = [first.output.shape[:-2]] * 2 + [last.output.shape[:-2]] + [whole for _, whole in operands]
-    owns = [q.batch, k.batch, v.batch, *(x.shape[:-2] for x, _ in operands)]
-    for batch in sorted([*wholes, *(side.source.shape[:-2] for side in (q, k, v))], key=len, reverse=True):
-        batches = [_divided(own, whole, batch) for own, whole in zip(owns, wholes, strict=True)]
-        if None not in batches and _divided(wholes[0], wholes[0], batch) is not None:
-            break
-    else:
-        raise Declined("its batch axes are reshaped in a way that masks can't follow")
 
+
+def _finest_batch(sides: list[Side]) -> tuple[Shape, list[Shape]]:
+    """The batch of the fused op, and each side's shape in it."""
+    candidates = [side.whole for side in sides] + [side.source.shape[:-2] for side in sides[:3]]
+    for batch in sorted(candidates, key=len, reverse=True):
+        shapes = [own for side in sides if (own := _divided(side.batch, side.whole, batch)) is not None]
+        if len(shapes) == len(sides) and _divided(sides[0].whole, sides[0].whole, batch) is not None:
+            return batch, shapes
+    raise Declined("its batch axes are reshaped in a way that masks can't follow")
+
+
+def _fuse(chain: list[Node], softmax: Node, readers: Readers) -> tuple[Node, list[Node]]:
+    """Rewrites the second product. Returns it, with the nodes that must come before it."""
+    links, zero_rows = _after(softmax, readers)
+    first, last = chain[0], links[-1]
+    _check(chain, softmax, last, readers)
+    q, k, v = _side(first, 0, scaled=True), _side(first, 1, scaled=True), _side(last, 1, scaled=False)
+    factor, rest = q.factor * k.factor, chain
+    if len(chain) > 1 and (scaling := _scaling(chain[1].output)) and scaling[0] is first.output:
+        factor, rest = factor * scaling[1], chain[1:]
+    sides = [q, k._replace(swapped=not k.swapped), v]
+    for earlier, node in itertools.pairwise(rest):
+        sides += [
+            Side(x, x.shape[:-2], node.output.shape[:-2]) for x in node.inputs if x is not earlier.output
+        ]
+    batch, shapes = _finest_batch(sides)
     added: list[Node] = []
 
     def add(op: Op, inputs: Sequence[Value], shape: Shape) -> Value:
@@ -185,20 +204,15 @@ def _fuse(chain: list[Node], softmax: Node, readers: Readers) -> tuple[Node, lis
         return added[-1].output
 
     inputs = []
-    sources = [side.source for side in (q, k, v)] + [x for x, _ in operands]
-    swaps = [q.swapped, not k.swapped, v.swapped] + [False] * len(operands)
-    for x, own, swap in zip(sources, batches, swaps, strict=True):
-        if x.dtype == BOOL:
-            x = add(_TO_FLOAT, [x], x.shape)
-        if swap:
-            order = (*range(x.rank - 2), x.rank - 1, x.rank - 2)
-            x = add(Transpose(order), [x], tuple(x.shape[axis] for axis in order))
-        shape = (*(own or ()), *x.shape[-2:])
+    for side, own in zip(sides, shapes, strict=True):
+        x = add(_TO_FLOAT, [side.source], side.source.shape) if side.source.dtype == BOOL else side.source
+        if side.swapped:
+            x = add(_swap(x.rank), [x], (*x.shape[:-2], x.shape[-1], x.shape[-2]))
+        shape = (*own, *x.shape[-2:])
         inputs.append(x if shape == x.shape else add(Reshape(shape), [x], shape))
-    factor = q.factor * k.factor
     if factor != 1:
         inputs.append(constant(np.full((1,) * (len(batch) + 2), factor, FLOAT32)))
-    op = Attention(_scores(chain, len(inputs) - 3, scaled=factor != 1), None, zero_rows)
+    op = Attention(_scores(rest, len(inputs) - 3, scaled=factor != 1), None, zero_rows)
     result = add(op, inputs, (*batch, *last.output.shape[-2:]))
     rewrite(added[-1], op, inputs, [*chain, softmax, *links])
     rewrite(last, Reshape(last.output.shape), [result])

@@ -18,6 +18,7 @@ from tallow.targets.cpu.kernels.elementwise import transpose_square
 from tallow.targets.cpu.kernels.operands import Epilogue, Strided, each_unit
 
 QUERY_VECTORS = 2  # In a block.
+AHEAD = 16  # Rows of k and v that a single query asks for early: one head of a cache is no dense stream.
 KEY_CHUNK = 144  # Keys whose scores stay in L1; a multiple of every block height and vector length.
 
 
@@ -90,7 +91,7 @@ class _BlockEmitter(_Emitter):
         self.sums = self.turned_q + (self.depth + self.lanes) * self.side
 
     def emit(self) -> None:
-        k, lanes, side = self.k, self.lanes, self.side
+        k, side = self.k, self.side
         with each_unit(self.job, self.spec.batch + 1) as (*self.batch, part):
             self.top = part * side
             self.count = k.min(self.queries - self.top, side)
@@ -105,8 +106,7 @@ class _BlockEmitter(_Emitter):
                 self._by_vectors(self._score, first, length)
                 for position, target in self.staged.items():
                     self._turn_in(self.operands[position], first, length, target)
-                with k.loop(0, self.count, lanes, nonempty=True) as group:
-                    self._weigh(group.index, first, length)
+                self._by_vectors(self._weigh, first, length)
                 self._by_vectors(self._gather, first, length)
             self._turn_out()
 
@@ -171,15 +171,15 @@ class _BlockEmitter(_Emitter):
             totals = block.zeros(self.job, self.rows * vectors)
             self._product(totals, lines, 1, self.depth, self.turned_q, self.scores + key.index * self.side)
 
-    def _weigh(self, group: Val, first: Val, length: Val) -> None:
-        """Turns one vector of queries' scores into weights."""
-        k, lanes, modes = self.k, self.lanes, self.spec.scores.modes
+    def _weigh(self, vectors: int, first: Val, length: Val) -> None:
+        """Turns scores into weights."""
+        k, lanes, modes = self.k, vectors * self.lanes, self.spec.scores.modes
         starts = [operand.at(*self.batch) for operand in self.operands]
         scalars = {i: k.splat(starts[i].load(), lanes) for i, mode in enumerate(modes) if mode == "scalar"}
-        reach = k.max(k.min(self.top + group + self.diagonal - first, KEY_CHUNK), -KEY_CHUNK)
-        last_seen, earlier = k.vector(range(lanes), I32) + reach.to(I32), (self.peaks + group).load(lanes)
+        reach = k.max(k.min(self.top + self.diagonal - first, KEY_CHUNK), -KEY_CHUNK)
+        last_seen, earlier = k.vector(range(lanes), I32) + reach.to(I32), self.peaks.load(lanes)
         with k.loop(0, length, 1, [earlier], nonempty=True) as key:
-            at, operands = key.index * self.side + group, dict(scalars)
+            at, operands = key.index * self.side, dict(scalars)
             for i, mode in enumerate(modes):
                 if mode == "full":
                     operands[i] = (self.staged[i] + at).load(lanes)
@@ -193,13 +193,13 @@ class _BlockEmitter(_Emitter):
             key.carried = [k.max(score, key.carried[0])]
         shift = self.shift(key.carried[0])
         decay = exp(earlier - shift)
-        (self.peaks + group).store(key.carried[0])
-        (self.decays + group).store(decay)
-        with k.loop(0, length, 1, block.zeros(self.job, 1), nonempty=True) as key:
-            place = self.scores + (key.index * self.side + group)
+        self.peaks.store(key.carried[0])
+        self.decays.store(decay)
+        with k.loop(0, length, 1, [k.lift(0, F32.times(lanes))], nonempty=True) as key:
+            place = self.scores + (key.index * self.side)
             place.store(weight := exp(place.load(lanes) - shift))
             key.carried = [key.carried[0] + weight]
-        (self.totals + group).store(k.fma((self.totals + group).load(lanes), decay, key.carried[0]))
+        self.totals.store(k.fma(self.totals.load(lanes), decay, key.carried[0]))
 
     def _gather(self, vectors: int, first: Val, length: Val) -> None:
         k, values = self.k, self.v.at(*self.batch, first)
@@ -239,7 +239,10 @@ class _RowEmitter(_Emitter):
 
             def gather(at: Val, mask: Val | None) -> None:
                 with k.loop(0, seen, 1, [k.lift(0, F32.times(wide))]) as key:
-                    value = (values + (key.index * self.v.strides[-1] + at)).load(wide, mask)
+                    row = values + (key.index * self.v.strides[-1] + at)
+                    for line in range(0, wide, block.LINE):
+                        (row + (self.v.strides[-1] * AHEAD + line)).prefetch()
+                    value = row.load(wide, mask)
                     key.carried = [k.fma(value, job.scratch[key.index], key.carried[0])]
                 (result + at).store(normalized(key.carried[0]), mask)
 
@@ -252,6 +255,8 @@ class _RowEmitter(_Emitter):
 
         def multiply(at: Val, mask: Val | None, *totals: Val) -> list[Val]:
             x = (query + at).load(lanes, mask)
+            for line in lines:
+                (line + (at + step * AHEAD)).prefetch()
             pairs = zip(lines, totals, strict=True)
             return [k.fma((line + at).load(lanes, mask), x, total) for line, total in pairs]
 
