@@ -16,7 +16,7 @@ import numpy as np
 
 
 class Type(NamedTuple):
-    kind: str  # NumPy's letters f, i, u and b, and p for a pointer.
+    kind: str  # NumPy's letters f, i, u and b; p for a pointer; bf for bfloat16.
     bits: int
     lanes: int = 0  # 0 for a scalar.
 
@@ -39,7 +39,8 @@ class Type(NamedTuple):
 
     def __str__(self) -> str:
         floats = {16: "half", 32: "float", 64: "double"}
-        name = "ptr" if self.kind == "p" else floats[self.bits] if self.kind == "f" else f"i{self.bits}"
+        special = {"p": "ptr", "bf": "bfloat"}
+        name = floats[self.bits] if self.kind == "f" else special.get(self.kind, f"i{self.bits}")
         return f"<{self.lanes} x {name}>" if self.lanes else name
 
 

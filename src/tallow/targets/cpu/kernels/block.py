@@ -15,14 +15,20 @@ def zeros(job: Job, count: int) -> list[Val]:
     return [job.k.lift(0, F32.times(job.isa.lanes))] * count
 
 
-def accumulate(job: Job, totals: Sequence[Val], scalars: Sequence[Val], vectors: Sequence[Val]) -> list[Val]:
+def accumulate(
+    job: Job,
+    totals: Sequence[Val],
+    scalars: Sequence[Val],
+    vectors: Sequence[Val],
+    product: Callable[[Val, Val, Val], Val] | None = None,
+) -> list[Val]:
     """One step of depth: `totals[row][j] += *scalars[row] * *vectors[j]`, with `totals` flat."""
     k, lanes, width = job.k, job.isa.lanes, len(vectors)
     loaded = [pointer.load(lanes) for pointer in vectors]
     following = []
     for row, pointer in enumerate(scalars):
         factor = k.splat(pointer.load(), lanes)
-        following += [k.fma(factor, loaded[j], totals[row * width + j]) for j in range(width)]
+        following += [(product or k.fma)(factor, loaded[j], totals[row * width + j]) for j in range(width)]
     return following
 
 

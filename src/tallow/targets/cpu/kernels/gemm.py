@@ -8,7 +8,7 @@ import numpy as np
 
 from tallow.targets.cpu.codegen.builder import U8, Val
 from tallow.targets.cpu.kernel import Job, Kernel
-from tallow.targets.cpu.kernels import block
+from tallow.targets.cpu.kernels import bfloat, block
 from tallow.targets.cpu.kernels.operands import Epilogue, Output, Strided, share, unravel
 from tallow.targets.cpu.kernels.taps import TapTable
 
@@ -24,6 +24,10 @@ def pack_panels(matrix: np.ndarray, depth_axes: int, width: int) -> np.ndarray:
         part = matrix[..., index * width : (index + 1) * width]
         panel[..., : part.shape[-1]] = part
     return packed
+
+
+def pack_paired_panels(matrix: np.ndarray, depth_axes: int, width: int) -> np.ndarray:
+    return pack_panels(bfloat.pair_rows(matrix), depth_axes, width)
 
 
 @dataclass(frozen=True)
@@ -44,6 +48,9 @@ class Gemm(Kernel):
     epilogue: Epilogue
     batch: int = 0
     space: int = 0  # The spatial axes of a convolution, or 0 for plain rows.
+    # Multiplies pairs of bfloat16. A chunk's depth counts pairs, and so does a convolution's, whose input
+    # is paired already. Plain rows are paired here, into scratch.
+    paired: bool = False
     prefetches_left: bool = True
     prefetches_output: bool = True
 
@@ -57,6 +64,9 @@ class _Emitter:
         self.width = spec.vectors * job.isa.lanes
         k, batch_sizes = job.k, job.sizes(spec.batch)
         rows, self.columns, self.depth, row_blocks, panel_blocks, by_panels = job.sizes(6)
+        self.pairs_rows, self.row_floats = spec.paired and not spec.space, self.depth
+        if self.pairs_rows:
+            self.depth = (self.depth + 1) >> 1
         self.chunk_taps, self.chunk_depth = job.sizes(2)
         weights = Strided(job, spec.batch)
         self.left = TapTable(job, spec.space) if spec.space else Strided(job, spec.batch + 1)
@@ -127,12 +137,26 @@ class _Emitter:
             )
 
         self._fetch_ahead(row)
+        if self.pairs_rows:
+            self._pair(row, k.min(rows_left, spec.rows))
         block.by_height(k, rows_left, heights, emit_block)
         with k.when(self.is_last & ~direct):
             rows, columns = k.min(rows_left, spec.rows), k.min(columns_left, self.width)
             block.write_spilled_block(
                 job, self.output, partial, spec.vectors, rows, place(), self.column, columns
             )
+
+    def _row(self, row: Val) -> Val:
+        assert isinstance(self.left, Strided)
+        return self.left.at(*self.batch, self.top + row)
+
+    def _paired_row(self, row: Val) -> Val:
+        pitch = (self.depth + (block.LINE - 1)) & -block.LINE
+        return self.job.scratch + (self.tiles * (self.spec.rows * self.width) + row * pitch)
+
+    def _pair(self, first: Val, count: Val) -> None:
+        with self.k.when(self.is_first_panel & self.is_first), self.k.loop(first, first + count) as row:
+            bfloat.narrow(self._row(row.index), self._paired_row(row.index), self.row_floats)
 
     def _sums(self, row: Val, height: int, partial: Val, cursor: Val) -> list[Val]:
         k, job, count = self.k, self.job, height * self.spec.vectors
@@ -142,8 +166,8 @@ class _Emitter:
             ]
         state = [self.chunk, cursor, *earlier.carried]
         if isinstance(self.left, Strided):
-            last = self.top + self.height - 1
-            lines = [self.left.at(*self.batch, k.min(self.top + row + i, last)) for i in range(height)]
+            rows = [k.min(row + i, self.height - 1) for i in range(height)]
+            lines = [self._paired_row(i) if self.pairs_rows else self._row(i) for i in rows]
             return self._run(lines, state)[2:]
         with k.loop(*self.tap_range, 1, state, nonempty=True) as tap:
             tap.carried = self._run(self.left.pointers(tap.index, row, height), tap.carried)
@@ -158,6 +182,7 @@ class _Emitter:
         return self._steps(lines, state, start, stop, 1)
 
     def _steps(self, lines: list[Val], state: list[Val], start: Val, stop: Val, unroll: int) -> list[Val]:
+        product = bfloat.dot if self.spec.paired else None
         fetches = min(unroll, -(-self.width // block.LINE))
         fetch_step = self.fetch_step * unroll // fetches if unroll > fetches else self.fetch_step
         with self.k.loop(start, stop, unroll, state) as loop:
@@ -165,7 +190,7 @@ class _Emitter:
             for step in range(unroll):
                 vectors = block.side_by_side(self.job, weights + step * self.width, self.spec.vectors)
                 scalars = [line + loop.index + step for line in lines]
-                totals = block.accumulate(self.job, totals, scalars, vectors)
+                totals = block.accumulate(self.job, totals, scalars, vectors, product)
             cursor = block.prefetch_ahead(cursor, fetch_step, fetches)
             loop.carried = [weights + unroll * self.width, cursor, *totals]
         return loop.carried
@@ -173,12 +198,11 @@ class _Emitter:
     def _fetch_ahead(self, row: Val) -> None:
         """Asks for what the next tile reads and writes, which then arrives under this one's sums."""
         k, rows = self.k, self.spec.rows
-        following = self.top + row + rows
         with k.when(self.is_last & int(self.spec.prefetches_output)):
-            block.prefetch_block(
-                self.job, self.output, self.output.row(*self.batch, following), rows, self.column, self.width
-            )
+            following = self.output.row(*self.batch, self.top + row + rows)
+            block.prefetch_block(self.job, self.output, following, rows, self.column, self.width)
         if isinstance(self.left, Strided) and self.spec.prefetches_left:
-            with k.when(self.is_first_panel), k.loop(0, self.length, block.LINE) as at:
+            start, stop = (at * (1 + self.pairs_rows) for at in (self.start, self.start + self.length))
+            with k.when(self.is_first_panel), k.loop(start, stop, block.LINE) as at:
                 for i in range(rows):
-                    (self.left.at(*self.batch, following + i) + self.start + at.index).prefetch(level=2)
+                    (self._row(row + (rows + i)) + at.index).prefetch(level=2)

@@ -6,19 +6,31 @@ import math
 from collections.abc import Sequence
 
 from tallow.ir import sizes
+from tallow.ir.graph import Value
 from tallow.ir.memory import View
 from tallow.ir.sizes import Dim
+from tallow.ir.types import FLOAT32, TensorType
 from tallow.ops.windows import Conv
 from tallow.passes import strides
+from tallow.passes.layout import temporary
 from tallow.targets.cpu.kernels import few_outputs
+from tallow.targets.cpu.kernels.bfloat import Narrow
+from tallow.targets.cpu.kernels.block import LINE
 from tallow.targets.cpu.kernels.gemm import Gemm
 from tallow.targets.cpu.kernels.taps import table_bytes
 from tallow.targets.cpu.lowering import channelwise, few_inputs, winograd
 from tallow.targets.cpu.lowering.context import Context, Task, require_dtype, strided
 from tallow.targets.cpu.lowering.epilogues import arranged_input, destination
 from tallow.targets.cpu.lowering.images import pixel_rows, pixels_last
-from tallow.targets.cpu.lowering.matmul import best_block, gemm_arguments, is_packable, panels
-from tallow.targets.cpu.lowering.splits import ceil_div, decide, job_count
+from tallow.targets.cpu.lowering.matmul import (
+    best_block,
+    gemm_arguments,
+    is_packable,
+    paired_panels,
+    panels,
+    uses_bfloat,
+)
+from tallow.targets.cpu.lowering.splits import ceil_div, decide, grid, job_count, round_up
 from tallow.targets.cpu.steps import Argument, Packed, Zeros
 
 FEW_OUTPUTS = 4
@@ -54,9 +66,21 @@ def lower_conv(context: Context, task: Task, op: Conv) -> None:
         )
 
 
-def _tap_table(context: Context, task: Task, op: Conv) -> list[Argument]:
+def _image(context: Context, x: Value) -> View:
+    return arranged_input(context, context.layout[x], strides.channels_last(x.rank), pixels_last)
+
+
+def _paired_image(context: Context, x: Value, depth: int, chosen: Dim) -> View:
+    image, pitch = _image(context, x), round_up(ceil_div(depth, 2), LINE)
+    result = temporary(TensorType(FLOAT32, (*image.shape[:-1], pitch)))
+    jobs, units = grid(image.shape[:-1], 4 * pitch // LINE + 4, context.threads)
+    arguments = [depth, *strided(image, -1), *strided(result, -1), *units]
+    context.step("round to bfloat16", Narrow(x.rank - 1), arguments, jobs * chosen, touches=[image, result])
+    return result
+
+
+def _tap_table(task: Task, op: Conv, image: View) -> list[Argument]:
     x, weight = task.inputs
-    image = arranged_input(context, context.layout[x], strides.channels_last(x.rank), pixels_last)
     geometry = (x.shape[2:], task.output.shape[2:], weight.shape[2:], op.strides, op.dilations, op.before)
     zeros = Zeros(4 * sizes.static(weight.shape)[1])
     return [zeros, *strided(image, -1), *(size for part in geometry for size in part)]
@@ -82,23 +106,29 @@ def _lower_direct(context: Context, task: Task, op: Conv, chosen: Dim, declined:
         rows = pixel_rows(view)
         return rows and _split_channels(rows, 1, op.groups)
 
-    plain = is_matmul(task, op)
+    matrix = context.layout[weight].permuted([*range(2, x.rank), 1, 0])
+    matrix = _split_channels(matrix, x.rank - 1, op.groups)
+    plain, (paired, unpaired) = is_matmul(task, op), uses_bfloat(context, matrix)
+    if paired and not plain and op.groups > 1:
+        paired, unpaired = False, ["not bfloat16: it has groups"]
     if plain:
         left = strided(arranged_input(context, context.layout[x], order, arrange), -1)
+    elif paired:
+        left, depth = _tap_table(task, op, _paired_image(context, x, depth, chosen)), ceil_div(depth, 2)
     else:
-        left = _tap_table(context, task, op)
+        left = _tap_table(task, op, _image(context, x))
     block_rows, vectors = best_block(context.isa.blocks, columns, context.isa.lanes)
-    matrix = context.layout[weight].permuted([*range(2, x.rank), 1, 0])
-    packed = panels(
-        context, _split_channels(matrix, x.rank - 1, op.groups), x.rank - 1, vectors * context.isa.lanes
-    )
+    packing = matrix, x.rank - 1, vectors * context.isa.lanes
+    packed = paired_panels(*packing) if paired else panels(context, *packing)
     output = destination(context, task, order, arrange)
-    kernel = Gemm(block_rows, vectors, output.epilogue, len(batch), 0 if plain else len(window))
+    kernel = Gemm(block_rows, vectors, output.epilogue, len(batch), 0 if plain else len(window), paired)
     rows = task.output.shape[0] * sizes.product(task.output.shape[2:])
     jobs, scratch, head = gemm_arguments(context, kernel, batch, rows, columns, depth, taps)
     arguments = [*head, *packed, *left, *output.arguments]
-    algorithm = "1x1 matmul" if plain else "implicit GEMM"
-    context.step(algorithm, kernel, arguments, jobs * chosen, scratch=scratch, declined=declined)
+    algorithm = ("1x1 matmul" if plain else "implicit GEMM") + ", bfloat16" * paired
+    context.step(
+        algorithm, kernel, arguments, jobs * chosen, scratch=scratch, declined=[*declined, *unpaired]
+    )
 
 
 def _split_few_outputs(
@@ -117,7 +147,7 @@ def _lower_few_outputs(context: Context, task: Task, op: Conv) -> None:
     weight, rank, isa = context.layout[task.inputs[1]], task.output.rank, context.isa
     assert is_packable(weight)
     outputs, depth, *window = sizes.static(weight.shape)
-    table, taps = _tap_table(context, task, op), math.prod(window)
+    table, taps = _tap_table(task, op, _image(context, task.inputs[0])), math.prod(window)
     output = destination(
         context, task, range(rank), lambda view: strides.grouped(view, [[0], [1], range(2, rank)])
     )

@@ -3,16 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from tallow.driver import system
 from tallow.ir import sizes
-from tallow.ir.memory import View
+from tallow.ir.formula import identity
+from tallow.ir.memory import View, dense_strides
 from tallow.ir.sizes import Dim
-from tallow.ir.types import TensorType
+from tallow.ir.types import FLOAT32, TensorType
 from tallow.ops.linear import MatMul
 from tallow.passes import strides
 from tallow.passes.layout import temporary
-from tallow.targets.cpu.kernels.gemm import Gemm, pack_panels
+from tallow.targets.cpu.kernels import bfloat
+from tallow.targets.cpu.kernels.block import LINE
+from tallow.targets.cpu.kernels.gemm import Gemm, pack_paired_panels, pack_panels
+from tallow.targets.cpu.kernels.operands import Epilogue
 from tallow.targets.cpu.kernels.taps import table_bytes
 from tallow.targets.cpu.lowering.context import Context, Task, require_dtype, strided
 from tallow.targets.cpu.lowering.elementwise import copy
@@ -59,13 +64,32 @@ def panels(context: Context, matrix: View, depth_axes: int, width: int) -> list[
     return strided(packed, batch)
 
 
+def uses_bfloat(context: Context, matrix: View) -> tuple[bool, list[str]]:
+    """Whether a product with this right side is to be in bfloat16 and, if that was asked for, why not."""
+    if context.precision != "bf16":
+        return False, []
+    if not bfloat.is_available(context.isa):
+        return False, ["not bfloat16: this instruction set has no such dot product"]
+    if not is_packable(matrix) or matrix.shape[-2] == 0:
+        return False, ["not bfloat16: neither side is a fixed weight"]
+    return True, []
+
+
+def paired_panels(matrix: View, depth_axes: int, width: int) -> list[Argument]:
+    """As `panels`, with the last depth axis in pairs of bfloat16."""
+    batch, (*outer, depth, columns) = len(matrix.shape) - depth_axes - 1, sizes.static(matrix.shape)
+    shape = (*outer[:batch], ceil_div(columns, width), *outer[batch:], ceil_div(depth, 2), width)
+    return [Packed(matrix, pack_paired_panels, (depth_axes, width)), *dense_strides(shape)[:batch]]
+
+
 def _split(
-    batch: int, rows: int, columns: int, depth: int, taps: int, block_rows: int, width: int, lanes: int,
-    space: int, threads: int,
-) -> tuple[int, ...]:  # fmt: skip
+    batch: int, rows: int, columns: int, depth: int, taps: int, kernel: Gemm, lanes: int, threads: int
+) -> tuple[int, ...]:
     """Jobs, scratch bytes, and `Gemm`'s arguments from the row blocks to a chunk's depth."""
     if not batch * rows * columns:
         return 0, 0, 1, 1, 0, 1, 1
+    block_rows, width, pairs_rows = kernel.rows, kernel.vectors * lanes, kernel.paired and not kernel.space
+    depth = ceil_div(depth, 2) if pairs_rows else depth
     tiles, panel_count = ceil_div(rows, block_rows), ceil_div(columns, width)
     per_row = panel_count * width * (taps * depth + 8)
     cycles = batch * per_row * (rows * MEMORY_BYTES_PER_CYCLE + 4 * lanes) // (lanes * MEMORY_BYTES_PER_CYCLE)
@@ -87,7 +111,8 @@ def _split(
     chunk_depth = ceil_div(max(depth, 1), ceil_div(max(depth, 1), steps))
     chunk_taps = ceil_div(taps, ceil_div(taps, max(steps // max(depth, 1), 1)))
     height = ceil_div(tiles, row_blocks) * block_rows
-    scratch = 4 * height * width + (table_bytes(height, taps, space) if space else 0)
+    scratch = 4 * height * (width + pairs_rows * round_up(depth, LINE))
+    scratch += table_bytes(height, taps, kernel.space) if kernel.space else 0
     return (
         batch * row_blocks * panel_blocks,
         scratch,
@@ -103,9 +128,9 @@ def gemm_arguments(
     context: Context, kernel: Gemm, batch: Sequence[Dim], rows: Dim, columns: Dim, depth: Dim, taps: int = 1
 ) -> tuple[Dim, Dim, list[Argument]]:
     """Jobs, scratch bytes, and the kernel's arguments up to its panels."""
-    lanes = context.isa.lanes
-    shape = sizes.product(batch), rows, columns, depth, taps, kernel.rows, kernel.vectors * lanes, lanes
-    jobs, scratch, *split = decide(_split, 7, *shape, kernel.space, context.threads)
+    shape = sizes.product(batch), rows, columns, depth, taps
+    plain = replace(kernel, epilogue=Epilogue(identity(FLOAT32)))  # Equal splits are then worked out once.
+    jobs, scratch, *split = decide(_split, 7, *shape, plain, context.isa.lanes, context.threads)
     return jobs, scratch, [*batch, rows, columns, depth, *split]
 
 
@@ -133,16 +158,13 @@ def lower_matmul(context: Context, task: Task, op: MatMul) -> None:
     right = strides.grouped(b, [*batch_groups, [rank - 2], [rank - 1]])
     assert right is not None
     block_rows, vectors = best_block(context.isa.blocks, shape[-1], context.isa.lanes)
-    packed = panels(context, right, 1, vectors * context.isa.lanes)
+    width, (paired, declined) = vectors * context.isa.lanes, uses_bfloat(context, right)
+    packed = paired_panels(right, 1, width) if paired else panels(context, right, 1, width)
     output = destination(context, task, range(rank), arrange)
-    kernel = Gemm(block_rows, vectors, output.epilogue, len(batch))
+    kernel = Gemm(block_rows, vectors, output.epilogue, len(batch), paired=paired)
     jobs, scratch, head = gemm_arguments(
         context, kernel, left.shape[:-2], left.shape[-2], shape[-1], left.shape[-1]
     )
-    context.step(
-        "packed matmul",
-        kernel,
-        [*head, *packed, *strided(left, -1), *output.arguments],
-        jobs,
-        scratch=scratch,
-    )
+    arguments = [*head, *packed, *strided(left, -1), *output.arguments]
+    algorithm = "packed matmul" + ", bfloat16" * paired
+    context.step(algorithm, kernel, arguments, jobs, scratch=scratch, declined=declined)

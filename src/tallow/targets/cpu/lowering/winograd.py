@@ -14,7 +14,7 @@ from tallow.targets.cpu.kernels.winograd_tilings import TILINGS, pack_filters
 from tallow.targets.cpu.lowering.context import Context, Task, strided
 from tallow.targets.cpu.lowering.epilogues import arranged_input, destination
 from tallow.targets.cpu.lowering.images import picture
-from tallow.targets.cpu.lowering.matmul import best_block
+from tallow.targets.cpu.lowering.matmul import best_block, uses_bfloat
 from tallow.targets.cpu.lowering.splits import MEMORY_BYTES_PER_CYCLE, ceil_div, decide, job_count, round_up
 from tallow.targets.cpu.steps import Packed, Zeros
 
@@ -59,20 +59,22 @@ def obstacle(context: Context, task: Task, op: Conv) -> str | None:
     return "there are too few channels" if layer.depth < fewest or not layer.outputs else None
 
 
-def _choose(images: int, height: int, width: int, layer: Layer, quantum: int) -> tuple[int, ...]:
+def _choose(
+    images: int, height: int, width: int, layer: Layer, quantum: int, paired: bool
+) -> tuple[int, ...]:
     """Flags for the 4x4 tile, the 2x2 tile and the direct sum.
 
     The thread count has no say, since the three round differently. Costs are for 16 output channels.
     """
 
-    def cycles(side: int, products: int) -> float:
+    def cycles(side: int, products: float) -> float:
         tiles = round_up(images * ceil_div(height, side) * ceil_div(width, side), quantum if side > 1 else 1)
         transforms = 0 if side == 1 else 5 * products * (1 + layer.depth / layer.outputs)
         arithmetic = tiles * (products * layer.depth + transforms)
         memory = 64 * products * layer.depth / MEMORY_BYTES_PER_CYCLE
         return max(arithmetic, memory) + min(arithmetic, memory) / 4
 
-    costs = [cycles(4, 36), cycles(2, 16), cycles(1, 9)]
+    costs = [cycles(4, 36), cycles(2, 16), cycles(1, 4.5 if paired else 9)]
     return tuple(int(index == costs.index(min(costs))) for index in range(3))
 
 
@@ -106,7 +108,8 @@ def lower_winograd(context: Context, task: Task, op: Conv) -> Dim:
     choices: dict[str, Dim] = {"4x4 upsampled" if task.upsampled else "4x4": 1}
     direct: Dim = 0
     if not layer.always_wins:
-        flags = decide(_choose, 3, images, height, width, layer, tile_quantum(block_rows))
+        paired = op.groups == 1 and uses_bfloat(context, context.layout[weight])[0]
+        flags = decide(_choose, 3, images, height, width, layer, tile_quantum(block_rows), paired)
         choices["4x4"], choices["2x2"], direct = flags
 
     order = strides.channels_last(4)
