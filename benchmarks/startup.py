@@ -1,4 +1,4 @@
-"""Process start to first result, and peak memory, beside onnxruntime: `python benchmarks/startup.py MODEL.onnx...`.
+"""Time to the first result and peak memory, beside onnxruntime: `python benchmarks/startup.py MODEL.onnx...`.
 
 MODEL.npz holds the inputs, as `workloads.py` writes them. tallow starts once with an empty kernel cache
 and once with the cache that this left. Each figure is the best of several processes, which take turns.

@@ -59,8 +59,19 @@ def cpu_quota(root: Path = Path("/")) -> int | None:
     return min(shares, default=None)
 
 
+def _allowed_cpus() -> int:
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    if IS_WINDOWS:
+        own, everyone = ctypes.c_size_t(), ctypes.c_size_t()
+        _c_library().GetProcessAffinityMask(ctypes.c_void_p(-1), ctypes.byref(own), ctypes.byref(everyone))
+        if own.value and own.value != everyone.value:  # A mask only spans one group of 64.
+            return own.value.bit_count()
+    return os.cpu_count() or 1
+
+
 def cpu_count() -> int:
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    allowed = _allowed_cpus()
     return min(allowed, cpu_quota() or allowed)
 
 

@@ -36,6 +36,7 @@ Phase = Literal[
     "kernels",
     "host steps",
     "readback",
+    "profiling",
 ]
 
 
@@ -52,6 +53,7 @@ class StepReport(NamedTuple):
     workers: tuple[tuple[int, int, int], ...]  # (worker, begin, end) for each one that ran a job.
     device: str = "cpu"
     clock: str = ""  # How the step was timed, if not by the host's clock where it ran.
+    threads: int = 1  # How many workers would have shared its jobs on an idle machine.
 
 
 class Site(NamedTuple):

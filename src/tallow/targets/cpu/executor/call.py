@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import threading
 import time
 from collections.abc import Iterator
@@ -10,7 +11,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from tallow.driver import pool, trace
+from tallow.driver import pool, system, trace
 from tallow.driver.interrupt import Interrupt, cancelled_error
 from tallow.ops.movement import index_error
 from tallow.targets.cpu.executor.records import (
@@ -29,6 +30,7 @@ if TYPE_CHECKING:
     from tallow.targets.cpu.executor.binding import CpuBinding
 
 _Controls = ctypes.c_int64 * Controls.SIZE
+_cpu_count = functools.cache(system.cpu_count)
 
 
 class Call:
@@ -140,10 +142,12 @@ class Call:
 
 
 def _step_spans(binding: CpuBinding, times: np.ndarray, thread: int, tag: object) -> Iterator[trace.Span]:
+    team = min(int(binding.layout.words[Table.THREADS]), _cpu_count())
     for (phase, name, detail), (begin, end, *rest) in zip(
         binding.step_reports(), times.tolist(), strict=True
     ):
         if end:
             pairs = enumerate(zip(rest[::2], rest[1::2], strict=True))
             workers = tuple([(worker, *pair) for worker, pair in pairs if pair[1]]) or ((0, begin, end),)
-            yield trace.Span(phase, name, begin, end, thread, tag, trace.StepReport(*detail, workers))
+            step = trace.StepReport(*detail, workers, threads=min(team, detail[-1]))
+            yield trace.Span(phase, name, begin, end, thread, tag, step)
