@@ -72,8 +72,9 @@ fn power_of_two(n: i32) -> f32 { return from_bits(u32(n + 127) << 23u); }
 fn f_exp(x: f32) -> f32 {
     let inside = clamp(x, -104.0, 89.0);
     let n = round(inside * 1.442695041);
-    // log(2) in two parts; the first has so few bits that its product with n is exact.
-    let rest = fma(n, 2.12194440e-4, fma(n, -0.693359375, inside));
+    // log(2) in two parts; the first has so few bits that its product with n is exact. The
+    // minimum changes no value, but keeps a compiler from adding the parts up again.
+    let rest = fma(n, 2.12194440e-4, min(fma(n, -0.693359375, inside), 1.0));
     let half = i32(n) >> 1u;
     let result = (exp(rest) * power_of_two(half)) * power_of_two(i32(n) - half);
     return keep_nan(x, select(result, infinity(), x > 88.722835));
