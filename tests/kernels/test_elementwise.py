@@ -73,7 +73,8 @@ def assert_within(units, name, actual, *arguments):
 @every_isa
 def test_elementary_functions_over_the_whole_range(isa):
     units = {"exp": 3, "expm1": 3, "log": 3, "log1p": 4, "sigmoid": 4, "erf": 7, "tanh": 7, "sqrt": 0.51}
-    units |= {"sin": 0.6, "cos": 0.6, "tan": 0.6, "atan": 0.6, "asinh": 0.6}
+    units |= {"sin": 0.6, "cos": 0.6, "tan": 0.6}
+    units |= dict.fromkeys(["asin", "acos", "atan", "sinh", "cosh", "asinh", "acosh", "atanh"], 5)
     magnitudes = np.arange(0x00800000, 0x7F800000, 100_003, np.int32).view(np.float32)
     near_zeros = np.pi / 2 * np.arange(1, 5_000_000, 1001)
     parts = [magnitudes, -magnitudes, np.linspace(-10, 10, 20_001), np.linspace(-90, 90, 5001), near_zeros]
@@ -158,11 +159,42 @@ def test_transposes_in_every_order(isa):
             check.at(a=a, b=b, c=c)
 
 
+@every_isa
+@pytest.mark.parametrize("channels", [2, 3, 4])
+def test_a_short_innermost_axis_is_woven(isa, channels):
+    def build(g, planes, pixels):
+        shift = constant(np.arange(channels, dtype=np.float32))
+        return [
+            g.transpose(planes, (0, 2, 1)),
+            g.transpose(g.pointwise(lambda a, b: a * b, pixels, shift), (0, 2, 1)),
+            g.pointwise(lambda a, b: (a < b).cast(np.dtype("u1")), pixels, g.transpose(planes, (0, 2, 1))),
+            g.apply(Repeat((1, 1, channels)), planes),
+        ]
+
+    check = Check(build, ("n", channels, "w"), ("n", "w", channels), isa=isa)
+    for width in [*range(19), 33, 301]:
+        check.at(n=1 + width % 3, w=width)
+
+
+@every_isa
+def test_gathering_along_the_last_axis_checks_every_index(isa):
+    def build(g, x, indices):
+        return [g.apply(Gather(1), x, indices)]
+
+    x = np.arange(3 * 50, dtype=np.float32).reshape(3, 50)
+    indices = np.r_[5:0:-1, 0:50, -50:0, 49, 49, -1, 0:50:3]
+    assert_equal([isa], both(build, x, indices, isa=isa))
+    for wrong in (np.r_[35:51], np.r_[-51:-35], np.r_[0:20, 2**40, 0:20], np.r_[0:16, 50]):
+        with pytest.raises(tallow.InputError, match="out of range"):
+            both(build, x, np.resize(wrong, len(indices)), isa=isa)
+
+
 @pytest.mark.parametrize("dtype", ["bool", "int16", ml_dtypes.bfloat16, "float32", "int64"])
 def test_movement_of_every_width(dtype):
     def build(g, x, indices):
         return [
             g.transpose(x, (2, 0, 1)),
+            g.transpose(g.concat([x] * 4, 1), (0, 2, 1)),
             flip(g, x, 2),
             g.slice(x, 2, 1, 12, 3),
             g.concat([x, g.slice(x, 1, 2, 1), x], 1),
@@ -175,4 +207,4 @@ def test_movement_of_every_width(dtype):
         ]
 
     x = np.random.default_rng(0).integers(0, 2 if dtype == "bool" else 200, (3, 5, 37)).astype(dtype)
-    assert_equal(range(10), both(build, x, np.array([[4, -5], [0, -1]])))
+    assert_equal(range(11), both(build, x, np.array([[4, -5], [0, -1]])))

@@ -6,7 +6,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-OPSET = 21
+OPSET = 23
 
 
 class Tensor(NamedTuple):
@@ -53,6 +53,9 @@ class Case(NamedTuple):
             if needed.intersection(node.output).difference(self.feeds[0]):
                 nodes.insert(0, node)
                 needed.update(node.input)
+                needed.update(
+                    name for each in node.attribute for inner in each.g.node for name in inner.input
+                )
 
         def used(arrays):
             return {name: array for name, array in arrays.items() if name in needed}
@@ -67,7 +70,7 @@ class Case(NamedTuple):
             [self.tensors[name].declaration() for name in self.outputs],
             [numpy_helper.from_array(array, name) for name, array in self.constants.items()],
         )
-        return helper.make_model(graph, opset_imports=[helper.make_opsetid("", OPSET)], ir_version=10)
+        return helper.make_model(graph, opset_imports=[helper.make_opsetid("", OPSET)], ir_version=11)
 
     def __str__(self):
         lines = [
@@ -78,8 +81,12 @@ class Case(NamedTuple):
             shown = f" = {array.tolist()}" if array.size <= 8 else ""
             lines.append(f"  constant {name}: {array.dtype}{list(array.shape)}{shown}")
         for node in self.nodes:
-            attributes = [f"{each.name}={helper.get_attribute_value(each)}" for each in node.attribute]
+            attributes = [f"{each.name}={_shown(each)}" for each in node.attribute]
             lines.append(
                 f"  {', '.join(node.output)} = {node.op_type}({', '.join([*node.input, *attributes])})"
             )
         return "\n".join([*lines, f"  outputs {', '.join(self.outputs)}"])
+
+
+def _shown(attribute):
+    return onnx.printer.to_text(attribute.g) if attribute.g.node else helper.get_attribute_value(attribute)

@@ -3,6 +3,7 @@
 import dataclasses
 import traceback
 from typing import NamedTuple
+from unittest import mock
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from tallow.ir.graph import Op
 from tallow.onnx import open_program
 from tallow.ops.interpreter import Interpreter
 from tallow.runtime.planned import plan_options
+from tallow.targets.cpu.lowering import splits
 
 TOLERANCES = {2: 2e-3, 4: 2e-5, 8: 2e-5}  # Of the largest output, by the float's bytes.
 NOISE = 2e-6  # Of a tensor's largest element: about the error of one Winograd convolution.
@@ -112,14 +114,21 @@ def _mismatch(case, run, name, actual, expected):
     return f"{wrong.sum()} of {wrong.size} differ, first at {at}: {actual[at]} for {expected[at]}"
 
 
+def _native(case, program, setup):
+    options = plan_options(setup.threads, isa=setup.isa, guard=setup.guard)
+    # These tensors are small, and would otherwise seldom be split between threads.
+    with mock.patch.object(splits, "SMALLEST_JOB", 40 if setup.threads > 1 else splits.SMALLEST_JOB):
+        with tallow.Model(program, tallow.device(setup.device), options) as model:
+            return [model.run(feeds) for feeds in case.feeds]
+
+
 def compare(case, setup):
     """The first difference, or None."""
     try:
         program = open_program(case.model())
         expected = references(case, program) if setup.oracle == "references" else _onnxruntime(case)
-        options = plan_options(setup.threads, isa=setup.isa, guard=setup.guard)
-        with tallow.Model(program, tallow.device(setup.device), options) as model:
-            actual = [model.run(feeds) for feeds in case.feeds]
+        actual = _native(case, program, setup)
+        alone = _native(case, program, setup._replace(threads=1)) if setup.threads > 1 else actual
     except OracleRefused:
         raise
     except Exception as error:
@@ -130,4 +139,6 @@ def compare(case, setup):
         for name in case.outputs:
             if detail := _mismatch(case, run, name, ours[name], theirs[name]):
                 return Difference("wrong output", f"{name} in run {run}: {detail}")
+            if ours[name].tobytes() != alone[run][name].tobytes():
+                return Difference("wrong output", f"{name} in run {run} depends on the number of threads")
     return None

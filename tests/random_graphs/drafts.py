@@ -149,9 +149,14 @@ class Draft(random.Random):
         return self.add_many(op, inputs, [shape], dtype, rounds=rounds, private=private, **attributes)[0]
 
     def add_many(self, op, inputs, shapes, dtype=None, *, rounds=False, private=False, **attributes):
-        dtype = np.dtype(inputs[0].dtype if dtype is None else dtype)
-        exact = dtype.kind != "f" or (not rounds and all(x.exact for x in inputs if x))
-        outputs = [self._declare("t", dtype, shape, exact) for shape in shapes]
+        dtypes = (
+            dtype if isinstance(dtype, list) else [inputs[0].dtype if dtype is None else dtype] * len(shapes)
+        )
+        exact = not rounds and all(x.exact for x in inputs if x)
+        outputs = [
+            self._declare("t", dtype, shape, exact or dtype.kind != "f")
+            for dtype, shape in zip(dtypes, shapes, strict=True)
+        ]
         names = [[x.name if x else "" for x in tensors] for tensors in (inputs, outputs)]
         self.case.nodes.append(helper.make_node(op, *names, outputs[0].name, **attributes))
         if not private:

@@ -2,7 +2,7 @@
 
 import contextlib
 
-from random_graphs import arithmetic, layers, movement
+from random_graphs import arithmetic, layers, movement, sequences
 from random_graphs.drafts import Draft, Unsuitable
 
 
@@ -12,6 +12,7 @@ def generate(seed):
         *g.favourites("arithmetic", arithmetic.RULES, 3),
         *g.favourites("movement", movement.RULES, 5),
         *g.favourites("layers", layers.RULES, 2),
+        *g.favourites("sequences", sequences.RULES, 1),
     ]
     wanted, attempts = g.randint(3, 12), 0
     while len(g.case.nodes) < wanted or not g.results():

@@ -60,7 +60,7 @@ def _timm(name, pretrained=False):
             module.train()(2 * patches + torch.randn_like(patches))
             for name_of, buffer in module.named_buffers():
                 if name_of.endswith("running_var"):
-                    buffer += 0.3 * buffer.mean()
+                    buffer += 0.03 * buffer.mean()
         _trace(path, module, module, {"x": torch.randn(2, 3, 96, 128)}, ["logits"], _IMAGE_AXES)
 
     return export

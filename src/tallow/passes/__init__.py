@@ -9,6 +9,7 @@ from tallow.passes.fuse_epilogues import fuse_epilogues
 from tallow.passes.fuse_gelu import fuse_gelu
 from tallow.passes.fuse_norms import fuse_norms
 from tallow.passes.fuse_pointwise import fuse_pointwise
+from tallow.passes.lift_pointwise import lift_pointwise
 from tallow.passes.simplify import simplify
 
 PASSES = (
@@ -20,6 +21,7 @@ PASSES = (
     fold_padding,
     fold_scales,
     fuse_pointwise,
+    lift_pointwise,
     fuse_epilogues,
 )
 

@@ -120,15 +120,20 @@ def leading_order(views: Sequence[View]) -> tuple[int, ...]:
 
 
 def order_after_reshape(view: View, shape: Shape) -> tuple[int, ...]:
-    """The order for a reshaped copy that keeps the view's innermost axis innermost, where there is one."""
+    """The order for a reshaped copy that keeps the view's innermost long axis innermost, if it can."""
     axes = tuple(range(len(shape)))
-    inner = memory_order(view)[-1] if view.shape else 0
-    for last in reversed(axes):
-        if shape[last] != 1 and product(shape[: last + 1]) == product(view.shape[: inner + 1]):
+    long = [axis for axis in memory_order(view) if not is_short(view.shape[axis])]
+    for last in reversed(axes if long else ()):
+        if shape[last] != 1 and product(shape[: last + 1]) == product(view.shape[: long[-1] + 1]):
             order = (*axes[:last], *axes[last + 1 :], last)
             moved = view._replace(shape=shape, strides=dense_strides(shape, order))
             return order if reshaped(moved, view.shape) else axes
     return axes
+
+
+def is_short(size: Dim) -> bool:
+    """Whether vectors along an axis of this size would be mostly empty."""
+    return isinstance(size, int) and size <= 4
 
 
 def channels_last(rank: int) -> tuple[int, ...]:

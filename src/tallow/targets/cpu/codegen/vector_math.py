@@ -19,6 +19,17 @@ _TANH = (
     (1.0, 0.13381024, 0.0034955859, 2.0609046e-05, 1.3354617e-08),
     (1.0, 0.4671434, 0.025876973, 0.00032856312, 7.776539e-07),
 )
+_ATAN = (
+    1.0,
+    -0.33333153,
+    0.19993773,
+    -0.14211054,
+    0.10666,
+    -0.07552204,
+    0.043211732,
+    -0.016367843,
+    0.0029206697,
+)
 # log(2) in two parts; the first has so few bits that its product with an exponent is exact.
 _LOG2_HIGH = 355 / 512
 _LOG2_LOW = math.log(2) - _LOG2_HIGH
@@ -147,6 +158,57 @@ def tan(x: Val) -> Val:
     return _periodic("tan", x, _sine(x, 0.0) / _sine(x, 0.5))
 
 
+def _odd(x: Val, of_size: Callable[[Val], Val]) -> Val:
+    return x.k.intrinsic("copysign", of_size(x.k.intrinsic("fabs", x)), x)
+
+
+def _angle(opposite: Val, adjacent: Val) -> Val:
+    """In a right triangle."""
+    k, is_steep = opposite.k, opposite > adjacent
+    ratio = k.select(is_steep, adjacent, opposite) / k.select(is_steep, opposite, adjacent)
+    angle = ratio * _polynomial(ratio * ratio, _ATAN)
+    return k.select(is_steep, math.pi / 2 - angle, angle)
+
+
+def atan(x: Val) -> Val:
+    return _odd(x, lambda size: _angle(size, x.k.lift(1.0, x.type)))
+
+
+def asin(x: Val) -> Val:
+    return _odd(x, lambda size: _angle(size, x.k.intrinsic("sqrt", (1 - size) * (1 + size))))
+
+
+def acos(x: Val) -> Val:
+    return _angle(x.k.intrinsic("sqrt", 1 - x), x.k.intrinsic("sqrt", 1 + x)) * 2
+
+
+def atanh(x: Val) -> Val:
+    return _odd(x, lambda size: log1p((size + size) / (1 - size)) * 0.5)
+
+
+def sinh(x: Val) -> Val:
+    def of_size(size: Val) -> Val:
+        grown = expm1(size)
+        return (grown + grown / (grown + 1)) * 0.5
+
+    return _unless_rare(_odd(x, of_size), x * x > 88.0**2, "sinh", x)
+
+
+def cosh(x: Val) -> Val:
+    grown = exp(x.k.intrinsic("fabs", x))
+    return _unless_rare((grown + 1 / grown) * 0.5, x * x > 88.0**2, "cosh", x)
+
+
+def asinh(x: Val) -> Val:
+    result = _odd(x, lambda size: log1p(size + x * x / (x.k.intrinsic("sqrt", x * x + 1) + 1)))
+    return _unless_rare(result, x * x > 1e36, "asinh", x)
+
+
+def acosh(x: Val) -> Val:
+    result = log1p(x - 1 + x.k.intrinsic("sqrt", x - 1) * x.k.intrinsic("sqrt", x + 1))
+    return _unless_rare(result, x > 1e36, "acosh", x)
+
+
 def pow(x: Val, y: Val) -> Val:
     """In doubles, since the exponent multiplies the logarithm's error. Exact powers come out exact."""
     k, words = x.k, I32.times(x.type.lanes)
@@ -167,7 +229,5 @@ def pow(x: Val, y: Val) -> Val:
     return _unless_rare(result, ~((size < math.inf) & (size_of_y < 2.0**30)), "pow", x, y)
 
 
-FUNCTIONS: dict[str, Callable[..., Val]] = {
-    function.__name__: function  # type: ignore[misc]
-    for function in (exp, expm1, log, log1p, sigmoid, erf, tanh, sin, cos, tan, pow)
-}
+_OWN: list[Callable[..., Val]] = [exp, expm1, log, log1p, pow, sigmoid, erf, sin, cos, tan, asin, acos, atan]
+FUNCTIONS = {function.__name__: function for function in (*_OWN, sinh, cosh, tanh, asinh, acosh, atanh)}

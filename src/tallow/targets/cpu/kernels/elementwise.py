@@ -6,14 +6,15 @@ from dataclasses import dataclass
 from typing import Literal
 
 from tallow.ir.formula import Formula
-from tallow.targets.cpu.codegen.builder import I32, I64, PTR, Val
+from tallow.targets.cpu.codegen.builder import I32, I64, PTR, Type, Val
 from tallow.targets.cpu.codegen.formulas import from_memory, memory_type, render, to_memory
 from tallow.targets.cpu.kernel import Job, Kernel
 from tallow.targets.cpu.kernels.block import store_up_to
 from tallow.targets.cpu.kernels.operands import Strided, each_unit
 
 # How a tensor is stepped through along the axis that vectors run along.
-Access = Literal["dense", "same", "strided"]
+# "woven" is for `Weave`: rows lie next to each other, and the columns follow without a gap.
+Access = Literal["dense", "same", "strided", "woven"]
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,81 @@ class Map(Kernel):
                     lines[0].store(column, to_memory(render(k, formula, inputs), formula.dtype), mask)
 
                 k.sweep(left, k.min(left + block_columns, columns), lanes, vector)
+
+
+@dataclass(frozen=True)
+class Weave(Kernel):
+    """`Map` over a few rows at once, for an innermost axis that is too short for vectors: RGB, say."""
+
+    formula: Formula
+    access: tuple[Access, ...]
+    outer: int
+    rows: int
+
+    def emit(self, job: Job) -> None:
+        k, lanes, formula = job.k, job.isa.lanes, self.formula
+        _, columns, _, block_columns = job.sizes(4)
+        dtypes = (formula.dtype, *formula.inputs)
+        tensors = [Strided(job, self.outer + 2, memory_type(dtype)) for dtype in dtypes]
+        with each_unit(job, self.outer + 2) as (*outer, _, column_block):
+            result, *sources = (
+                _Band(tensor.at(*outer), tensor.strides[-2:], access, self.rows, lanes)
+                for tensor, access in zip(tensors, self.access, strict=True)
+            )
+
+            def vectors(column: Val, mask: Val | None) -> None:
+                left, rows = None if mask is None else columns - column, []
+                for loaded in zip(*(source.load(column, mask, left) for source in sources), strict=True):
+                    inputs = list(map(from_memory, loaded, formula.inputs))
+                    rows.append(to_memory(render(k, formula, inputs), formula.dtype))
+                result.store(column, rows, mask, left)
+
+            start = column_block * block_columns
+            k.sweep(start, k.min(start + block_columns, columns), lanes, vectors)
+
+
+class _Band:
+    """A few rows of a tensor. With a `mask` comes the number of columns that are `left`."""
+
+    def __init__(self, start: Val, strides: list[Val], access: Access, rows: int, lanes: int) -> None:
+        self.k, self.start, self.rows, self.lanes = start.k, start, rows, lanes
+        self.is_woven = access == "woven"
+        self.lines = [_Line(start + strides[0] * row, strides[1], access, lanes) for row in range(rows)]
+
+    def _run(self, column: Val, left: Val | None) -> list[tuple[Val, Val | None]]:
+        """The pointers and masks of the vectors that cover these columns of woven rows."""
+        first = self.start + column * self.rows
+        return [
+            (first + at, None if left is None else self.k.first_lanes(left * self.rows - at, self.lanes))
+            for at in range(0, self.rows * self.lanes, self.lanes)
+        ]
+
+    def _picked(self, vectors: list[Val], picks: list[tuple[int, int]]) -> Val:
+        """The vector whose lanes are these (vector, lane) pairs."""
+        first, *others = dict.fromkeys(index for index, _ in picks)
+        result = self.k.shuffle(vectors[first], vectors[first], [lane for _, lane in picks])
+        for other in others:
+            lanes = [self.lanes + lane if index == other else at for at, (index, lane) in enumerate(picks)]
+            result = self.k.shuffle(result, vectors[other], lanes)
+        return result
+
+    def load(self, column: Val, mask: Val | None, left: Val | None) -> list[Val]:
+        if not self.is_woven:
+            return [line.load(column, mask) for line in self.lines]
+        run = [pointer.load(self.lanes, own) for pointer, own in self._run(column, left)]
+        return [
+            self._picked(run, [divmod(lane * self.rows + row, self.lanes) for lane in range(self.lanes)])
+            for row in range(self.rows)
+        ]
+
+    def store(self, column: Val, rows: list[Val], mask: Val | None, left: Val | None) -> None:
+        if not self.is_woven:
+            for line, vector in zip(self.lines, rows, strict=True):
+                line.store(column, vector, mask)
+            return
+        for index, (pointer, own) in enumerate(self._run(column, left)):
+            places = range(index * self.lanes, (index + 1) * self.lanes)
+            pointer.store(self._picked(rows, [(at % self.rows, at // self.rows) for at in places]), own)
 
 
 class _Line:
@@ -114,17 +190,20 @@ def transpose_square(vectors: list[Val]) -> list[Val]:
 
 @dataclass(frozen=True)
 class TransposingCopy(Kernel):
-    """Copies 4-byte elements where the source is dense along rows and the result along columns.
+    """Copies where the source is dense along rows and the result along columns.
 
     Its arguments are those of `Map`.
     """
 
     outer: int
+    item_bytes: int
 
     def emit(self, job: Job) -> None:
-        k, lanes = job.k, job.isa.lanes
+        k, lanes = job.k, job.isa.lanes // (2 if self.item_bytes == 8 else 1)
+        item = Type("f" if self.item_bytes >= 4 else "u", 8 * self.item_bytes)
         rows, columns, block_rows, block_columns = job.sizes(4)
-        result, source = Strided(job, self.outer + 2), Strided(job, self.outer + 2)
+        result, source = Strided(job, self.outer + 2, item), Strided(job, self.outer + 2, item)
+        scratch = job.scratch.pointing_to(item)
         result_step, source_step = result.strides[-2], source.strides[-1]
         with each_unit(job, self.outer + 2) as (*outer, row_block, column_block):
             top, left = row_block * block_rows, column_block * block_columns
@@ -146,9 +225,9 @@ class TransposingCopy(Kernel):
                         (read + source_step * k.min(width - 1, i)).load(lanes, mask) for i in range(lanes)
                     ]
                     for lane, vector in enumerate(transpose_square(square)):
-                        (job.scratch + lane * lanes).store(vector)
+                        (scratch + lane * lanes).store(vector)
                     with k.loop(0, k.min(height, lanes)) as line:
-                        vector = (job.scratch + line.index * lanes).load(lanes)
+                        vector = (scratch + line.index * lanes).load(lanes)
                         store_up_to(job, write + result_step * line.index, vector, width)
 
                 k.either((height >= lanes) & (width >= lanes), whole, ragged)

@@ -13,7 +13,7 @@ RUN = 64  # Positions in a unit of work where `inner` is 1.
 
 @dataclass(frozen=True)
 class Take(Kernel):
-    """Arguments: input, indices, result; the axis's size, indices, inner; the grid [outer, runs of indices]."""
+    """Arguments: input, indices, result; the axis's size, indices, inner; the grid [outer, runs]."""
 
     item_bytes: int
     index_bytes: int
@@ -28,13 +28,11 @@ class Take(Kernel):
             job.address(item),
         )
         size, count, inner = job.sizes(3)
-        with each_unit(job, 2) as (outer, part), k.loop(part * run, k.min((part + 1) * run, count)) as each:
-            given = indices[each.index].to(I64)
+
+        def take(outer: Val, at: Val) -> None:
+            given = indices[at].to(I64)
             index = k.select(given < 0, given + size, given)
-            read, write = (
-                source + (outer * size + index) * inner,
-                result + (outer * count + each.index) * inner,
-            )
+            read, write = source + (outer * size + index) * inner, result + (outer * count + at) * inner
 
             def copy() -> None:
                 if self.single:
@@ -49,10 +47,44 @@ class Take(Kernel):
 
             k.either(index.below(size), copy, lambda: job.report_bad_index(given, size))
 
+        def take_vector(outer: Val, at: Val, width: int) -> None:
+            """Positions that are all in range need no branch each, and a run of them is one load."""
+            given, line = (indices + at).load(width).to(I64), source + outer * size
+            index = k.select(given < 0, given + size, given)
+
+            def everywhere(mask: Val) -> Val:
+                return mask.bits_as(Type("u", width)).equals(2**width - 1)
+
+            def lane_by_lane() -> list[Val]:
+                vector = k.lift(0, item.times(width))
+                for lane in range(width):
+                    vector = k.insert(vector, lane, line[index[lane]])
+                return [vector]
+
+            def in_range() -> None:
+                is_run = everywhere(index.equals(k.vector(range(width), I64) + index[0]))
+                (vector,) = k.either(is_run, lambda: [(line + index[0]).load(width)], lane_by_lane)
+                (result + (outer * count + at)).store(vector)
+
+            k.either(everywhere(index.below(size)), in_range, lambda: one_by_one(outer, at, at + width))
+
+        def one_by_one(outer: Val, start: Val, stop: Val) -> None:
+            with k.loop(start, stop) as each:
+                take(outer, each.index)
+
+        with each_unit(job, 2) as (outer, part):
+            start, stop = part * run, k.min((part + 1) * run, count)
+            if self.single:
+                whole = stop - ((stop - start) & (job.isa.lanes - 1))
+                with k.loop(start, whole, job.isa.lanes) as each:
+                    take_vector(outer, each.index, job.isa.lanes)
+                start = whole
+            one_by_one(outer, start, stop)
+
 
 @dataclass(frozen=True)
 class Interpolate(Kernel):
-    """Arguments: input, positions, weights, result; the axis's size, outputs, taps, inner; the grid as for `Take`."""
+    """Arguments: input, positions, weights, result; the axis's size, outputs, taps, inner; `Take`'s grid."""
 
     single: bool
 

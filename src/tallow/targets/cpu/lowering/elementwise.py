@@ -10,7 +10,8 @@ from tallow.ir.memory import View
 from tallow.ops.pointwise import Pointwise
 from tallow.passes import strides
 from tallow.targets.cpu.codegen.formulas import can_render
-from tallow.targets.cpu.kernels.elementwise import Access, Map, TransposingCopy
+from tallow.targets.cpu.kernel import Kernel
+from tallow.targets.cpu.kernels.elementwise import Access, Map, TransposingCopy, Weave
 from tallow.targets.cpu.lowering.context import Context, NoKernel, Task, strided
 from tallow.targets.cpu.lowering.splits import ceil_div, decide, job_count, round_up
 from tallow.targets.cpu.steps import Argument
@@ -18,7 +19,7 @@ from tallow.targets.shared.lowering import copy as copy
 from tallow.targets.shared.lowering import dense as dense
 from tallow.targets.shared.lowering import rearranged as rearranged
 
-SHORT_AXIS = 4  # Vectors along a shorter axis would be mostly empty.
+MOST_WOVEN_COST = 100  # The formula is written out for each row.
 TRANSPOSE_BLOCK = 32, 256
 
 
@@ -32,6 +33,8 @@ def lower_pointwise(context: Context, task: Task, op: Pointwise) -> None:
     inputs = [context.layout[value] for value in task.inputs]
     order = strides.leading_order(inputs)
     inner = [axis for axis in order if task.output.shape[axis] != 1][-1:]
+    if inner and strides.is_short(task.output.shape[inner[0]]):
+        inner = []  # Vectors will run along another axis, so one layout is as good as another.
     result = context.layout.place(task.output, order, lambda home: all(home.strides[a] == 1 for a in inner))
     # A transposing copy and a dense loop are quicker than one loop that gathers.
     inputs = [rearranged(context, x, order) if _is_crosswise(x, inner) else x for x in inputs]
@@ -39,9 +42,9 @@ def lower_pointwise(context: Context, task: Task, op: Pointwise) -> None:
 
 
 def _is_crosswise(view: View, inner: list[int]) -> bool:
-    return (
-        view.dtype.itemsize == 4 and 1 in view.strides and any(view.strides[a] not in (0, 1) for a in inner)
-    )
+    if 1 not in view.strides or strides.is_short(view.shape[view.strides.index(1)]):
+        return False
+    return any(view.strides[axis] not in (0, 1) for axis in inner)
 
 
 def add_copy(context: Context, source: View, result: View) -> None:
@@ -58,38 +61,50 @@ def _map(context: Context, formula: Formula, views: list[View], *, helper: bool)
     groups = [[] for _ in range(2 - len(groups))] + groups
     merged = strides.regrouped(views, groups)
     assert merged is not None
-    shape, order = merged[0].shape, list(range(len(groups)))
-    is_short = [isinstance(size, int) and size < SHORT_AXIS for size in shape]
-    source_axis = merged[1].strides.index(1) if 1 in merged[1].strides else order[-1]
-    transposes = (
-        helper and views[0].dtype.itemsize == 4 and merged[0].strides[-1] == 1 and source_axis != order[-1]
-    )
-    if transposes and not (is_short[-1] and is_short[source_axis]):
-        order.insert(-1, order.pop(source_axis))
-    else:
-        transposes = False
-        if is_short[-1] and False in is_short:
-            order.append(order.pop(max(axis for axis in order if not is_short[axis])))
+    order, method = _arrange(formula, merged, is_copy=helper)
     merged = [view.permuted(order) for view in merged]
-
     *outer, rows, columns = merged[0].shape
-    cost = formula.cost + 3 * len(views)
-    most = TRANSPOSE_BLOCK if transposes else (0, 0)
-    split = decide(
+    cost, access = formula.cost + 3 * len(views), tuple(map(_access, merged))
+    name, most = "copy" if helper else "pointwise", (0, 0)
+    kernel: Kernel = Map(formula, access, len(outer))
+    if method == "transpose":
+        name, most = "transposing copy", TRANSPOSE_BLOCK
+        kernel = TransposingCopy(len(outer), formula.dtype.itemsize)
+    elif method == "weave":
+        assert isinstance(rows, int)
+        access = tuple("woven" if view.strides[-2:] == (1, rows) else _access(view) for view in merged)
+        kernel, cost, rows = Weave(formula, access, len(outer), rows), cost * rows, 1
+    jobs, block_rows, block_columns, *blocks = decide(
         _split, 5, sizes.product(outer), rows, columns, cost, *most, context.isa.lanes, context.threads
     )
-    jobs, block_rows, block_columns, *blocks = split
     arguments: list[Argument] = [rows, columns, block_rows, block_columns]
     arguments += [argument for view in merged for argument in strided(view)]
     arguments += [jobs, *outer, *blocks]
-    touches = views if helper else None
-    if transposes:
-        context.step(
-            "transposing copy", TransposingCopy(len(outer)), arguments, jobs, scratch=1024, touches=touches
-        )
-    else:
-        kernel = Map(formula, tuple(map(_access, merged)), len(outer))
-        context.step("copy" if helper else "pointwise", kernel, arguments, jobs, touches=touches)
+    scratch = 1024 if method == "transpose" else 0
+    context.step(name, kernel, arguments, jobs, scratch=scratch, touches=views if helper else None)
+
+
+def _arrange(formula: Formula, views: list[View], *, is_copy: bool) -> tuple[list[int], str]:
+    """The order of the axes, which ends with the kernel's rows and columns, and the kernel's method."""
+    result = views[0]
+    axes = list(range(len(result.shape)))
+    long = [axis for axis in axes if not strides.is_short(result.shape[axis])]
+
+    def ending(*last: int) -> list[int]:
+        return [*(axis for axis in axes if axis not in last), *last]
+
+    for view in views if formula.cost <= MOST_WOVEN_COST else ():
+        unit = view.strides.index(1) if 1 in view.strides else None
+        if unit is None or unit in long:
+            continue
+        for axis in long:
+            if view.strides[axis] == view.shape[unit] and (view is result or result.strides[axis] == 1):
+                return ending(unit, axis), "weave"
+    if is_copy and result.strides[-1] == 1 and axes[-1] in long:
+        for axis in long[:-1]:
+            if views[1].strides[axis] == 1:
+                return ending(axis, axes[-1]), "transpose"
+    return ending(*long[-1:]), "map"
 
 
 def _access(view: View) -> Access:
