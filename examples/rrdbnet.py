@@ -1,6 +1,6 @@
 """Real-ESRGAN's RRDBNet in tallow.nn, under the key names of the published checkpoint.
 
-    python examples/rrdbnet.py RealESRGAN_x4plus.pth photo.png larger.png
+python examples/rrdbnet.py RealESRGAN_x4plus.pth photo.png larger.png
 """
 
 import argparse

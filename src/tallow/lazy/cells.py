@@ -51,7 +51,7 @@ class Tracing:
         self.versions: dict[Scope, int] = {}  # Of the modules that it called, if no other module did.
 
     def is_current(self) -> bool:
-        return all(scope.version == version for scope, version in self.versions.items())
+        return not self.versions or all(scope.version == seen for scope, seen in self.versions.items())
 
 
 current_tracing: ContextVar[Tracing | None] = ContextVar("tallow.current_tracing", default=None)

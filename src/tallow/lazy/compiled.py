@@ -18,7 +18,7 @@ from tallow.lazy.cells import Tracing, current_tracing
 from tallow.lazy.creation import tensor
 from tallow.lazy.launches import Launch
 from tallow.lazy.plans import Options, Route, plans_for
-from tallow.lazy.sites import name_culprit, running_scope
+from tallow.lazy.sites import Scope, name_culprit, running_scope
 from tallow.lazy.tapes import Tape
 from tallow.lazy.tensors import Tensor
 from tallow.runtime.planned import plan_options
@@ -53,7 +53,12 @@ class _Trace:
         finally:
             current_tracing.reset(token)
             running_scope.reset(outer)
-        tracing.versions = {scope: scope.version for scope in tracing.versions}
+        owners = [
+            getattr(each, "_scope", None)
+            for each in (getattr(function, "__self__", None), *trees.leaves(call))
+        ]
+        scopes = [*tracing.versions, *(scope for scope in owners if isinstance(scope, Scope))]
+        tracing.versions = {scope: scope.version for scope in scopes}
         outputs: dict[int, tuple[Tensor, _Output]] = {}
 
         def note(output: Tensor) -> _Output:
@@ -165,10 +170,12 @@ class Compiled:
                 kinds.append((dtype, len(shape), argument._device))
                 shapes.append(shape)
             key, sizes = (layout, *kinds), tuple(shapes)
-            traced = self._traces.get(key) or self._traces.get((key, sizes))
-            if not traced or not traced.tracing.is_current():
-                traced = self._trace((positional, named), arguments, key, sizes)
-            return traced(arguments, sizes)
+            traced = self._current(key) or self._current((key, sizes))
+            return (traced or self._trace((positional, named), arguments, key, sizes))(arguments, sizes)
+
+    def _current(self, key: Hashable) -> _Trace | None:
+        traced = self._traces.get(key)
+        return traced if traced and traced.tracing.is_current() else None
 
     def _as_tensor(self, array: np.ndarray, arguments: list[Any]) -> Tensor:
         for other in arguments:

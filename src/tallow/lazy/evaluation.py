@@ -93,10 +93,10 @@ def _viewed(cell: Cell) -> Cell:
 
 def evaluate(cells: Sequence[Cell], *, wait: bool) -> None:
     """A view of a tensor that has its value already is left a view."""
-    cells = [_viewed(cell) for cell in cells]
-    start(cells, wait=wait)
-    if wait:
-        for cell in cells:
+    with trace.span("dispatch"):
+        cells = [_viewed(cell) for cell in cells]
+        start(cells, wait=wait)
+        for cell in cells if wait else ():
             finished(cell)
 
 

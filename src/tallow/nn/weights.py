@@ -202,7 +202,7 @@ class Weights:
 
     def _nearest(self, key: str) -> str:
         def shared_start(other: str) -> int:
-            return len(os.path.commonprefix([key, other]))
+            return next((at for at, (a, b) in enumerate(zip(key, other, strict=False)) if a != b), len(key))
 
         others = sorted((each for each in self._arrays if each != key), key=shared_start, reverse=True)
         similar = [each for each in others[:_MOST_KEYS_COMPARED] if len(each) < 4 * len(key) + 40]
