@@ -55,7 +55,10 @@ class View(NamedTuple):
             return np.empty(self.shape, self.dtype)  # type: ignore[arg-type]
         start = data.reshape(-1) if data.dtype == self.dtype else data.reshape(-1).view(self.dtype)
         strides = [stride * self.dtype.itemsize for stride in self.strides]
-        return np.lib.stride_tricks.as_strided(start[self.offset :], self.shape, strides)  # type: ignore
+        if self.dtype.itemsize == 1:
+            start = start.view(np.uint8)  # `as_strided` can't name every 8-bit float.
+        seen = np.lib.stride_tricks.as_strided(start[self.offset :], self.shape, strides)  # type: ignore
+        return seen if seen.dtype == self.dtype else seen.view(self.dtype)
 
 
 def dense_strides(shape: Shape, order: Sequence[int] | None = None) -> Shape:

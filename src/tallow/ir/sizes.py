@@ -49,7 +49,10 @@ class Atom:
         self.degree, self.depth = 1, 0
         for argument in arguments:
             if isinstance(argument, Sym):
-                self.degree, self.depth = max(self.degree, argument.degree), max(self.depth, argument.depth + 1)
+                self.degree, self.depth = (
+                    max(self.degree, argument.degree),
+                    max(self.depth, argument.depth + 1),
+                )
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _unpickled_atom, (self.name, self.function, self.arguments, self.natural)

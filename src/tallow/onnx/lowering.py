@@ -10,17 +10,18 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from tallow.ir.errors import InputError, ModelError, Origin, TallowError
-from tallow.ir.facts import NeedsSizes, SizeFacts
+from tallow.ir.facts import NeedsSizes, SizeFacts, at_least
 from tallow.ir.graph import Op, Value
-from tallow.ir.sizes import Dim, Sym, call, variable
+from tallow.ir.sizes import Dim, Shape, Sym, call, product, variable
 from tallow.ir.types import FLOAT32, TensorType
 from tallow.onnx.dtypes import is_half
-from tallow.onnx.limits import MOST_PARTS, check_shape, over_limit
+from tallow.onnx.limits import MOST_ELEMENTS, MOST_PARTS, check_shape, over_limit
 from tallow.onnx.resolve import EXPORT_AGAIN, Body, Step
 from tallow.onnx.type_rules import misfit
 from tallow.ops.builder import GraphBuilder
-from tallow.ops.host import HostOp
+from tallow.ops.host import HostOp, Table
 from tallow.ops.size_folding import elements_of, fold_sizes, is_small
+from tallow.ops.views import Expand
 
 # A tensor, a sequence of them, or an optional that is empty.
 Item: TypeAlias = Value | list[Value] | None
@@ -121,7 +122,13 @@ class Lowering(GraphBuilder):
         if (dtype := misfit(op, inputs)) is not None:
             name = "string" if dtype.hasobject else dtype.name
             raise self.invalid(f"it can't take {name} tensors", "cast the input to a type that the op takes")
+        if isinstance(op, Expand | Table):  # They can be of any size, whatever memory their inputs take.
+            self.require_at_most(op.shape, MOST_ELEMENTS)
         return super().apply_many(op, *inputs)
+
+    def require_at_most(self, shape: Shape, limit: int) -> None:
+        cause = f"a tensor of shape {{}} has too many elements, over tallow's limit of {limit:,}"
+        self.facts.require(at_least(limit, product(shape)), cause, shape)
 
     def _settle(self, value: Any, half: np.dtype | None) -> Any:
         if isinstance(value, list) and not self.step.importer.takes_containers:

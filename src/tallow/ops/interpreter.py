@@ -7,10 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from tallow.ir.errors import Origin, TallowError
+from tallow.ir.errors import DeviceError, Origin, ShapeError, TallowError
 from tallow.ir.graph import Graph, Op, Value
 from tallow.ir.program import Program, StageBuilder
 from tallow.ir.sizes import Sym, evaluator
+
+
+def overflow_error(origin: Origin | None = None) -> ShapeError:
+    return ShapeError("arithmetic on sizes overflows 64 bits", remedy="use smaller inputs", origin=origin)
 
 
 def run_reference(op: Op, inputs: Sequence[np.ndarray], origin: Origin | None) -> tuple[np.ndarray, ...]:
@@ -20,6 +24,10 @@ def run_reference(op: Op, inputs: Sequence[np.ndarray], origin: Origin | None) -
     except TallowError as error:
         error.origin = error.origin or origin
         raise
+    except OverflowError:
+        raise overflow_error(origin) from None
+    except MemoryError as error:
+        raise DeviceError(f"out of memory: {error}", remedy="use smaller inputs", origin=origin) from None
     return tuple(map(np.asarray, results)) if isinstance(results, tuple) else (np.asarray(results),)
 
 

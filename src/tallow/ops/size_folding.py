@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -14,6 +15,7 @@ from tallow.ir.formula import Formula, Instruction
 from tallow.ir.graph import Op, Value
 from tallow.ir.sizes import Dim, Sym
 from tallow.ir.types import TensorType
+from tallow.ops.interpreter import overflow_error
 from tallow.ops.movement import Concat, Gather, Pad, Repeat
 from tallow.ops.pointwise import Pointwise
 from tallow.ops.reductions import Reduce
@@ -33,8 +35,7 @@ _POLYNOMIAL: dict[str, Callable[..., Dim]] = {
 
 
 def is_small(type_: TensorType) -> bool:
-    size = type_.size
-    return isinstance(size, int) and size <= MOST_ELEMENTS and sizes.is_static(type_.shape)
+    return sizes.is_static(type_.shape) and math.prod(sizes.static(type_.shape)) <= MOST_ELEMENTS
 
 
 def elements_of(value: Value) -> np.ndarray | None:
@@ -46,8 +47,21 @@ def elements_of(value: Value) -> np.ndarray | None:
 
 def fold_sizes(op: Op, inputs: Sequence[Value], output: TensorType, facts: SizeFacts) -> np.ndarray | None:
     """The elements of the op's output, if they follow from the elements of its inputs."""
-    if not is_small(output) or all(value.elements is None for value in inputs):
+    if all(value.elements is None for value in inputs) or not is_small(output):
         return None
+    try:
+        elements = _fold(op, inputs, output, facts)
+    except sizes.TooIntricate:
+        return None
+    return elements if elements is not None and all(map(_is_simple, elements.flat)) else None
+
+
+def _is_simple(size: Any) -> bool:
+    """Whether it leaves room, under the limits of `sizes`, for the arithmetic of shapes and strides."""
+    return not isinstance(size, Sym) or (len(size.terms) <= 32 and size.degree <= 16 and size.depth <= 100)
+
+
+def _fold(op: Op, inputs: Sequence[Value], output: TensorType, facts: SizeFacts) -> np.ndarray | None:
     known: list[Any] = [elements_of(value) for value in inputs]
     if any(elements is None for elements in known) or output.dtype.kind not in "iufb":
         return None
@@ -116,7 +130,10 @@ def _run_one(formula: Formula, values: list[Any], facts: SizeFacts) -> Any:
 
 
 def _compute(formula: Formula, *values: Any) -> Any:
-    arrays = [np.asarray(value).astype(dtype) for value, dtype in zip(values, formula.inputs, strict=True)]
+    try:
+        arrays = [np.asarray(x).astype(dtype) for x, dtype in zip(values, formula.inputs, strict=True)]
+    except OverflowError:
+        raise overflow_error() from None
     return formula.evaluate(*arrays).item()
 
 

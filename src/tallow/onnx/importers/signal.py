@@ -12,6 +12,7 @@ from tallow.ir.facts import at_least
 from tallow.ir.graph import Value
 from tallow.ir.types import FLOAT32, FLOAT64, replaced
 from tallow.onnx.dtypes import dtype_of
+from tallow.onnx.limits import MOST_FILTER
 from tallow.onnx.lowering import Lowering
 from tallow.onnx.registry import Flag, importer
 from tallow.ops.compose.indexing import require_shape
@@ -90,6 +91,7 @@ def stft(
 
 
 def _table(g: Lowering, table: Table, code: int) -> Value:
+    g.require_at_most(table.shape, MOST_FILTER)
     return g.convert(g.apply(table), dtype_of(code))
 
 

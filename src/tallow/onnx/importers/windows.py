@@ -12,6 +12,7 @@ import numpy as np
 from tallow.ir.facts import equal
 from tallow.ir.graph import Value
 from tallow.ir.types import INT64, TensorType
+from tallow.onnx.limits import MOST_WINDOW, over_limit
 from tallow.onnx.lowering import Lowering
 from tallow.onnx.registry import Flag, Ints, importer
 from tallow.ops.builder import constant
@@ -35,6 +36,8 @@ def read_window(
     pads = pads if pads and auto_pad != "VALID" else (0,) * (2 * rank)
     window = Window(tuple(sizes), strides or (1,) * rank, dilations or (1,) * rank, pads[:rank], pads[rank:])
     window.check(g, x)
+    if max(math.prod(sizes), *window.spans, *strides, *dilations, *map(abs, pads)) > MOST_WINDOW:
+        raise over_limit("its window, stride, dilation or padding is too large", MOST_WINDOW)
     return window.same(x.shape[2:], extra_first=auto_pad == "SAME_LOWER") if "SAME" in auto_pad else window
 
 
