@@ -136,6 +136,19 @@ def test_a_loop_on_the_host_is_a_step_for_the_time_outside_its_body():
     assert milliseconds(report.phases) == {"host steps": 15, "plan": 10, "kernels": 25}
 
 
+@pytest.mark.parametrize(
+    "helper, stalled", [([(1, 0, 30)], 0), ([(1, 30, 40)], 15), ([], 20)], ids=["idle", "late", "absent"]
+)
+def test_a_step_is_not_charged_for_a_worker_that_had_no_core(helper, stalled):
+    workers = tuple((worker, begin * MS, end * MS) for worker, begin, end in [(0, 0, 40), *helper])
+    shared = step(0, 40, None)
+    report = report_of([shared._replace(detail=shared.detail._replace(workers=workers, threads=2))], 40)
+    assert (report.by_name["conv"], report.steps[0].stalled) == pytest.approx(
+        (0.04 - stalled / 1e3, stalled / 1e3)
+    )
+    assert ("came late" in str(report)) == bool(stalled) and milliseconds(report.phases) == {"kernels": 40}
+
+
 def frame_loop(lag):
     """Pass n submits a call of 10 ms, and reads the result of pass n - lag."""
     spans = []

@@ -12,10 +12,12 @@ from tallow.driver import pool, trace
 from tallow.driver.device import Device, PlanOptions
 from tallow.driver.interrupt import Interrupt
 from tallow.driver.pending import Pending
+from tallow.driver.resident import DeviceArray
 from tallow.ir.errors import DeviceError, InputError
 from tallow.ir.program import Program, TensorInfo
 from tallow.runtime.destinations import Destinations
 from tallow.runtime.feeds import FeedChecker, arrays_in, copied, unknown_name
+from tallow.runtime.resident import on_host, run_in_place
 from tallow.runtime.routes import Feeds, Routes, named
 from tallow.runtime.stages import Variants, run_stages
 
@@ -57,7 +59,7 @@ class Model:
             if slot:
                 planned.saved, planned.save = slot.plan, functools.partial(slot.write, program, guessed)
         self._routes = Routes()
-        self._open: _Open | None = _Open(program, FeedChecker(program), entry, self._routes, recipe)
+        self._open: _Open | None = _Open(program, FeedChecker(program, device), entry, self._routes, recipe)
 
     def run(
         self,
@@ -66,12 +68,14 @@ class Model:
         *,
         out: Feeds | None = None,
         timeout: float | Interrupt | None = None,
+        on_device: bool = False,
     ) -> dict[str, Any]:
         """The outputs by name: all of them in the model's order, or the chosen `outputs` in theirs.
 
         `out` maps output names to arrays to fill. After `timeout` seconds the call stops and raises.
+        With `on_device` the outputs are Tensors on the model's device, which another model can be fed.
         """
-        if out is None and timeout is None and (route := self._routes.find(feeds, outputs)):
+        if out is None and timeout is None and not on_device and (route := self._routes.find(feeds, outputs)):
             binding, pick, positions = route
             results, by_name = binding.run(pick(feeds)), {}
             for name, position in positions:
@@ -81,16 +85,24 @@ class Model:
         opened, wanted = self._opened(), self._wanted(outputs)
         with trace.span("upload"):
             values = opened.feeds.checked(feeds)
+        if on_device:
+            if out is not None:
+                raise InputError(
+                    "out and on_device are both given", remedy="choose one place for the outputs"
+                )
+            return self._run_on_device(opened, values, wanted, interrupt)
         destinations = None if out is None else Destinations(out, wanted, values)
         return self._run(opened, values, None if outputs is None else wanted, interrupt, destinations)
 
-    def submit(self, feeds: Feeds, outputs: Sequence[str] | None = None) -> Pending[dict[str, Any]]:
+    def submit(
+        self, feeds: Feeds, outputs: Sequence[str] | None = None, *, on_device: bool = False
+    ) -> Pending[dict[str, Any]]:
         """Queues a call and returns at once. The feeds are copied, so the caller may change them."""
-        route = self._routes.find(feeds, outputs)
+        route = None if on_device else self._routes.find(feeds, outputs)
         if route is None:
             opened, wanted = self._opened(), None if outputs is None else self._wanted(outputs)
             feeds = opened.feeds.checked(feeds)
-            route = self._routes.find(feeds, wanted)
+            route = None if on_device else self._routes.find(feeds, wanted)
         with trace.span("upload"):
             if route:
                 inputs = [pool.copy_of(array) for array in route.pick(feeds)]
@@ -99,7 +111,8 @@ class Model:
         if route:
             return Pending(route.binding.submit(inputs), functools.partial(named, route.positions))
         size = sum(array.nbytes for array in arrays_in(list(values.values())))
-        return Pending(self.device.enqueue(functools.partial(self._run, opened, values, wanted), size), dict)
+        work = functools.partial(self._run_on_device if on_device else self._run, opened, values, wanted)
+        return Pending(self.device.enqueue(work, size), dict)
 
     def explain(self, feeds: Feeds, outputs: Sequence[str] | None = None) -> Report:
         """Runs the model once and says where the time went. Print the report to see it all."""
@@ -174,10 +187,46 @@ class Model:
         try:
             if route := opened.routes.find(values, outputs):
                 return route.run(values, interrupt, destinations)
-            return self._run_stages(opened, values, outputs, interrupt, destinations)
+            if any(isinstance(value, DeviceArray) for value in values.values()):
+                if results := self._run_in_place(opened, values, outputs, interrupt, keep=False):
+                    return destinations.deliver(results) if destinations else results
+                values = on_host(values)
+            with trace.span("dispatch"):
+                return self._run_stages(opened, values, outputs, interrupt, destinations)
         except MemoryError as error:
             cause = f"the system ran out of memory: {error}" if str(error) else "the system ran out of memory"
             raise DeviceError(cause, remedy="use a smaller batch or smaller inputs") from error
+
+    def _run_on_device(
+        self, opened: _Open, values: dict[str, Any], outputs: list[str] | None, interrupt: Interrupt | None
+    ) -> dict[str, Any]:
+        from tallow.lazy.tensors import Tensor
+
+        results = self._run_in_place(opened, values, outputs, interrupt, keep=True)
+        if results is None:
+            results = self._run(opened, on_host(values), outputs, interrupt)
+        return {
+            name: Tensor((value.dtype, value.shape), self.device, (self.device.keep(value), None))
+            if isinstance(value, np.ndarray | DeviceArray) and not value.dtype.hasobject
+            else value
+            for name, value in results.items()
+        }
+
+    def _run_in_place(
+        self,
+        opened: _Open,
+        values: dict[str, Any],
+        outputs: list[str] | None,
+        interrupt: Interrupt | None,
+        *,
+        keep: bool,
+    ) -> dict[str, Any] | None:
+        if not all(isinstance(value, np.ndarray | DeviceArray) for value in values.values()):
+            return None
+        typical = len(values) == len(opened.program.inputs)
+        return run_in_place(
+            opened.entry, values, self._wanted(outputs), interrupt, typical=typical, keep=keep
+        )
 
     def _run_stages(
         self,

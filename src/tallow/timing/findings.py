@@ -24,7 +24,17 @@ _SLOW_SHARE_OF_PEAK, _SHORTEST_JUDGED_SECONDS = 0.25, 20e-6
 
 def find(report: Report) -> list[str]:
     """The weightiest first."""
-    rules = (_one_off_costs, _reloading, _waits, _loops_that_read, _host_steps, _copies, _outside, _kernels)
+    rules = (
+        _one_off_costs,
+        _reloading,
+        _waits,
+        _loops_that_read,
+        _host_steps,
+        _copies,
+        _outside,
+        _stalls,
+        _kernels,
+    )
     found = sorted((each for rule in rules for each in rule(report)), key=lambda each: -each[0])
     if not report.steps:
         found.insert(0, (0, "No kernel ran. A lazy tensor does no work until it is evaluated or read."))
@@ -77,7 +87,8 @@ def _waits(report: Report) -> Iterator[Finding]:
         return
     by_site: dict[Site | None, list[Wait]] = defaultdict(list)
     for wait in report.waits:
-        by_site[wait.site].append(wait)
+        is_closing = 0 < report._closing - report._begin <= wait.begin / NANOSECOND
+        by_site[None if is_closing else wait.site].append(wait)
     for site, waits in by_site.items():
         seconds = sum(wait.seconds for wait in waits)
         charged = {other for wait in waits for other in wait.charged}
@@ -86,7 +97,7 @@ def _waits(report: Report) -> Iterator[Finding]:
         whose = f"by {lines(charged, in_file=site.file if site else None)}" if charged else "earlier"
         times = f" ({len(waits)} times in all)" if len(waits) > 1 else ""
         full = ", because the queue was full" if all(wait.reason == "full queue" for wait in waits) else ""
-        who = lines([site])
+        who = lines([site]) if site else "the end of the block"
         waited = f"{who[0].upper()}{who[1:]} waited {duration(seconds)}{times}"
         yield seconds, f"{waited} for work queued {whose}{full}."
 
@@ -142,6 +153,12 @@ def _outside(report: Report) -> Iterator[Finding]:
     if report.outputs is None and _is_notable(report, seconds := report.phases[UNACCOUNTED], 0.3):
         what = "the program's own Python, which includes recording lazy operations"
         yield seconds, f"For {_share(report, seconds)} no device had work: that is {what}."
+
+
+def _stalls(report: Report) -> Iterator[Finding]:
+    if _is_notable(report, seconds := sum(step.stalled for step in report.steps), 0.03):
+        cause = "another thread or program had their cores, or they were asleep"
+        yield seconds, f"{_share(report, seconds)} was lost to workers that came late to a step: {cause}."
 
 
 def _kernels(report: Report) -> Iterator[Finding]:

@@ -26,6 +26,7 @@ PHASES = (
     "kernels",
     "host steps",
     "readback",
+    "profiling",
 )
 UNACCOUNTED = "unaccounted"
 NANOSECOND = 1e-9
@@ -42,6 +43,7 @@ class Step(NamedTuple):
     site: Site | None  # The line that is charged.
     calls: int
     seconds: float
+    stalled: float  # Beyond `seconds`, because a worker was asleep or had no core.
     flops: int  # By the textbook algorithm, so Winograd can exceed the peak.
     traffic: int  # Bytes read and written, each counted once.
     declined: tuple[str, ...]
@@ -117,13 +119,19 @@ def _with_stages_as_steps(spans: Sequence[Span]) -> Sequence[Span]:
     return [as_step(span) if id(span) in own else span for span in spans]
 
 
-def _step_seconds(steps: Iterable[Span]) -> float:
-    return NANOSECOND * sum(
-        sum(end - begin for _, begin, end in step.detail.workers)
-        if step.phase == "host steps" and step.detail.workers
-        else step.end - step.begin
-        for step in steps
-    )
+def _own_time(step: Span) -> float:
+    if step.phase == "host steps" and step.detail.workers:
+        return sum(end - begin for _, begin, end in step.detail.workers)
+    return step.end - step.begin - _stall(step)
+
+
+def _stall(step: Span) -> float:
+    """What a step lost to workers that came late or never. That is the machine's doing and not the step's."""
+    workers, threads = step.detail.workers, step.detail.threads
+    if threads <= 1 or step.phase != "kernels":
+        return 0
+    lateness = sorted(begin - step.begin for _, begin, _ in workers) + [step.end - step.begin] * threads
+    return sum(lateness[:threads]) / threads
 
 
 def _with_own_origins(span: Span) -> Span:
@@ -201,7 +209,8 @@ def _summed(group: Sequence[Span]) -> Step:
         origins=detail.origins,
         site=charged_site(first),
         calls=calls,
-        seconds=_step_seconds(group),
+        seconds=sum(map(_own_time, group)) * NANOSECOND,
+        stalled=sum(map(_stall, group)) * NANOSECOND,
         flops=int(detail.flops) * calls,
         traffic=int(detail.traffic) * calls,
         declined=detail.declined,
@@ -226,7 +235,7 @@ def list_calls(spans: Iterable[Span], zero: int) -> list[Call]:
         queued = next((span for span in group if span.phase == "queued"), None)
         times = (group[0].begin, queued.end if queued else group[0].begin, max(span.end for span in group))
         made, begin, end = ((time - zero) * NANOSECOND for time in times)
-        seconds = _step_seconds(filter(is_step, group))
+        seconds = sum(map(_own_time, filter(is_step, group))) * NANOSECOND
         calls.append(Call(tag.site, tag.thread, queued is not None, made, begin, end, seconds))
     return calls
 

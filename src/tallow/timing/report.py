@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
+from threading import get_ident
 from time import perf_counter_ns
 from typing import TYPE_CHECKING, Any, Self
 
@@ -24,7 +25,8 @@ class Report:
     title = "profile"
     load: float | None = None  # What `tallow.load` spent on the explained model, before the call.
     outputs: dict[str, Any] | None = None  # Those of the explained call.
-    _begin = _end = 0
+    _begin = _closing = _end = 0  # A block's queued work is waited for between the last two.
+    _call: tuple[int, int, int] | None = None  # The explained call's thread, beginning and end.
     _only: object = None  # The tag of the explained call; other threads' calls are left out.
 
     def __init__(self) -> None:
@@ -38,6 +40,7 @@ class Report:
         return self
 
     def __exit__(self, kind: type | None, *exception: object) -> None:
+        self._closing = perf_counter_ns()
         try:
             if kind is None:
                 registry.synchronize()
@@ -51,8 +54,11 @@ class Report:
 
         self._check_finished()
         spans = self._recording.spans()
-        if self._only:
+        if self._call:
+            thread, called, returned = self._call
             spans = [span for span in spans if ledger.outer_tag(span.tag) is self._only]
+            around = (self._begin, called), (returned, self._end)
+            spans += [trace.Span("profiling", "", *times, thread, None) for times in around]
         return ledger.settled(spans)
 
     def _check_finished(self) -> None:
@@ -116,7 +122,7 @@ class Report:
         from tallow.timing.peaks import measured_peaks
 
         details = [span.detail for span in self._spans if span.phase == "kernels"]
-        threads = 1 + max((worker for detail in details for worker, _, _ in detail.workers), default=0)
+        threads = max((detail.threads for detail in details), default=1)
         return {device: measured_peaks(device, threads) for device in {detail.device for detail in details}}
 
     @cached_property
@@ -174,8 +180,10 @@ def explained(run: Callable[..., dict[str, Any]], arguments: tuple, load: float 
     token = trace.tag.set(report._only)
     try:
         with report._recording:
+            called = perf_counter_ns()
             report.outputs = run(*arguments)
+            returned = perf_counter_ns()
     finally:
         trace.tag.reset(token)
-    report._end = perf_counter_ns()
+    report._call, report._end = (get_ident(), called, returned), perf_counter_ns()
     return report

@@ -103,6 +103,8 @@ def _steps(report: Report, most: int | None) -> list[str]:
     if hidden := len(steps) - len(shown):
         rest = total - sum(step.seconds for _, step in shown)
         text.append(f"and {counted(hidden, 'quicker step')}, {duration(rest)} in all")
+    if (stalled := sum(step.stalled for _, step in steps)) > 0.001 * total:
+        text.append(f"and {duration(stalled)} lost to late workers, which no step is charged with")
     return text + [f"[{number}] {printable(reason)}" for reason, number in reasons.items()]
 
 
