@@ -90,13 +90,15 @@ class Batcher:
         return self._is_static or bool(declared and declared[0] in batch_sizes)
 
     def _can_batch(self, sample: Feeds) -> bool:
-        """Tries, once, whether a sample's answer stays the same beside a different sample."""
+        """Tries, once, whether a sample's answer stays the same beside a larger sample and a smaller one."""
         if self._keeps_samples_apart is None:
             alone: Any = self._run_stacked([sample])[0]
             self._keeps_samples_apart = False  # Also if a batch is refused.
-            other = {name: _unlike(value) for name, value in sample.items()}
-            beside: Any = self._run_stacked([sample, other])[0]
-            self._keeps_samples_apart = all(_agree(alone[name], beside[name]) for name in alone)
+            others = ({name: _unlike(value, sign) for name, value in sample.items()} for sign in (1, -1))
+            trials: list[Any] = [self._run_stacked([sample, other])[0] for other in others]
+            self._keeps_samples_apart = all(
+                _agree(alone[name], each[name]) for each in trials for name in alone
+            )
         return self._keeps_samples_apart
 
 
@@ -106,9 +108,12 @@ def _signature(feeds: Feeds) -> list[tuple]:
     ]
 
 
-def _unlike(value: np.ndarray) -> np.ndarray:
-    # Integers may be indices, of which only zero is sure to be in range.
-    return np.asarray(1 + 2 * np.abs(value), value.dtype) if value.dtype.kind == "f" else np.zeros_like(value)
+def _unlike(value: np.ndarray, sign: int) -> np.ndarray:
+    if value.dtype.kind == "f":
+        return np.asarray(sign * (1 + 2 * np.abs(value)), value.dtype)
+    if value.dtype == np.uint8:
+        return np.full_like(value, 255 * (sign > 0))
+    return np.zeros_like(value)  # These may be indices, of which only zero is sure to be in range.
 
 
 def _agree(first: np.ndarray, second: np.ndarray) -> bool:

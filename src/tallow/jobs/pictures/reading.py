@@ -62,7 +62,7 @@ def _opened(path: Path) -> Iterator[Image.Image]:
 def decoded_size(path: Path) -> int:
     """An upper bound, from the header, on the bytes of a picture's pixels."""
     with _opened(path) as image:
-        channels = min(4, len(image.getbands()) + image.has_transparency_data + 2 * (image.mode == "P"))
+        channels = len(image.getbands()) + ("transparency" in image.info) + 2 * image.mode.startswith("P")
         return image.width * image.height * channels * (2 if _bits(image) > 8 else 1)
 
 
