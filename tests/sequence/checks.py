@@ -1,7 +1,7 @@
 """Runs graphs of any dtypes between guard pages, and single ONNX nodes beside onnxruntime."""
 
 import numpy as np
-import onnxruntime
+import pytest
 from kernel_checks import Check
 from onnx import helper, numpy_helper
 
@@ -104,6 +104,7 @@ def run_node(*arguments, **options):
 
 
 def beside_onnxruntime(*arguments, tolerance=1e-5, **options):
+    onnxruntime = pytest.importorskip("onnxruntime")
     model, feeds = node_model(*arguments, **options)
     settings = onnxruntime.SessionOptions()
     settings.intra_op_num_threads, settings.log_severity_level = 1, 3

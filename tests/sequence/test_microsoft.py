@@ -14,6 +14,14 @@ BYTES, SCALE, ZERO = noise(2, 5, 12, dtype="u1"), np.float32(0.013), np.uint8(12
 QUANTIZED, RESULT = [BYTES, SCALE, ZERO], [np.float32(0.017), np.uint8(99)]
 WEIGHT = noise(12, 36, dtype="u1")
 HEADS = {"num_heads": 3}
+GROUPS = {"num_heads": 4, "kv_num_heads": 2}
+TURNS = [np.cos(noise(20, 8)), np.sin(noise(20, 8))]
+
+
+def decoder_step(queries, past, last_positions, total):
+    batch = len(last_positions)
+    new = [noise(batch, queries, 64), *noise(2, batch, queries, 32)]
+    return [*new, *noise(2, batch, 2, past, 16), np.array(last_positions, "i4"), np.int32(total)]
 
 
 def case(op, inputs, outputs=1, **attributes):
@@ -50,6 +58,17 @@ CASES = [
         "MultiHeadAttention", [X, X, X, None, None, None, *noise(2, 2, 3, 6, 4)], 3, unidirectional=1, **HEADS
     ),
     case("MultiHeadAttention", [X, *noise(2, 2, 3, 5, 4), noise(36), LENGTHS], **HEADS),
+    case("RotaryEmbedding", [noise(2, 5, 32), IDS.astype("i8"), *TURNS]),
+    case("RotaryEmbedding", [noise(2, 3, 5, 16), np.array([4]), *TURNS], interleaved=1),
+    case("GroupQueryAttention", decoder_step(5, 0, [4, 4], 5) + TURNS, 3, do_rotary=1, **GROUPS),
+    case("GroupQueryAttention", decoder_step(1, 6, [6, 3], 7) + TURNS, 3, do_rotary=1, **GROUPS),
+    case("GroupQueryAttention", decoder_step(3, 9, [6], 7), 3, local_window_size=3, softcap=2.0, **GROUPS),
+    case("GroupQueryAttention", [noise(1, 1, 128), None, None, *decoder_step(1, 4, [4], 5)[3:]], 3, **GROUPS),
+    case(
+        "QEmbedLayerNormalization",
+        [IDS, IDS % 2, *[WEIGHT] * 3, *WEIGHT[:2], SEEN, *[SCALE] * 5, *[ZERO] * 5],
+        2,
+    ),
     case("DynamicQuantizeMatMul", [X, WEIGHT, abs(noise(36)), noise(36, dtype="u1"), noise(36)]),
     case(
         "MatMulIntegerToFloat", [BYTES, WEIGHT, SCALE, abs(noise(36)), ZERO, noise(36, dtype="u1"), noise(36)]
@@ -78,6 +97,11 @@ CASES = [
 @pytest.mark.parametrize("op, inputs, outputs, attributes", CASES)
 def test_beside_onnxruntime(op, inputs, outputs, attributes):
     beside_onnxruntime(op, inputs, outputs, domain=MICROSOFT, **attributes)
+
+
+def test_a_length_beyond_the_past_is_an_error():
+    with pytest.raises(tallow.TallowError, match="out of range"):
+        run_node("GroupQueryAttention", decoder_step(1, 4, [9], 5), fed=(0, 5), domain=MICROSOFT, **GROUPS)
 
 
 def test_packed_projections_are_the_same_as_separate_ones():

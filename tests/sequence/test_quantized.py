@@ -34,6 +34,17 @@ def test_products_are_exact_on_every_remainder(isa):
     assert (check.run(*extremes, np.full(5, 255, "u1"))[0] == -999 * 255 * 255).all()
 
 
+@pytest.mark.parametrize("weight", [-65, -64, 64, 65])
+def test_no_weight_saturates(isa, weight):
+    weights = constant(np.full((12, 20), weight, "i1"))
+    check = TypedCheck(lambda g, a: integer_matmul(g, a, weights, None, None), ("u1", "m", 12), isa=isa).at(
+        m=7
+    )
+    assert (check.run(np.full((7, 12), 255, "u1"))[0] == 12 * 255 * weight).all()
+    is_old_x86 = integer_gemm.best_dot(None) == "pmaddwd"
+    assert ("integer matmul (pmaddubsw)" in check.algorithms) == (is_old_x86 and abs(weight) == 64)
+
+
 @pytest.mark.parametrize("depth, columns", [(24, 70), (7, 33)])
 def test_a_dynamic_layer_is_quantised_and_rescaled_in_kernels(isa, depth, columns):
     def build(g, x, residual):

@@ -43,6 +43,7 @@ FAMILIES = (
     "attention",
     "microsoft_fused",
     "microsoft_attention",
+    "microsoft_decoders",
     "microsoft_quantized",
     "indexing",
     "control",

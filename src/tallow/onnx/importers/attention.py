@@ -43,12 +43,12 @@ def _padded_mask(g: Lowering, mask: Value, keys: Dim) -> Value:
     return pad(g, mask, [0] * mask.rank, [0] * (mask.rank - 1) + [keys - mask.shape[-1]], fill=fill)
 
 
-def _window_masks(g: Lowering, queries: Dim, keys: Dim, offset: Value, left: int, right: int) -> list[Value]:
+def window_mask(g: Lowering, queries: Dim, keys: Dim, offset: Value, left: int, right: int) -> Value:
     """Query i is at `offset + i`, and sees so many keys to either side. A negative reach has no limit."""
     places = add(g, along(g, arange(g, queries), 2, 4), offset)
     ahead = g.pointwise(lambda key, place: key - place, along(g, arange(g, keys), 3, 4), places)
     limits = [constant(reach if reach >= 0 else np.iinfo(INT64).max, INT64) for reach in (left, right)]
-    return [g.pointwise(lambda ahead, left, right: (ahead <= right) & (-ahead <= left), ahead, *limits)]
+    return g.pointwise(lambda ahead, left, right: (ahead <= right) & (-ahead <= left), ahead, *limits)
 
 
 @importer("Attention")
@@ -90,7 +90,7 @@ def attention(
     right = 0 if is_causal and lengths else right_window_size
     if max(left_window_size, right) >= 0:
         offset = add(g, g.sizes(-queries), lengths) if lengths else g.sizes(past)
-        masks += _window_masks(g, queries, keys, offset, left_window_size, right)
+        masks.append(window_mask(g, queries, keys, offset, left_window_size, right))
     # The softmax is computed in float32 unless float64 is asked for.
     inputs = [g.cast(x, FLOAT64 if softmax_precision == 11 else q.dtype) for x in (q, k, v)]
     softcap = max(softcap, 0.0)

@@ -14,6 +14,7 @@ from tallow.onnx.lowering import Lowering
 from tallow.onnx.registry import MICROSOFT, Flag, Floats, Ints, importer
 from tallow.ops.compose import activations, norms
 from tallow.ops.compose.arithmetic import add, elementwise, matmul, reduce, scaled, swap_last
+from tallow.ops.compose.quantized import dequantize
 from tallow.ops.compose.slicing import full, take
 
 Activation = Literal["", "Relu", "Tanh", "Sigmoid", "LeakyRelu", "HardSigmoid", "Clip", "HardSwish"]
@@ -168,3 +169,29 @@ def embed_layer_normalization(
     if mask:
         lengths = reduce(g, "sum", g.pointwise(lambda x: x.equals(1).cast(INT32), mask), [1], keep=False)
     return norms.layer_norm(g, total, [2], scale, shift, epsilon), lengths, total
+
+
+@importer("QEmbedLayerNormalization", domain=MICROSOFT)
+def quantized_embed_layer_normalization(
+    g: Lowering,
+    ids: Value,
+    segment_ids: Value | None = None,
+    words: Value | None = None,
+    positions: Value | None = None,
+    segments: Value | None = None,
+    scale: Value | None = None,
+    shift: Value | None = None,
+    mask: Value | None = None,
+    *steps_and_zeros: Value,
+    epsilon: float = 1e-12,
+    mask_index_type: Flag = 1,
+) -> tuple[Value, ...]:
+    tables = [words, positions, segments, scale, shift]
+    if len(steps_and_zeros) != 2 * len(tables):
+        raise g.invalid("each of its five tables needs a scale and a zero point")
+    words, positions, segments, scale, shift = (
+        table and dequantize(g, table, step, zero)
+        for table, step, zero in zip(tables, steps_and_zeros[:5], steps_and_zeros[5:], strict=True)
+    )
+    inputs = segment_ids, words, positions, segments, scale, shift, mask
+    return embed_layer_normalization(g, ids, *inputs, epsilon=epsilon)[:2]

@@ -14,22 +14,22 @@ from tallow.targets.cpu.kernels import block
 from tallow.targets.cpu.kernels.covering import cover, free_registers
 from tallow.targets.cpu.kernels.operands import Epilogue, Output, Strided, each_unit, share
 
-# "vnni" multiplies four unsigned bytes by four signed ones, and "sdot" takes both as signed. The others
-# widen to pairs of 16 bits first, since x86's older instruction for bytes saturates.
-Dot = Literal["vnni", "sdot", "pmaddwd", "portable"]
+# "vnni" multiplies four unsigned bytes by four signed ones, and "sdot" takes both as signed. x86's older
+# "pmaddubsw" saturates unless the weights are small; the others widen to pairs of 16 bits first.
+Dot = Literal["vnni", "sdot", "pmaddubsw", "pmaddwd", "portable"]
 I8, I16 = Type("i", 8), Type("i", 16)
+MOST_UNSATURATED_WEIGHT = 2**15 // (2 * 255)
 
 
 def best_dot(isa: Isa) -> Dot:
-    if isa.name in ("avx512", "avx2"):
-        return (
-            "vnni" if ("avx512vnni" if isa.name == "avx512" else "avxvnni") in host_features() else "pmaddwd"
-        )
+    """For any weights."""
+    if vnni := {"avx512": "avx512vnni", "avx2": "avxvnni"}.get(isa.name):
+        return "vnni" if vnni in host_features() else "pmaddwd"
     return "sdot" if isa.name == "neon" and "dotprod" in host_features() else "portable"
 
 
 def steps_per_word(dot: Dot) -> int:
-    return 4 if dot in ("vnni", "sdot") else 2
+    return 2 if dot in ("pmaddwd", "portable") else 4
 
 
 def _add_products(dot: Dot, total: Val, a: Val, b: Val) -> Val:
@@ -39,8 +39,14 @@ def _add_products(dot: Dot, total: Val, a: Val, b: Val) -> Val:
     if dot == "sdot":
         a, b = (x.bits_as(I8.times(16)) for x in (a, b))
         return k.call("llvm.aarch64.neon.sdot.v4i32.v16i8", total.type, total, a, b)
+    if dot == "pmaddubsw":
+        name = "avx512.pmaddubs.w.512" if lanes == 16 else "avx2.pmadd.ub.sw"
+        a = k.call(
+            f"llvm.x86.{name}", I16.times(2 * lanes), *(x.bits_as(I8.times(4 * lanes)) for x in (a, b))
+        )
+        b = k.lift(1, a.type)
     a, b = (x.bits_as(I16.times(2 * lanes)) for x in (a, b))
-    if dot == "pmaddwd":
+    if dot != "portable":
         name = "avx512.pmaddw.d.512" if lanes == 16 else "avx2.pmadd.wd"
         return total + k.call(f"llvm.x86.{name}", total.type, a, b)
     products = a.to(I32) * b.to(I32)

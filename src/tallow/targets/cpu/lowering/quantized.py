@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from tallow.ir import sizes
+from tallow.ir.graph import Value
 from tallow.ir.memory import View
 from tallow.ir.sizes import Dim
 from tallow.ir.types import FLOAT32, INT32, TensorType, replaced
 from tallow.ops.quantized import DynamicQuantize, IntegerMatMul
 from tallow.passes import strides
 from tallow.passes.layout import temporary
+from tallow.targets.cpu.isa import Isa
 from tallow.targets.cpu.kernels import integer_gemm, quantize
 from tallow.targets.cpu.kernels.integer_gemm import Dot, IntegerGemm, steps_per_word
 from tallow.targets.cpu.lowering.context import Context, Task, strided
@@ -35,6 +37,15 @@ def lower_dynamic_quantize(context: Context, task: Task, op: DynamicQuantize) ->
     ranges = temporary(TensorType(FLOAT32, (jobs, quantize.RANGE_STRIDE)))
     context.step("find range", quantize.FindRange(), [count, jobs, x, ranges], jobs, touches=[x])
     context.step("quantize", quantize.QuantizeToRange(), [count, jobs, x, ranges, *results], jobs)
+
+
+def _dot(isa: Isa, weights: Value) -> Dot:
+    """Quantisers offer 7-bit weights for the very CPUs whose product of bytes saturates."""
+    dot, most = integer_gemm.best_dot(isa), integer_gemm.MOST_UNSATURATED_WEIGHT
+    if dot == "pmaddwd" and weights.is_constant:
+        data = weights.data
+        return "pmaddubsw" if -most <= data.min(initial=0) and data.max(initial=0) <= most else dot
+    return dot
 
 
 def _panels(context: Context, matrix: View, steps: int, vectors: int) -> list[Argument]:
@@ -108,12 +119,12 @@ def lower_integer_matmul(context: Context, task: Task, op: IntegerMatMul) -> Non
 
     left, left_zero, right = arranged_input(context, a, range(rank), arrange), arrange(a_zero), by_batch(b)
     assert left_zero is not None and right is not None
-    dot = integer_gemm.best_dot(isa)
+    dot = _dot(isa, task.inputs[1])
     tile_rows, vectors = best_block(isa.blocks, shape[-1], isa.lanes)
-    if steps_per_word(dot) == 2:  # Products need registers of their own before they are added.
+    if dot not in ("vnni", "sdot"):  # Products need registers of their own before they are added.
         tile_rows = min(tile_rows, (isa.registers - 4 - vectors) // vectors)
     arguments = [left.shape[-2], shape[-1], depth, *_panels(context, right, steps_per_word(dot), vectors)]
-    is_ready = dot == "vnni" and depth % 4 == 0 and not b_zero
+    is_ready = dot in ("vnni", "pmaddubsw") and depth % 4 == 0 and not b_zero
     arguments += strided(left, -1) if is_ready else _packed_rows(context, left, dot)
     arguments += strided(left_zero, -1)
     for zero in b_zero:
