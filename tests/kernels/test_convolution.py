@@ -51,7 +51,9 @@ def test_sums_go_on_across_chunks_of_depth(isa, monkeypatch):
 @every_isa
 @pytest.mark.parametrize("channels", [3, 13])
 def test_signals_and_volumes(isa, channels):
-    signal = Check(lambda g, x: conv(g, x, 21, (5,), dilation=3), ("n", channels, "w"), isa=isa)
+    signal = Check(
+        lambda g, x: conv(g, x, 21, (5,), dilation=3), ("n", channels, "w"), isa=isa, winograd=False
+    )
     volume = Check(
         lambda g, x: conv(g, x, 21, (3, 2, 3), stride=(1, 1, 2)), ("n", channels, "h", 3, "w"), isa=isa
     )
@@ -149,7 +151,7 @@ def test_transposed(isa, size, stride, pad):
         window = windows.Window((size,) * 2, (stride,) * 2, (1, 1), (pad,) * 2, (pad,) * 2)
         return windows.conv_transpose(g, x, constant(whole(13, 17, size, size)), constant(whole(17)), window)
 
-    Check(build, images(13), isa=isa).on_images(IMAGES[:6])
+    Check(build, images(13), tolerance=1e-5, isa=isa).on_images(IMAGES[:6])
 
 
 @pytest.mark.parametrize("channels, layer", [(3, {}), (16, {}), (16, {"groups": 16}), (16, {"groups": 4})])

@@ -3,7 +3,9 @@ import pytest
 from kernel_checks import IMAGES, Check, conv, every_isa, images, inside
 
 from tallow.ops.compose import activations
+from tallow.ops.compose.arithmetic import add
 from tallow.ops.movement import Repeat
+from tallow.targets.cpu.lowering import winograd
 
 TOLERANCE = 1e-5
 
@@ -23,6 +25,41 @@ def test_groups(isa, channels, outputs, groups):
 
     check = Check(build, images(channels), tolerance=TOLERANCE, isa=isa)
     assert "winograd 4x4" in check.on_images(IMAGES[:8]).algorithms
+
+
+@pytest.mark.parametrize(
+    "tile, layer",
+    [
+        ("4x4", {"dilation": (2, 3)}),
+        ("5x5", {"window": (2, 2), "pad": ((1, 0), (0, 1))}),
+        ("3x4", {"window": (4, 3), "pad": ((1, 1), (2, 1))}),
+        ("4x4", {"window": (5, 5)}),
+        ("2x2", {"window": (7, 7)}),
+        ("1x2", {"window": (1, 7)}),
+        ("6x1", {"window": (3, 1)}),
+    ],
+    ids=str,
+)
+def test_other_windows_and_dilations(tile, layer, monkeypatch):
+    monkeypatch.setattr(winograd, "_choose", lambda *sizes: (0, 1))
+
+    def build(g, x, residual):
+        return add(g, conv(g, x, 35, **layer), g.reshape(residual, (x.shape[0], 1, 1, 1)))
+
+    check = Check(build, images(19), ("n",), tolerance=2 * TOLERANCE).on_images()
+    assert f"winograd {tile}" in check.algorithms
+
+
+@every_isa
+@pytest.mark.parametrize("window, dilation", [(3, 1), (5, 6), (7, 3)])
+def test_signals_with_a_residual(isa, window, dilation):
+    def build(g, x):
+        return add(g, conv(g, x, 48, (window,), dilation=dilation), x)
+
+    check = Check(build, ("n", 48, "w"), tolerance=TOLERANCE, isa=isa)
+    for length in (1, 5, 47, *range(288, 325, 3), 1201):
+        check.at(n=1 + length % 2, w=length)
+    assert {f"winograd 1x{9 - window}", "implicit GEMM"} <= check.algorithms
 
 
 @every_isa

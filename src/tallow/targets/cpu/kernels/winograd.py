@@ -1,8 +1,8 @@
-"""3x3 convolution by Winograd's method, with both transforms and the products in one job."""
+"""Stride-1 convolution by Winograd's method, with both transforms and the products in one job."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -12,7 +12,7 @@ from tallow.targets.cpu.kernel import Job, Kernel
 from tallow.targets.cpu.kernels import block
 from tallow.targets.cpu.kernels.block import LINE, LINE_BYTES
 from tallow.targets.cpu.kernels.operands import Epilogue, Output, Strided, advance, share, unravel
-from tallow.targets.cpu.kernels.winograd_tilings import TILINGS, Transform
+from tallow.targets.cpu.kernels.winograd_tilings import Tile
 
 # A spare cache line after each plane keeps the planes out of each other's cache sets.
 _SKEW = LINE
@@ -24,8 +24,8 @@ def tile_quantum(rows: int) -> int:
     return next(rows // parts for parts in (3, 2, rows) if rows % parts == 0)
 
 
-def scratch_bytes(tiling: str, tiles: int, depth: int, width: int, operands: int) -> int:
-    planes = TILINGS[tiling].points ** 2 * (tiles * (-(-depth // LINE) * LINE + width) + 2 * _SKEW)
+def scratch_bytes(points: int, tiles: int, depth: int, width: int, operands: int) -> int:
+    planes = points * (tiles * (-(-depth // LINE) * LINE + width) + 2 * _SKEW)
     return 4 * (width + _SKEW + planes) + 8 * tiles * (operands + 2)
 
 
@@ -33,13 +33,15 @@ def scratch_bytes(tiling: str, tiles: int, depth: int, width: int, operands: int
 class Winograd(Kernel):
     """A job takes a block of tiles through a range of panels, so that what it transforms stays in L2.
 
+    A tile's pixels are a dilation apart, so a dilated convolution is several interleaved plain ones.
+
     Arguments: the zeros; the input as a `Strided` over [batch, y, x], its height and width; the
-    output's height and width; the padding above and to the left; a group's input and output channels;
-    tiles; tile blocks and panel blocks; whether the input is too large to be in cache; groups; the
-    packed filters; an `Output` over [batch, y, x].
+    output's height and width; the padding above and to the left; the dilations; a group's input and
+    output channels; tiles; tile blocks and panel blocks; whether the input is too large to be in
+    cache; groups; the packed filters; an `Output` over [batch, y, x].
     """
 
-    tiling: str
+    tile: Tile
     rows: int
     vectors: int
     epilogue: Epilogue
@@ -47,14 +49,22 @@ class Winograd(Kernel):
     ragged_output: bool
     pooled: bool = False  # Keeps only the maximum of each 2x2 block of results.
 
+    @property
+    def points(self) -> int:
+        return self.tile[0].points * self.tile[1].points
+
     def emit(self, job: Job) -> None:
         _Emitter(self, job).emit()
 
 
-def _on_both_axes(transform: Transform, side: int, at: Callable[[int, int], Val]) -> Iterator[list[Val]]:
-    columns = [transform([at(i, j) for i in range(side)]) for j in range(side)]
+def _on_both_axes(
+    transforms: Sequence[Callable[[Sequence[Val]], list[Val]]],
+    shape: Sequence[int],
+    at: Callable[[int, int], Val],
+) -> Iterator[list[Val]]:
+    columns = [transforms[0]([at(i, j) for i in range(shape[0])]) for j in range(shape[1])]
     for row in zip(*columns, strict=True):
-        yield transform(row)
+        yield transforms[1](row)
 
 
 class _Place(NamedTuple):
@@ -69,27 +79,28 @@ class _Place(NamedTuple):
 class _Emitter:
     def __init__(self, spec: Winograd, job: Job) -> None:
         self.spec, self.job, self.k, self.lanes = spec, job, job.k, job.isa.lanes
-        self.tiling, self.width = TILINGS[spec.tiling], spec.vectors * job.isa.lanes
+        self.tile, self.width, self.shrink = spec.tile, spec.vectors * job.isa.lanes, 2 if spec.pooled else 1
+        self.written = [tiling.outputs // self.shrink for tiling in spec.tile]
         self.zeros, self.image = job.address(), Strided(job, 3)
-        self.image_size, self.size, self.before = job.sizes(2), job.sizes(2), job.sizes(2)
+        self.image_size, self.size, self.before, self.dilations = (job.sizes(2) for _ in range(4))
         self.depth, self.columns, tiles, tile_blocks, panel_blocks, self.is_far, groups = job.sizes(7)
         self.filters = job.address()
         self.output = Output(job, spec.epilogue, 3)
 
-        k, quantum, side = job.k, tile_quantum(spec.rows), self.tiling.outputs
+        k, quantum = job.k, tile_quantum(spec.rows)
         panel_block, tile_block, group = unravel(job.index, [panel_blocks, tile_blocks, groups])
         first, stop = share(job, (tiles + (quantum - 1)) // quantum, tile_blocks, tile_block)
         self.slots = (stop - first) * quantum  # Slots past the last tile hold rubbish that nobody reads.
         self.tiles = k.min(self.slots, tiles - first * quantum)
-        self.grid = [tiles, *((size + (side - 1)) // side for size in self.size)]
+        self.grid = [tiles]  # A place in it is an image and then, along y and x, a cell and a phase.
+        for size, tiling, dilation in zip(self.size, spec.tile, self.dilations, strict=True):
+            self.grid += [(size + dilation * tiling.outputs - 1) // (dilation * tiling.outputs), dilation]
         self.first_tile = unravel(first * quantum, self.grid)
-        panels, self.steps = (
-            (self.columns + (self.width - 1)) // self.width,
-            (self.depth + (STEP - 1)) & -STEP,
-        )
+        self.steps = (self.depth + (STEP - 1)) & -STEP
+        panels = (self.columns + (self.width - 1)) // self.width
         self.panels = share(job, panels, panel_blocks, panel_block)
         self.image.start += group * self.depth
-        self.filters += group * panels * self.steps * (self.width * self.tiling.points**2)
+        self.filters += group * panels * self.steps * (self.width * spec.points)
         self.output.skip(group * self.columns)
 
         # Products are [point][tile][width]. Inputs are [point][line of channels][tile][channel], so
@@ -98,8 +109,8 @@ class _Emitter:
         self.input_plane = self.slots * ((self.depth + (LINE - 1)) & -LINE) + _SKEW
         self.discard = job.scratch
         self.products = job.scratch + -(-self.width // _SKEW) * _SKEW
-        self.inputs = self.products + self.product_plane * self.tiling.points**2
-        self.sources = (self.inputs + self.input_plane * self.tiling.points**2).pointing_to(PTR)
+        self.inputs = self.products + self.product_plane * spec.points
+        self.sources = (self.inputs + self.input_plane * spec.points).pointing_to(PTR)
         self.targets = [self.sources + self.slots * (i + 1) for i in range(1 + len(spec.epilogue.modes))]
 
     def emit(self) -> None:
@@ -114,32 +125,31 @@ class _Emitter:
             body(tile.index, tile.carried)
             tile.carried = advance(self.k, tile.carried, self.grid)
 
-    def _corner(self, cell: list[Val]) -> list[Val]:
-        """The first input pixel that a tile reads."""
-        return [
-            c * (self.tiling.outputs // self.tiling.zoom) - b for c, b in zip(cell, self.before, strict=True)
-        ]
+    def _corner(self, place: list[Val], sides: Sequence[int]) -> list[Val]:
+        cells = zip(place[1::2], place[2::2], self.dilations, sides, strict=True)
+        return [cell * dilation * side + phase for cell, phase, dilation, side in cells]
+
+    def _input_corner(self, place: list[Val]) -> list[Val]:
+        corner = self._corner(place, [tiling.outputs // tiling.zoom for tiling in self.tile])
+        return [at - before for at, before in zip(corner, self.before, strict=True)]
 
     def _transform_input(self, slot: Val, place: list[Val]) -> None:
-        k, tiling, lanes = self.k, self.tiling, self.lanes
-        image, *cell = place
-        top, left = self._corner(cell)
-        offsets = [(left + j) * self.image.strides[2] for j in range(tiling.reads)]
-        across = [(left + j).below(self.image_size[1]) for j in range(tiling.reads)]
+        k, lanes, reads = self.k, self.lanes, [tiling.reads for tiling in self.tile]
+        top, left = self._input_corner(place)
+        xs = [left + self.dilations[1] * j for j in range(reads[1])]
+        across = [(x * self.image.strides[2], x.below(self.image_size[1])) for x in xs]
         pixels = []
-        for i in range(tiling.reads):
-            line, down = self.image.at(image, top + i), (top + i).below(self.image_size[0])
-            pixels.append(
-                [k.select(down & ok, line + at, self.zeros) for at, ok in zip(offsets, across, strict=True)]
-            )
+        for y in [top + self.dilations[0] * i for i in range(reads[0])]:
+            line, down = self.image.at(place[0], y), y.below(self.image_size[0])
+            pixels.append([k.select(down & inside, line + at, self.zeros) for at, inside in across])
 
         with k.loop(0, self.depth, lanes, nonempty=True) as group:
             mask = k.first_lanes(self.depth - group.index, lanes) if self.spec.ragged_input else None
             line, within = group.index & -LINE, group.index & (LINE - 1)
             target = self.inputs + (line * self.slots + slot * LINE + within)
             for row in _on_both_axes(
-                tiling.transform_input,
-                tiling.reads,
+                [tiling.transform_input for tiling in self.tile],
+                reads,
                 lambda i, j: (pixels[i][j] + group.index).load(lanes, mask),
             ):
                 for value in row:
@@ -148,26 +158,25 @@ class _Emitter:
 
     def _note_places(self) -> None:
         """Lists where this job's tiles will go, and where the next job's are, for prefetching."""
-        k, side = self.k, self.tiling.outputs // (2 if self.spec.pooled else 1)
+        k = self.k
         with k.loop(0, self.slots, 1, self.first_tile) as tile:
-            image, y, x = tile.carried
-            for table, pointer in zip(self.targets, self.output.row(image, y * side, x * side), strict=True):
+            row = self.output.row(tile.carried[0], *self._corner(tile.carried, self.written))
+            for table, pointer in zip(self.targets, row, strict=True):
                 table[tile.index] = pointer
             tile.carried = advance(k, tile.carried, self.grid)
         with k.loop(0, self.slots, 1, tile.carried) as tile:
-            image, *cell = tile.carried
-            self.sources[tile.index] = self.image.at(image, *self._corner(cell))
+            self.sources[tile.index] = self.image.at(tile.carried[0], *self._input_corner(tile.carried))
             tile.carried = advance(k, tile.carried, self.grid)
 
     def _multiply(self, panel: Val) -> None:
-        k, spec, width, side = self.k, self.spec, self.width, self.tiling.points
+        k, spec, width, (down, across) = self.k, self.spec, self.width, self.tile
         # All the register blocks of a point together fetch the next point's filters.
         blocks = (self.slots + (spec.rows - 1)) // spec.rows
         self.fetch_step = (blocks + (LINE_BYTES - 1)) // blocks
         self.looks_ahead = self.is_far.differs(0) & (panel + 1).equals(self.panels[1])
-        with k.loop(0, side) as i, k.loop(0, side) as j:
-            point = i.index * side + j.index
-            filters = self.filters + (panel * side**2 + point) * self.steps * width
+        with k.loop(0, down.points) as i, k.loop(0, across.points) as j:
+            point = i.index * across.points + j.index
+            filters = self.filters + (panel * spec.points + point) * self.steps * width
             following = (filters + self.steps * width).pointing_to(U8)
             with k.loop(0, self.slots, spec.rows, [following], nonempty=True) as first:
                 place = _Place(i.index, j.index, first.index, panel * width)
@@ -181,7 +190,7 @@ class _Emitter:
 
     def _multiply_block(self, height: int, place: _Place, filters: Val, cursor: Val) -> None:
         k, job, spec, width = self.k, self.job, self.spec, self.width
-        point = place.i * self.tiling.points + place.j
+        point = place.i * self.tile[1].points + place.j
         plane = self.inputs + (point * self.input_plane + place.slot * LINE)
         unroll = STEP if height == spec.rows else 1
         self._fetch_outputs(height, place)
@@ -202,63 +211,69 @@ class _Emitter:
             group.carried = lane.carried
         block.spill(job, group.carried[2:], self.products + (point * self.product_plane + place.slot * width))
 
+    def _offset(self, tensor: Strided, place: _Place) -> Val:
+        down, across = (
+            stride * step for stride, step in zip(tensor.strides[1:], self.dilations, strict=True)
+        )
+        return place.i * down + place.j * across
+
     def _fetch_inputs(self, height: int, place: _Place, channel: Val) -> None:
         """While point (i, j) is multiplied, pixel (i, j) of the next job's tiles comes into L2."""
-        own = self.tiling.outputs // self.tiling.zoom  # The other columns are the next tile's.
-        with self.k.when(self.looks_ahead & (place.i < self.tiling.reads) & (place.j < own)):
-            offset = place.i * self.image.strides[1] + place.j * self.image.strides[2] + channel
+        own = self.tile[1].outputs // self.tile[1].zoom  # The other columns are the next tile's.
+        with self.k.when(self.looks_ahead & (place.i < self.tile[0].reads) & (place.j < own)):
+            offset = self._offset(self.image, place) + channel
             for row in range(height):
                 (self.sources[place.slot + row] + offset).prefetch(level=2)
 
     def _fetch_outputs(self, height: int, place: _Place) -> None:
         k, output = self.k, self.output
-        side = self.tiling.outputs // (2 if self.spec.pooled else 1)
         tensors = zip(
             self.targets, [output.result, *output.operands], ["full", *output.epilogue.modes], strict=True
         )
-        with k.when((place.i < side) & (place.j < side)):
+        with k.when((place.i < self.written[0]) & (place.j < self.written[1])):
             for table, tensor, mode in tensors:
                 if mode != "full":
                     continue
-                offset = place.i * tensor.strides[1] + place.j * tensor.strides[2] + place.column
+                offset = self._offset(tensor, place) + place.column
                 with k.loop(place.slot, place.slot + height, nonempty=True) as tile:
                     for column in range(0, self.width, LINE):
                         (table[tile.index] + offset + column).prefetch(level=2)
 
     def _transform_output(self, slot: Val, place: list[Val], first_column: Val) -> None:
-        k, tiling, lanes, output = self.k, self.tiling, self.lanes, self.output
-        shrink = 2 if self.spec.pooled else 1
-        side, (height, width) = tiling.outputs // shrink, (size // shrink for size in self.size)
-        image, top, left = place[0], place[1] * side, place[2] * side
-        # A pixel outside the image reads the operands of the tile's first, and writes to `discard`.
-        corner, lost = output.row(image, top, left), self.discard + -first_column
-        pixels = []
-        for i in range(side):
-            line = output.moved(corner, i, 1)
-            for j in range(side):
-                inside, pointers = ((top + i) < height) & ((left + j) < width), output.moved(line, j)
-                pixels.append(
-                    [k.select(inside, *pair) for pair in zip(pointers, [lost, *corner[1:]], strict=True)]
-                )
+        k, lanes, output, points = self.k, self.lanes, self.output, [tiling.points for tiling in self.tile]
+        (top, left), (height, width) = (
+            self._corner(place, self.written),
+            (n // self.shrink for n in self.size),
+        )
+        # A pixel outside the image reads the operands of the image's first, and writes to `discard`.
+        corner, first = output.row(place[0], top, left), output.row(place[0])
+        lost, pixels = [self.discard + -first_column, *first[1:]], []
+        for y in [self.dilations[0] * i for i in range(self.written[0])]:
+            line = output.moved(corner, y, 1)
+            for x in [self.dilations[1] * j for j in range(self.written[1])]:
+                inside, pointers = ((top + y) < height) & ((left + x) < width), output.moved(line, x)
+                pixels.append([k.select(inside, *pair) for pair in zip(pointers, lost, strict=True)])
 
         with k.loop(0, k.min(self.columns - first_column, self.width), lanes, nonempty=True) as group:
             column = first_column + group.index
             mask = k.first_lanes(self.columns - column, lanes) if self.spec.ragged_output else None
             source = self.products + (slot * self.width + group.index)
             starts = [source]
-            while len(starts) < tiling.points:
+            while len(starts) < points[1]:
                 starts.append(starts[-1] + self.product_plane)
-            down = self.product_plane * tiling.points
+            down = self.product_plane * points[1]
             rows = _on_both_axes(
-                tiling.transform_output, tiling.points, lambda i, j: (starts[j] + down * i).load(lanes)
+                [tiling.transform_output for tiling in self.tile],
+                points,
+                lambda i, j: (starts[j] + down * i).load(lanes),
             )
             shared = output.shared(column, mask)
             if not self.spec.pooled:
                 for pixel, value in zip(pixels, (value for row in rows for value in row), strict=True):
                     output.write(value, pixel, column, mask, shared)
                 return
-            done = [[output.finish(value, corner, column, mask, shared) for value in row] for row in rows]
+            done = [[output.finish(value, first, column, mask, shared) for value in row] for row in rows]
             for index, pixel in enumerate(pixels):
-                i, j = 2 * (index // side), 2 * (index % side)
+                i, j = (2 * at for at in divmod(index, self.written[1]))
                 pairs = [extreme("max", row[j], row[j + 1]) for row in done[i : i + 2]]
                 (pixel[0] + column).store(extreme("max", *pairs), mask)

@@ -1,9 +1,12 @@
-"""Winograd's minimal filtering for a window of 3, in one dimension. A tile applies it to both."""
+"""Winograd's minimal filtering in one dimension. A tile applies one `Tiling` to each axis.
+
+A tiling interpolates at 0, at pairs of opposite points, and at infinity.
+"""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -11,111 +14,108 @@ import numpy as np
 from tallow.targets.cpu.codegen.builder import Val
 from tallow.targets.cpu.kernels.gemm import pack_panels
 
-Transform = Callable[[Sequence[Val]], list[Val]]
+# The pairs, by the number of points. For six, these two give about half the rounding error of the
+# usual 1 and 2, and their products are still exact in float32.
+_PAIRS = {1: (), 4: (1.0,), 6: (0.625, 1.5), 8: (0.5, 1.0, 2.0)}
+# Where every input pixel is doubled, the value at -1 is zero. The points are 0, 1, 2, -2 and infinity.
+_DOUBLED_FILTERS = np.array([(6, 0, 0), (-8, -8, -8), (3, 6, 12), (-1, 2, -4), (0, 0, 24)]) / 24
 
 
 class Tiling(NamedTuple):
-    """`outputs` results from `reads` inputs with one product per row of `filters`."""
+    """`outputs` results of a `window`, with one product for each of `points`."""
 
-    outputs: int
-    reads: int
-    filters: tuple[tuple[float, float, float], ...]
-    transform_input: Transform
-    transform_output: Transform
+    points: int
+    window: int
     zoom: int = 1  # 2 where the convolution's input is the stored one with every pixel doubled.
 
     @property
-    def points(self) -> int:
-        return len(self.filters)
+    def outputs(self) -> int:
+        return self.points - self.window + self.zoom
+
+    @property
+    def reads(self) -> int:
+        return self.points - self.zoom + 1
+
+    def filters(self) -> np.ndarray:
+        """[points, window]."""
+        if self.zoom == 2:
+            return _DOUBLED_FILTERS
+        finite = [0.0, *(sign * point for point in _PAIRS[self.points] for sign in (1, -1))]
+        scales = [math.prod(point - other for other in finite if other != point) for point in finite]
+        rows = np.vander(finite, self.window, increasing=True) / np.array(scales)[:, None]
+        return np.vstack([rows, np.eye(self.window)[-1]])[: self.points]
+
+    def transform_input(self, d: Sequence[Val]) -> list[Val]:
+        if self.points == 1:
+            return list(d)
+        fma = d[0].k.fma
+        if self.zoom == 2:
+            rise = d[2] - d[1]
+            return [fma(d[0] - d[1], 4, rise), fma(d[1], -4, d[2]), rise, rise, fma(rise, -4, d[3] - d[2])]
+        pairs, middle = _PAIRS[self.points], []
+        for point in pairs:
+            others = _vanishing_at([other for other in pairs if other != point])
+            even, odd = _combine(others, d[2:-1:2]), _combine(others, d[1:-1:2])
+            middle += [_combine((signed, 1), (odd, even)) for signed in (point, -point)]
+        return [_combine(_vanishing_at(pairs), d[0::2]), *middle, _combine(_vanishing_at(pairs), d[1::2])]
+
+    def transform_output(self, m: Sequence[Val]) -> list[Val]:
+        if self.points == 1:
+            return list(m)
+        if self.zoom == 2:
+            points, evens, odds = [1.0, 2.0], [m[1], m[2] + m[3]], [m[1], m[2] - m[3]]
+        else:
+            points, pairs = list(_PAIRS[self.points]), list(zip(m[1:-1:2], m[2:-1:2], strict=True))
+            evens, odds = [a + b for a, b in pairs], [a - b for a, b in pairs]
+        results = []
+        for power in range(self.outputs):
+            ends = [m[0]] * (power == 0) + [m[-1]] * (power == self.outputs - 1)
+            factors = [point**power for point in points] + [1] * len(ends)
+            results.append(_combine(factors, [*(odds if power % 2 else evens), *ends]))
+        return results
 
 
-def _input_2(d: Sequence[Val]) -> list[Val]:
-    return [d[0] - d[2], d[1] + d[2], d[2] - d[1], d[3] - d[1]]
+UPSAMPLED = Tiling(5, 3, zoom=2)
+Tile = tuple[Tiling, Tiling]  # Along y and x.
 
 
-def _output_2(m: Sequence[Val]) -> list[Val]:
-    return [m[0] + m[1] + m[2], m[1] - m[2] + m[3]]
+def _vanishing_at(pairs: Sequence[float]) -> list[float]:
+    """The polynomial in x squared that is zero at the pairs, from the constant term up."""
+    return list(np.atleast_1d(np.poly(np.square(pairs)))[::-1])
 
 
-# The 4x4 tile interpolates at 0, +-_NEAR, +-_FAR and infinity. Against the usual 1 and 2, points on
-# either side of 1 give a third of the rounding error, and their products are exact in float32.
-_NEAR, _FAR = 0.625, 1.5
-
-
-def _input_4(d: Sequence[Val]) -> list[Val]:
-    fma = d[0].k.fma
-
-    def end(low: Val, middle: Val, high: Val) -> Val:
-        return fma(low, (_NEAR * _FAR) ** 2, fma(middle, -(_NEAR**2 + _FAR**2), high))
-
-    def pair(point: float, other: float) -> list[Val]:
-        even, odd = fma(d[2], -(other**2), d[4]), fma(d[1], -(other**2), d[3])
-        return [fma(odd, point, even), fma(odd, -point, even)]
-
-    return [end(*d[0::2]), *pair(_NEAR, _FAR), *pair(_FAR, _NEAR), end(*d[1::2])]
-
-
-def _output_4(m: Sequence[Val]) -> list[Val]:
-    fma = m[0].k.fma
-    near_even, near_odd, far_even, far_odd = m[1] + m[2], m[1] - m[2], m[3] + m[4], m[3] - m[4]
-    return [
-        m[0] + near_even + far_even,
-        fma(far_odd, _FAR, near_odd * _NEAR),
-        fma(far_even, _FAR**2, near_even * _NEAR**2),
-        fma(far_odd, _FAR**3, fma(near_odd, _NEAR**3, m[5])),
-    ]
-
-
-def _filters_at(*points: float) -> tuple[tuple[float, float, float], ...]:
-    scales = [1 / math.prod(point - other for other in points if other != point) for point in points]
-    return *((s, s * point, s * point**2) for point, s in zip(points, scales, strict=True)), (0, 0, 1)
-
-
-def _input_doubled(d: Sequence[Val]) -> list[Val]:
-    """For d0 d1 d1 d2 d2 d3 at the points 0, 1, 2, -2 and infinity. At -1 it is zero, which saves a row."""
-    fma, rise = d[0].k.fma, d[2] - d[1]
-    return [fma(d[0] - d[1], 4, rise), fma(d[1], -4, d[2]), rise, rise, fma(rise, -4, d[3] - d[2])]
-
-
-def _output_doubled(m: Sequence[Val]) -> list[Val]:
-    fma, total, difference = m[0].k.fma, m[2] + m[3], m[2] - m[3]
-    return [
-        m[0] + m[1] + total,
-        fma(difference, 2, m[1]),
-        fma(total, 4, m[1]),
-        fma(difference, 8, m[1]) + m[4],
-    ]
-
-
-def _scaled(divisor: int, *rows: tuple[int, int, int]) -> tuple[tuple[float, float, float], ...]:
-    return tuple((a / divisor, b / divisor, c / divisor) for a, b, c in rows)
-
-
-_FILTERS_2 = _scaled(2, (2, 0, 0), (1, 1, 1), (1, -1, 1), (0, 0, 2))
-_FILTERS_4 = _filters_at(0, _NEAR, -_NEAR, _FAR, -_FAR)
-_FILTERS_DOUBLED = _scaled(24, (6, 0, 0), (-8, -8, -8), (3, 6, 12), (-1, 2, -4), (0, 0, 24))
-
-TILINGS = {
-    "2x2": Tiling(2, 4, _FILTERS_2, _input_2, _output_2),
-    "4x4": Tiling(4, 6, _FILTERS_4, _input_4, _output_4),
-    "4x4 upsampled": Tiling(4, 4, _FILTERS_DOUBLED, _input_doubled, _output_doubled, zoom=2),
-}
+def _combine(factors: Sequence[float], values: Sequence[Val]) -> Val:
+    """A weighted sum in as few instructions as its factors allow."""
+    (first, total), *rest = sorted(zip(factors, values, strict=True), key=lambda term: term[0] != 1)
+    total = total if first == 1 else total * first
+    for factor, value in rest:
+        total = (
+            total + value
+            if factor == 1
+            else total - value
+            if factor == -1
+            else value.k.fma(value, factor, total)
+        )
+    return total
 
 
 def pack_filters(
-    weight: np.ndarray, tiling: str, width: int, step: int, groups: int, merged: int
+    weight: np.ndarray, tile: Tile, width: int, step: int, groups: int, merged: int
 ) -> np.ndarray:
-    """[outputs, inputs, 3, 3] to [group, panel, point, inputs rounded up to `step`, width].
+    """[outputs, inputs, *window] to [group, panel, point, inputs rounded up to `step`, width].
 
     Each of the `groups` is `merged` groups of the convolution, with zeros between them.
     """
     outputs, depth = len(weight) // (groups * merged), weight.shape[1]
-    parts = weight.reshape(groups, merged, outputs, depth, 9).transpose(1, 0, 4, 3, 2)
-    matrix = parts[0]
-    if merged > 1 or depth % step:
-        matrix = np.zeros((groups, 9, -(-merged * depth // step) * step, merged * outputs), np.float32)
+    parts = weight.reshape(groups, merged, outputs, depth, -1).transpose(1, 0, 4, 3, 2)
+    matrix, steps = parts[0], -(-merged * depth // step) * step
+    if steps != depth:
+        matrix = np.zeros((*matrix.shape[:2], steps, merged * outputs), np.float32)
         for i, part in enumerate(parts):
             matrix[..., i * depth : (i + 1) * depth, i * outputs : (i + 1) * outputs] = part
-    panels, filters = pack_panels(matrix, 2, width), np.array(TILINGS[tiling].filters, np.float32)
-    rows = np.einsum("pa,nax->npx", filters, panels.reshape(-1, 3, 3 * matrix.shape[2] * width))
-    return np.einsum("qb,nbx->nqx", filters, rows.reshape(-1, 3, matrix.shape[2] * width))
+    down, across = (tiling.filters().astype(np.float32) for tiling in tile)
+    panels = pack_panels(matrix, 2, width).reshape(-1, tile[0].window, tile[1].window, steps * width)
+    packed = np.empty((len(panels), len(down), len(across), steps * width), np.float32)
+    for panel, result in zip(panels, packed, strict=True):  # One at a time stays in cache.
+        np.einsum("qb,pbx->pqx", across, np.einsum("pa,abx->pbx", down, panel), out=result)
+    return packed

@@ -50,8 +50,8 @@ def is_matmul(task: Task, op: Conv) -> bool:
 def lower_conv(context: Context, task: Task, op: Conv) -> None:
     require_dtype(task.output.dtype)
     obstacle = winograd.obstacle(context, task, op)
-    is_3x3 = task.inputs[1].shape[2:] == (3, 3)
-    declined = [f"not Winograd: {obstacle}"] if obstacle and is_3x3 else []
+    is_usual = task.inputs[1].shape[2:] == (3, 3) or winograd.could_apply(task, op)
+    declined = [f"not Winograd: {obstacle}"] if obstacle and is_usual else []
     if channelwise.suits_depthwise(task, op):
         channelwise.lower_depthwise(context, task, op)
     elif has_few_outputs(context, task, op):
@@ -61,9 +61,7 @@ def lower_conv(context: Context, task: Task, op: Conv) -> None:
     elif obstacle:
         _lower_direct(context, task, op, 1, declined)
     elif (direct := winograd.lower_winograd(context, task, op)) != 0:
-        _lower_direct(
-            context, task, op, direct, ["not Winograd: on so small a map, reading its weights costs more"]
-        )
+        _lower_direct(context, task, op, direct, ["not Winograd: at this size the direct sum costs less"])
 
 
 def _image(context: Context, x: Value) -> View:
