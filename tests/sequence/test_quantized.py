@@ -5,7 +5,7 @@ from kernel_checks import every_isa
 import tallow
 from sequence.checks import TypedCheck, beside_onnxruntime, noise, run_node
 from tallow.ops.builder import constant
-from tallow.ops.compose.quantized import integer_matmul
+from tallow.ops.compose.quantized import integer_matmul, requantize
 from tallow.ops.interpreter import interpret
 from tallow.ops.quantized import DynamicQuantize
 from tallow.passes.decompose import decompose
@@ -56,6 +56,15 @@ def test_a_dynamic_layer_is_quantised_and_rescaled_in_kernels(isa, depth, column
     for batch, rows in [(1, 1), (3, 5), (2, 61), (0, 2)]:
         check.at(b=batch, m=rows)
     assert "pointwise" not in check.algorithms
+
+
+@pytest.mark.parametrize("zero", [np.uint8(99), np.int8(-3)])
+def test_requantising_is_the_epilogue_of_the_product(isa, zero):
+    def build(g, a):
+        y = integer_matmul(g, a, constant(noise(12, 77, dtype="i1")), constant(128, "u1"), None)
+        return requantize(g, y, constant(2**-7, F32), constant(zero))
+
+    assert "pointwise" not in TypedCheck(build, ("u1", "m", 12), isa=isa).at(m=1).at(m=23).algorithms
 
 
 @every_isa
@@ -129,6 +138,9 @@ def test_qlinear_conv_and_matmul():
         bias,
     ]
     beside_onnxruntime("QLinearConv", inputs, pads=[1] * 4, tolerance=0)
+    for shape, group in [((4, 3, 2, 2), 2), ((6, 1, 3, 3), 6)]:
+        layer = [noise(*shape, dtype="u1"), scale, zero, scale, zero, np.arange(shape[0], dtype="i4") * 99]
+        beside_onnxruntime("QLinearConv", inputs[:3] + layer, group=group, tolerance=0)
     inputs[3] = noise(7, 4, dtype="u1")
     beside_onnxruntime("QLinearMatMul", inputs[:-1], tolerance=0)
 

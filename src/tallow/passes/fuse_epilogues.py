@@ -7,7 +7,7 @@ from tallow.ir.graph import Graph, Node, Value
 from tallow.ir.types import FLOAT32
 from tallow.ops.linear import MatMul
 from tallow.ops.pointwise import Fused, Pointwise
-from tallow.ops.quantized import IntegerMatMul
+from tallow.ops.quantized import INT8, UINT8, IntegerMatMul
 from tallow.ops.reductions import Normalize
 from tallow.ops.windows import Conv, Pool
 from tallow.passes.rewriting import Readers, decline, repeats_nothing, rewrite
@@ -36,7 +36,10 @@ def _obstacle(value: Value, reader: Node, readers: Readers) -> str | None:
         return f"its result {readers.why_shared(value)}"
     if not repeats_nothing(value, reader.output):
         return "it broadcasts the result"
-    if any(x.dtype != FLOAT32 for x in (*reader.inputs, reader.output)):
+    gives_bytes = (
+        value.node and isinstance(value.node.op, IntegerMatMul) and reader.output.dtype in (UINT8, INT8)
+    )
+    if any(x.dtype != FLOAT32 for x in (reader.inputs if gives_bytes else (*reader.inputs, reader.output))):
         return "it is not all in float32"
     return None
 

@@ -63,7 +63,7 @@ def _matches(pattern: Pattern, subject: Any, found: Match) -> Iterator[Match]:
             yield from _each_matches(pattern[1:], subject.operands[::-1], found)
     elif isinstance(subject, Value) and (node := subject.node):
         found = Match(found.values, (*found.nodes, node))
-        if isinstance(node.op, Pointwise):
+        if isinstance(node.op, Pointwise) and node.op.formula.instructions:
             yield from _matches(pattern, node.op.formula.interpret(node.inputs, _record), found)
         elif isinstance(node.op, Reduce) and node.op.kind == "mean":
             yield from _matches(pattern, _Applied("mean", node.inputs), found)

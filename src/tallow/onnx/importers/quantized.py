@@ -9,13 +9,13 @@ import numpy as np
 from tallow.ir.facts import equal
 from tallow.ir.graph import Value
 from tallow.ir.sizes import ceil_div
-from tallow.ir.types import FLOAT32, INT32, replaced
+from tallow.ir.types import FLOAT32, replaced
 from tallow.onnx.dtypes import dtype_of
 from tallow.onnx.importers.elementwise import cast_to
 from tallow.onnx.importers.windows import AutoPad, kernel_sizes, read_window
 from tallow.onnx.lowering import Lowering
 from tallow.onnx.registry import MICROSOFT, Flag, Ints, importer
-from tallow.ops.compose import quantized, windows
+from tallow.ops.compose import quantized
 from tallow.ops.compose.arithmetic import add, along, broadcast_to, elementwise
 from tallow.ops.movement import Repeat
 from tallow.ops.quantized import UINT8, DynamicQuantize
@@ -185,7 +185,7 @@ def qlinear_conv(
     strides: Ints = (),
 ) -> Value:
     window = read_window(g, x, kernel_sizes(g, weight, kernel_shape), strides, dilations, pads, auto_pad)
-    y = quantized.integer_conv(g, x, weight, x_zero, spread(g, weight_zero, weight, 0), window, group)
-    y = windows.add_bias(g, y, bias and g.cast(bias, INT32))
-    factor = rescaling(g, g.reshape(x_scale, ()), spread(g, weight_scale, y, 1), g.reshape(y_scale, ()))
-    return quantized.requantize(g, y, factor, g.reshape(y_zero, ()))
+    weight_scale, weight_zero = (spread(g, each, weight, 0) for each in (weight_scale, weight_zero))
+    factor = rescaling(g, g.reshape(x_scale, ()), weight_scale, g.reshape(y_scale, ()))
+    rescale = quantized.Rescale(bias, factor, g.reshape(y_zero, ()))
+    return quantized.integer_conv(g, x, weight, x_zero, weight_zero, window, group, rescale)

@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 
 from tallow.ir.facts import at_least, equal
 from tallow.ir.graph import Value
-from tallow.ir.sizes import product, static
+from tallow.ir.sizes import Shape, product, static
 from tallow.ir.types import FLOAT32, INT32
 from tallow.ops.builder import GraphBuilder, constant
 from tallow.ops.compose import windows
-from tallow.ops.compose.arithmetic import along, elementwise, matmul
+from tallow.ops.compose.arithmetic import add, along, elementwise, matmul
 from tallow.ops.compose.slicing import pad
 from tallow.ops.quantized import INT8, UINT8, IntegerMatMul, rounded_into
 
@@ -45,6 +46,21 @@ def requantize(g: GraphBuilder, x: Value, factor: Value, zero: Value) -> Value:
     return g.cast(saturate(g, scaled, zero, limits.min, limits.max), zero.dtype)
 
 
+class Rescale(NamedTuple):
+    """From a layer's sums to its quantised result. `bias` and `factor` may differ by output channel."""
+
+    bias: Value | None
+    factor: Value
+    zero: Value
+
+    def apply(self, g: GraphBuilder, sums: Value, channels: Shape) -> Value:
+        def shaped(x: Value) -> Value:
+            return g.reshape(g.cast(x, FLOAT32), () if x.type.size == 1 else channels)
+
+        total = add(g, g.cast(sums, FLOAT32), self.bias and shaped(self.bias))
+        return requantize(g, total, shaped(self.factor), self.zero)
+
+
 def _zero_point(g: GraphBuilder, x: Value, zero: Value | None) -> Value:
     if x.dtype not in (UINT8, INT8) or (zero is not None and zero.dtype != x.dtype):
         given = f"{x.type}" + (f" with the zero point {zero.type}" if zero else "")
@@ -73,8 +89,9 @@ def integer_conv(
     weight_zero: Value | None,
     window: windows.Window,
     groups: int,
+    rescale: Rescale | None = None,
 ) -> Value:
-    """In int32. x has one zero point, and the weights one or else one for each output channel."""
+    """In int32, unless it is rescaled. x has one zero point, and the weights one or one for each output."""
     weight = windows.fixed_shape(g, weight)
     x_zero, weight_zero = g.reshape(_zero_point(g, x, x_zero), ()), _zero_point(g, weight, weight_zero)
     outputs, inputs, *taps = static(weight.shape)
@@ -87,7 +104,8 @@ def integer_conv(
             elementwise(g, "sub", g.cast(each, FLOAT32), g.cast(zero, FLOAT32))
             for each, zero in ((x, x_zero), (weight, along(g, weight_zero, 0, weight.rank)))
         ]
-        return g.cast(windows.conv(g, centred[0], centred[1], None, window, groups), INT32)
+        y = windows.conv(g, centred[0], centred[1], None, window, groups)
+        return rescale.apply(g, y, (outputs, *(1,) * len(taps))) if rescale else g.cast(y, INT32)
     patches = _patches(g, x, x_zero, window, groups)
     batch, *space, _, depth = patches.shape
     rows = g.transpose(g.reshape(patches, (batch * product(space), groups, depth)), (1, 0, 2))
@@ -96,7 +114,8 @@ def integer_conv(
     weight = g.reshape(weight, (groups, depth, outputs // groups))
     if weight_zero.type.size != 1:
         weight_zero = g.reshape(weight_zero, (groups, 1, outputs // groups))
-    y = g.transpose(integer_matmul(g, rows, weight, x_zero, weight_zero), (1, 0, 2))
+    y = integer_matmul(g, rows, weight, x_zero, weight_zero)
+    y = g.transpose(rescale.apply(g, y, (groups, 1, outputs // groups)) if rescale else y, (1, 0, 2))
     return g.transpose(g.reshape(y, (batch, *space, outputs)), (0, x.rank - 1, *range(1, x.rank - 1)))
 
 

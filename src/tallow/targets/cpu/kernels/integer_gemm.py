@@ -160,6 +160,8 @@ class _Emitter:
         self.left, self.left_zero = Strided(job, spec.batch + 1, U8), Strided(job, spec.batch + 1, U8)
         self.right_zero = Strided(job, spec.batch, I32) if spec.skewed else None
         self.output = Output(job, spec.epilogue, spec.batch + 1)
+        # An epilogue that quantises gives bytes.
+        self.output.result.start = self.output.result.start.pointing_to(Type.of(spec.epilogue.formula.dtype))
 
     def emit(self) -> None:
         k, job, spec, width = self.k, self.job, self.spec, self.width
