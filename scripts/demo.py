@@ -46,9 +46,7 @@ def main() -> None:
     print(f"Upscaled {small.width}x{small.height} to {large.width}x{large.height} in {seconds * 1e3:.0f} ms")
     print(f"The first time, with loading and compiling, took {(warm - began) * 1e3:.0f} ms")
     bicubic = small.resize(truth.size, Image.Resampling.BICUBIC)
-    print(
-        f"PSNR against the card at full size: {psnr(large, truth):.1f} dB; bicubic {psnr(bicubic, truth):.1f} dB"
-    )
+    print(f"PSNR against the full card: {psnr(large, truth):.1f} dB; bicubic {psnr(bicubic, truth):.1f} dB")
     print(f"Saved {Path('demo-upscaled.png').absolute()}, made from demo-card.png")
 
 

@@ -10,7 +10,6 @@ import numpy as np
 import onnx
 import pytest
 from PIL import Image
-
 from user_files import classifier, photo
 
 ROOT = Path(__file__).parents[1]

@@ -21,7 +21,7 @@ def is_hub_address(source: Any) -> bool:
 
 
 def local_source(source: Any) -> Any:
-    """A hub address becomes the path of the file in the hub's cache. Any other source is returned as it is."""
+    """A hub address becomes the path of the file in the hub's cache. Other sources stay as they are."""
     if not is_hub_address(source):
         return source
     parts = source.removeprefix(PREFIX).replace("\\", "/").split("/")

@@ -9,10 +9,10 @@ import onnx
 import onnxruntime
 import pytest
 from PIL import Image
+from user_files import classifier, cli, photo, text_model
 
 from tallow.cli import COMMANDS
 from tallow.cli.terminal import printable
-from user_files import classifier, cli, photo, text_model
 
 X = photo(20, 30).transpose(2, 0, 1)[None] / np.float32(255)
 

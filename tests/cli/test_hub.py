@@ -5,10 +5,10 @@ import huggingface_hub
 import numpy as np
 import onnx
 import pytest
+from user_files import classifier, cli
 
 import tallow
 from tallow.hub import external_files
-from user_files import classifier, cli
 
 FEEDS = {"x": np.ones((1, 3, 8, 8), np.float32)}
 

@@ -1,7 +1,6 @@
 import onnx
 import pytest
 from PIL import Image
-
 from user_files import classifier, photo
 
 

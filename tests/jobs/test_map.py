@@ -8,9 +8,9 @@ import onnxruntime
 import pyarrow.parquet as pq
 import pytest
 from PIL import Image
+from user_files import classifier, cli, photo, text_model
 
 import tallow
-from user_files import classifier, cli, photo, text_model
 
 
 def rows(folder="out"):
@@ -38,7 +38,10 @@ def test_rows_agree_with_onnxruntime(model, photos):
 
 
 def test_arrays_of_any_size_and_rank():
-    graph = "(float[n, r, c] a, int64[n] b) => (float[n, r, c] source, int64[n] y) { source = Neg(a)  y = Neg(b) }"
+    graph = """(float[n, r, c] a, int64[n] b) => (float[n, r, c] source, int64[n] y) {
+        source = Neg(a)
+        y = Neg(b)
+    }"""
     onnx.save(text_model(graph), "m.onnx")
     os.mkdir("in")
     arrays = [np.full(shape, 1.5, np.float32) for shape in [(2, 3), (2, 3), (1, 2, 3), (4, 0), (1, 1)]]

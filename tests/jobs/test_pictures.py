@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import tifffile
 from PIL import Image, ImageCms, ImageOps, PngImagePlugin
+from user_files import photo
 
 from tallow import InputError
 from tallow.jobs.pictures.alpha import enlarged_alpha
@@ -15,7 +16,6 @@ from tallow.jobs.pictures.picture import Picture, as_image, in_srgb
 from tallow.jobs.pictures.png import write_png
 from tallow.jobs.pictures.reading import decoded_size, read_picture
 from tallow.jobs.upscale import Task, Upscaling
-from user_files import photo
 
 SRGB = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
 SWAPPED = (  # Red and blue change places.

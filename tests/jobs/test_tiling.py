@@ -4,11 +4,11 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
+from user_files import photo, text_model
 
 import tallow
 from tallow.jobs.network import EMBEDDED, open_network
 from tallow.jobs.tiling import Tiler, spans
-from user_files import photo, text_model
 
 TWICE = {"twice": np.array([1, 1, 2, 2], np.float32)}
 ENLARGE = 'Resize <mode = "nearest"> '

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import pytest
 from PIL import Image
+from user_files import cli, photo
 
 from tallow.jobs.folder import job_folder
-from user_files import cli, photo
 
 
 def files(folder):

@@ -128,8 +128,8 @@ def open_checkpoint(
     else:
         raise ModelError(f"{str(path)!r} holds another network, with keys like {keys[:3]}", remedy=_REMEDY)
     # A variant with more layers would load, and give a wrong picture.
-    if (extra := len(keys) - len(network.state_dict())) > 0:
-        cause = f"{str(path)!r} holds {extra} tensors that {type(network).__name__} has no place for"
+    if unused := weights.unused():
+        cause = f"{str(path)!r} holds tensors that {type(network).__name__} lacks, like {unused[:3]}"
         raise ModelError(cause, remedy=_REMEDY)
     compiled = tallow.compile(network, threads=threads)
     return lambda batch: compiled(tallow.tensor(batch, device=device)).numpy(), network.channels

@@ -1,4 +1,4 @@
-"""`tallow map`'s Parquet parts. Each says which files it holds, so the parts are the record of what is done."""
+"""`tallow map`'s Parquet parts. Each says which files it holds, and so records what is done."""
 
 from __future__ import annotations
 

@@ -21,7 +21,7 @@ class Listing(NamedTuple):
 
 
 def find_sources(given: Sequence[Path], suffixes: Collection[str], out: Path) -> Listing:
-    """Files that are named count whatever their suffix. Folders are searched, but for `out` and hidden ones."""
+    """Named files count whatever their suffix. Folders are searched, but for `out` and hidden ones."""
     names: dict[str, str] = {}
     strays = []
     for path in given:

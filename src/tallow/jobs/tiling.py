@@ -50,7 +50,7 @@ class Tiler:
     def __init__(
         self, network: Network, memory: int, side: int | None = None, overlap: int | None = None
     ) -> None:
-        """`memory` bounds the network's working memory, unless `side` is given; a `side` of 0 is no tiling."""
+        """`memory` bounds the network's working memory, unless `side` is given; 0 is no tiling."""
         self.network, self._memory, self._side, self._overlap = network, memory, side, overlap
 
     def _layout(self, height: int, width: int) -> tuple[list[Span], list[Span]]:
