@@ -35,7 +35,7 @@ LARGEST_SEED = 40_000
 
 
 def make_seeds():
-    """Lists of (name, model, feeds), one for each op, so that ops with many tests don't crowd out the rest."""
+    """A list of (name, model, feeds) for each op, so that ops with many tests don't crowd out the rest."""
     by_op = collections.defaultdict(list)
     for case in node_cases():
         feeds, nodes = case.calls[0][0], onnx.load_from_string(case.model).graph.node

@@ -47,7 +47,8 @@ def test_nested_branches_read_outer_values():
 def test_a_branch_on_a_size_or_a_small_input_stays_in_one_graph(condition):
     model = parsed(
         f"""(float[n] x, int64 rate) => (y) {{ {condition}
-            y = If(c) <then_branch = t () => (p) {{ p = Reshape(x, shape) }}, else_branch = f () => (p) {{ p = Neg(x) }}>
+            y = If(c) <then_branch = t () => (p) {{ p = Reshape(x, shape) }},
+                       else_branch = f () => (p) {{ p = Neg(x) }}>
         }}""",
         six=np.int64(6),
         shape=ints(2, 3),
@@ -93,9 +94,10 @@ def test_nested_loops_fill_and_read_a_sequence():
         """(float[n, 2] x, int64 count) => (float[k, 2] y, seq(float[2]) items) {
             rows = SplitToSequence <keepdims = 0> (x)
             none = SequenceEmpty()
-            items = Loop(count, , none) <body = outer (int64 i, bool c, seq(float[2]) s) => (bool c2, seq(float[2]) s2) {
+            items = Loop(count, , none) <
+                body = outer (int64 i, bool c, seq(float[2]) s) => (bool c2, seq(float[2]) s2) {
                 row = SequenceAt(rows, i)
-                doubled = Loop(i, , row) <body = inner (int64 j, bool d, float[2] r) => (bool d2, float[2] r2) {
+                doubled = Loop(i, , row) <body = inner (j, d, r) => (bool d2, float[2] r2) {
                     d2 = Identity(d)  r2 = Add(r, r)
                 }>
                 c2 = Identity(c)
@@ -151,8 +153,10 @@ def test_scan_along_any_axis_in_either_direction(axes, directions):
 def test_functions_pass_on_attributes_and_absent_inputs():
     head = '<domain: "local", opset_import: ["": 18, "local": 1]>'
     model = parsed(
-        f"""(float[n] x) => (float[n] a, float[n] b) {{ a = local.Outer <slope = 0.5> (x) b = local.Outer(x, top) }}
-        {head} Outer <slope: float = 0.25> (x, high) => (y) {{ t = local.Inner <k: float = @slope> (x) y = Clip(t, , high) }}
+        f"""(float[n] x) => (a, b) {{ a = local.Outer <slope = 0.5> (x) b = local.Outer(x, top) }}
+        {head} Outer <slope: float = 0.25> (x, high) => (y) {{
+            t = local.Inner <k: float = @slope> (x)  y = Clip(t, , high)
+        }}
         {head} Inner <k> (x) => (y) {{ y = LeakyRelu <alpha: float = @k> (x) }}""",
         top=np.float32(0.1),
     )

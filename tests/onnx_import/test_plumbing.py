@@ -153,7 +153,8 @@ def test_half_precision_sums_neither_stall_nor_overflow():
 
 def test_a_cast_to_half_precision_rounds_and_cast_like_remembers_it():
     model = parsed(
-        "(float[n] x, float16[n] h) => (a, b) { t = Cast <to = 10> (x) a = Cast <to = 1> (t) g = Neg(h) b = CastLike(x, g) }"
+        "(float[n] x, float16[n] h) => (a, b) {"
+        " t = Cast <to = 10> (x) a = Cast <to = 1> (t) g = Neg(h) b = CastLike(x, g) }"
     )
     half = floats(9).astype(np.float16)
     assert_same(on_tallow(model, {"x": floats(9), "h": half}), [half.astype(np.float32), half])

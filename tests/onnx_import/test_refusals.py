@@ -18,7 +18,8 @@ def test_everything_unsupported_is_listed_at_once_with_node_names():
             ["second"] b = Unheard(a)
             ["third"] d = Relu <leak = 2> (b)
             ["fourth"] e = Gelu <approximate = "cubic"> (d)
-            y = If(c) <then_branch = t () => (p) { ["inner"] p = local.Absent(e) }, else_branch = f () => (e) {}>
+            y = If(c) <then_branch = t () => (p) { ["inner"] p = local.Absent(e) },
+                       else_branch = f () => (e) {}>
         }"""
     )
     with pytest.raises(tallow.ModelError) as caught:

@@ -124,7 +124,8 @@ def test_dilated_average_with_an_overhang_needs_its_pads_stated():
 @pytest.mark.parametrize("outputs", ["y, c", "y, d", "y, c, d"])
 def test_batch_norm_leaves_other_readers_alone(outputs):
     model = parsed(
-        f"(float[n, 3, h, w] x) => ({outputs}) {{ c = Conv(x, k) d = Conv <strides = [2, 2]> (x, k) y = BatchNormalization(c, s, b, b, v) }}",
+        f"(float[n, 3, h, w] x) => ({outputs}) "
+        "{ c = Conv(x, k) d = Conv <strides = [2, 2]> (x, k) y = BatchNormalization(c, s, b, b, v) }",
         **{"k": floats(5, 3, 3, 3), "s": floats(5), "b": floats(5, seed=1), "v": floats(5) ** 2 + 1},
     )
     feeds = {"x": floats(2, 3, 6, 7)}

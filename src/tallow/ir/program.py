@@ -77,7 +77,9 @@ class Program(Protocol):
     inputs: Sequence[TensorInfo]  # These must be fed.
     overridable: Sequence[TensorInfo]  # These have defaults that a feed replaces.
     outputs: Sequence[TensorInfo]
-    entry: StageBuilder
+
+    @property
+    def entry(self) -> StageBuilder: ...
 
     def guess(self) -> Stage | None:
         """The first stage for typical calls without overrides, if it can be built before any call."""

@@ -1,23 +1,30 @@
-"""ONNX files to programs. The differences between opsets end here."""
+"""ONNX files to programs. The differences between opsets end here.
+
+The importer itself is loaded on first use, since a start from a saved plan needs none of it.
+"""
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from tallow.onnx.description import Description, describe
 from tallow.onnx.files import open_source
-from tallow.onnx.program import OnnxProgram
-from tallow.onnx.proto import Metadata, read_model
-from tallow.onnx.resolve import Resolver
+from tallow.onnx.metadata import Description, Metadata
 
-__all__ = ["Description", "Metadata", "OnnxProgram", "describe", "open_program"]
+if TYPE_CHECKING:
+    from tallow.onnx.program import OnnxProgram
+
+__all__ = ["Description", "Metadata", "describe", "open_program"]
 
 
 def open_program(source: Any) -> OnnxProgram:
     """`source` is a path, bytes or a ModelProto. All that can't be imported is refused at once."""
-    source = open_source(source)
-    model = read_model(source)
-    resolver = Resolver(model.functions)
-    body = resolver.model(model)
-    resolver.raise_refusals()
-    return OnnxProgram(body, model.metadata, source)
+    from tallow.onnx.program import read_program
+
+    return read_program(open_source(source))
+
+
+def describe(source: Any) -> Description:
+    """What a model holds, whether or not tallow can run it."""
+    from tallow.onnx.description import read_description
+
+    return read_description(open_source(source))

@@ -3,28 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
 
 from tallow.ir.graph import Value
-from tallow.ir.program import TensorInfo
 from tallow.ir.sizes import static
-from tallow.onnx.files import open_source
-from tallow.onnx.proto import GraphDef, Metadata, NodeDef, read_model
+from tallow.onnx.files import Source
+from tallow.onnx.metadata import Description
+from tallow.onnx.proto import GraphDef, NodeDef, read_model
 from tallow.onnx.resolve import Resolver
-
-
-class Description(NamedTuple):
-    metadata: Metadata
-    inputs: list[TensorInfo]
-    overridable: list[TensorInfo]
-    outputs: list[TensorInfo]
-    opsets: dict[str, int]
-    node_count: int  # With subgraphs, and with local functions expanded.
-    op_counts: dict[str, int]  # The most frequent first.
-    parameter_count: int
-    parameter_bytes: int
-    # Node names under what is refused: an op's name, followed by the reason if the op itself is known.
-    unsupported: dict[str, list[str]]
 
 
 def _stored_tensors(nodes: Sequence[NodeDef]) -> Iterator[Value]:
@@ -37,8 +22,8 @@ def _stored_tensors(nodes: Sequence[NodeDef]) -> Iterator[Value]:
                 yield attribute  # Some exporters keep weights in Constant nodes, beside shapes and axes.
 
 
-def describe(source: Any) -> Description:
-    model = read_model(open_source(source))
+def read_description(source: Source) -> Description:
+    model = read_model(source)
     resolver = Resolver(model.functions)
     body = resolver.model(model)
     tensors = [*model.graph.initializers.values(), *_stored_tensors(model.graph.nodes)]

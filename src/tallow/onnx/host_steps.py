@@ -35,10 +35,9 @@ def node_action(step: Step, work: OnHost, inputs: Sequence[Carried], body: Progr
         arguments = [_widened(fetch(carried, values)) for carried in inputs]
         if body is not None:
             arguments.insert(0, _body_function(body, work.arity, values, runner))
-        options = {"check": runner.check_interrupt} if work.interruptible else {}
         try:
             with misfits_as_errors(step.origin), np.errstate(all="ignore"):
-                results = work.function(*arguments, **options)
+                results = work.function(*arguments)
                 results = results if isinstance(results, tuple) else (results,)
                 values.update((name, results[index]) for index, name in enumerate(step.outputs) if name)
         except TallowError as error:
@@ -50,7 +49,7 @@ def node_action(step: Step, work: OnHost, inputs: Sequence[Carried], body: Progr
 
 def folded(step: Step, work: OnHost, inputs: Sequence[Any]) -> tuple[Value, ...] | None:
     """The results of a quick host step on small constants, which spares the model a stage."""
-    if work.body or work.interruptible or not work.shapes or not all(map(_is_small_constant, inputs)):
+    if not work.folds or not all(map(_is_small_constant, inputs)):
         return None
     with misfits_as_errors(step.origin), np.errstate(all="ignore"):
         results = work.function(*(item and item.data for item in inputs))
@@ -97,7 +96,7 @@ def output_action(info: TensorInfo, carried: Carried) -> Action:
 def eagerly(step: Step) -> OnHost:
     """Runs any node on strings, by importing it with its inputs as constants."""
 
-    def run(*arrays: Any, check: Callable[[], None]) -> tuple[Any, ...]:
+    def run(*arrays: Any) -> tuple[Any, ...]:
         g = Lowering(SizeFacts(), {})
 
         def wrap(held: Any) -> Any:
@@ -112,8 +111,8 @@ def eagerly(step: Step) -> OnHost:
 
         results = g.run_importer(step, list(map(wrap, arrays)))
         if isinstance(results, OnHost):
-            return results.function(*arrays, **({"check": check} if results.interruptible else {}))
+            return results.function(*arrays)
         assert isinstance(results, tuple)
         return tuple(map(unwrap, results))
 
-    return OnHost(run, interruptible=True)
+    return OnHost(run)

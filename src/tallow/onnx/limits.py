@@ -11,7 +11,7 @@ MOST_RANK = 32
 MOST_ELEMENTS = 2**34  # In one tensor.
 MOST_SPARSE_ELEMENTS = 2**28  # In all sparse tensors together, once they are made dense.
 MOST_WINDOW = 2**24  # Cells in a window; also any stride, dilation or padding of one.
-MOST_FILTER = 2**22  # Elements in a generated signal window or mel matrix.
+MOST_FILTER = 2**22  # Elements in one Fourier transform, generated window or mel matrix.
 MOST_PARTS = 2**16  # Tensors that one node splits its input into, while the graph is built.
 
 

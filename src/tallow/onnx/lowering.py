@@ -49,14 +49,14 @@ class OnHost:
     """An importer's answer for a node that Python runs between two stages, on its inputs' arrays.
 
     With a `body`, `function` is first given a function from the body's first `arity` inputs to its
-    outputs. If it is `interruptible`, it is given `check=`, which raises once the call should stop.
+    outputs. If it `folds`, it is quick enough to run on small constants while the graph is built.
     """
 
     function: Callable[..., Any]
     shapes: Sequence[Pattern | None] = ()
     body: Body | None = None
     arity: int = 0
-    interruptible: bool = False
+    folds: bool = False
 
 
 @dataclass

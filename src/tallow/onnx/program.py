@@ -9,8 +9,9 @@ from tallow.ir.errors import InputError, ShapeError
 from tallow.ir.facts import NeedsSizes
 from tallow.ir.program import Stage, StageBuilder, TensorInfo
 from tallow.onnx.files import Source
-from tallow.onnx.proto import Metadata
-from tallow.onnx.resolve import Body
+from tallow.onnx.metadata import Metadata
+from tallow.onnx.proto import read_model
+from tallow.onnx.resolve import Body, Resolver
 from tallow.onnx.slots import Slot, is_text
 from tallow.onnx.stages import Remainder, carried_constants
 
@@ -24,11 +25,14 @@ class OnnxProgram:
         self.inputs = [info for info in body.inputs if info.name not in body.constants]
         self.overridable = [info for info in body.inputs if info.name in body.constants]
         self.outputs = body.outputs
-        self.entry: StageBuilder = self
         self._steps = body.steps
         self._constants = carried_constants(body.constants)
         self._overridable_names = frozenset(info.name for info in self.overridable)
         self._without_overrides = self._start(self.inputs)
+
+    @property
+    def entry(self) -> StageBuilder:
+        return self
 
     def _start(self, fed: list[TensorInfo]) -> Remainder:
         slots = {
@@ -50,6 +54,14 @@ class OnnxProgram:
             return self._without_overrides.build({}, guessed=True, checked=[i.name for i in self.inputs])
         except NeedsSizes:
             return None
+
+
+def read_program(source: Source) -> OnnxProgram:
+    model = read_model(source)
+    resolver = Resolver(model.functions)
+    body = resolver.model(model)
+    resolver.raise_refusals()
+    return OnnxProgram(body, model.metadata, source)
 
 
 def _check_feed(info: TensorInfo, values: Mapping[str, Any]) -> None:

@@ -12,6 +12,7 @@ from tallow.onnx import wire
 from tallow.onnx.dtypes import dtype_of
 from tallow.onnx.files import ExternalData, Source, not_a_model
 from tallow.onnx.limits import MOST_NESTING, MOST_NODES, MOST_SPARSE_ELEMENTS, check_shape, over_limit
+from tallow.onnx.metadata import Metadata
 from tallow.onnx.tensors import read_sparse_tensor, read_tensor
 
 # The field of an AttributeProto that holds each of its types.
@@ -50,19 +51,6 @@ class FunctionDef(NamedTuple):
     defaults: dict[str, Any]  # Every attribute that it takes; None where there is no default.
     nodes: list[NodeDef]
     opsets: dict[str, int]
-
-
-class Metadata(NamedTuple):
-    producer: str
-    producer_version: str
-    graph_name: str
-    graph_description: str
-    domain: str
-    description: str
-    version: int
-    ir_version: int
-    opsets: dict[str, int]  # By domain; ONNX's own is "".
-    custom: dict[str, str]
 
 
 class ModelDef(NamedTuple):

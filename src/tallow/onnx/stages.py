@@ -6,10 +6,12 @@ from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from tallow.ir.checkpoints import checkpoint
 from tallow.ir.errors import InputError
 from tallow.ir.facts import NeedsSizes, SizeFacts
 from tallow.ir.graph import Value
 from tallow.ir.program import Stage, TensorInfo
+from tallow.ir.sizes import TooIntricate
 from tallow.ir.types import FLOAT32
 from tallow.onnx.dtypes import STRING, is_half
 from tallow.onnx.host_steps import Action, eagerly, folded, host_stage, node_action, output_action
@@ -60,6 +62,12 @@ class Remainder:
                 raise
             except NeedsStaticShape as need:
                 static.add(need.args[0])
+            except TooIntricate:
+                if guessed:
+                    raise NeedsSizes from None
+                if static.issuperset(values):
+                    raise
+                static.update(values)  # A stage for each set of sizes, then.
 
 
 @dataclass(eq=False)
@@ -102,6 +110,7 @@ class _StageImport:
             self._read(name)
         steps = list(reversed(self.todo.steps))
         while steps:
+            checkpoint()
             steps += reversed(self._import(steps.pop()))
         return self._finish()
 

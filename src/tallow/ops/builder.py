@@ -20,6 +20,7 @@ from tallow.ops.movement import Concat
 from tallow.ops.pointwise import Pointwise
 from tallow.ops.size_folding import MOST_ELEMENTS, fold_sizes
 from tallow.ops.views import Expand, Reshape, Slice, Transpose
+from tallow.ops.windows import WindowOp
 
 # Folded constants above this many elements are computed when they are packed, and not kept.
 MOST_EAGER_ELEMENTS = 4096
@@ -103,7 +104,7 @@ class GraphBuilder:
         return self.nodes[-1].outputs
 
     def _fold(self, op: Op, inputs: Sequence[Value], types: Sequence[TensorType]) -> tuple[Value, ...]:
-        if isinstance(op, HostOp) and not op.pure:
+        if isinstance(op, WindowOp) or (isinstance(op, HostOp) and not op.pure):
             return ()
         if _has_symbols(op) or not all(is_static(type_.shape) for type_ in types):
             return ()

@@ -46,7 +46,7 @@ class HostOp(Op):
     function: Callable[..., Any]
     types: tuple[TensorType, ...]
     arguments: tuple[Any, ...] = ()  # Sizes among them arrive as ints.
-    pure: bool = True  # False for random numbers, which must not be folded or shared.
+    pure: bool = True  # False keeps it from being folded: for random numbers, and for slow work.
 
     @property
     def name(self) -> str:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from tallow.ir.checkpoints import stoppable
 from tallow.ir.facts import SizeFacts, at_least, equal
 from tallow.ir.graph import Op
 from tallow.ir.sizes import Dim, minimum
@@ -29,8 +30,10 @@ class MatMul(Op):
         return a.with_shape((*common_shape(facts, [a.shape[:-2], b.shape[:-2]]), a.shape[-2], b.shape[-1]))
 
     def reference(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
-        if a.dtype.kind in "iub":
-            return a @ b
+        if a.dtype.kind in "iub":  # NumPy is slow at these.
+            rows = max(2**25 // max(b.size, 1), 1)
+            starts = stoppable(range(0, max(a.shape[-2], 1), rows))
+            return np.concatenate([a[..., start : start + rows, :] @ b for start in starts], -2)
         with np.errstate(all="ignore"):
             return (a.astype(np.float64) @ b.astype(np.float64)).astype(a.dtype)
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import itertools
+import functools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -10,6 +10,7 @@ from typing import Literal
 
 import numpy as np
 
+from tallow.ir.checkpoints import stoppable
 from tallow.ir.facts import SizeFacts, at_least, equal
 from tallow.ir.graph import Op
 from tallow.ir.sizes import Dim, Shape, is_static, product, static
@@ -57,7 +58,7 @@ class WindowOp(Op):
         space = static(self._output_space(SizeFacts(), TensorType(x.dtype, x.shape), window))
         widths = [(0, 0), (0, 0), *zip(static(self.before), static(self.after), strict=True)]
         padded = np.pad(x, widths, constant_values=fill)
-        for tap in itertools.product(*map(range, window)):
+        for tap in stoppable(np.ndindex(*window)):
             cuts = [
                 slice(t * dilation, t * dilation + (size - 1) * stride + 1, stride)
                 for t, dilation, size, stride in zip(tap, self.dilations, space, self.strides, strict=True)
@@ -121,8 +122,10 @@ class Pool(WindowOp):
     def reference(self, x: np.ndarray) -> np.ndarray:
         if self.kind == "max":
             lowest = np.iinfo(x.dtype).min if x.dtype.kind in "iu" else -np.inf
-            return np.maximum.reduce([seen for _, seen in self._taps(x, self.window, lowest)])
-        total = np.sum([seen for _, seen in self._taps(x.astype(np.float64), self.window, 0)], 0)
+            return functools.reduce(np.maximum, (seen for _, seen in self._taps(x, self.window, lowest)))
+        total = functools.reduce(
+            np.add, (seen for _, seen in self._taps(x.astype(np.float64), self.window, 0))
+        )
         for axis, size in enumerate(x.shape[2:] if self.kind == "mean" else ()):
             low, high = static(self.counted[axis]) if self.counted else (0, 0)
             starts = np.arange(total.shape[axis + 2]) * self.strides[axis] - static(self.before)[axis]

@@ -6,6 +6,7 @@ import math
 
 import numpy as np
 
+from tallow.ir.checkpoints import stoppable
 from tallow.ir.errors import InputError
 from tallow.onnx.dtypes import STRING, is_ordinary
 
@@ -18,7 +19,7 @@ def convert_array(
     elif not is_ordinary(x.dtype):
         x = x.astype(np.int8 if "int" in x.dtype.name else np.float32)
     if dtype == STRING:
-        return np.array([_shown(number) for number in x.flat], object).reshape(x.shape)
+        return np.array([_shown(number) for number in stoppable(x.flat)], object).reshape(x.shape)
     if is_ordinary(dtype) or dtype.name == "bfloat16":
         return x.astype(dtype)
     if "int" in dtype.name:
@@ -50,7 +51,7 @@ def _parsed(texts: np.ndarray, dtype: np.dtype) -> np.ndarray:
         except (ValueError, OverflowError):
             raise InputError(f"{text!r:.60} is not a {dtype} number", remedy="check the text") from None
 
-    numbers = [number(text) for text in texts.flat]
+    numbers = [number(text) for text in stoppable(texts.flat)]
     return np.array(numbers, dtype if dtype.kind in "iu" else np.float64).reshape(texts.shape)
 
 

@@ -6,6 +6,7 @@ from typing import Literal
 
 import numpy as np
 
+from tallow.ir.checkpoints import stoppable
 from tallow.ir.graph import Value
 from tallow.ir.sizes import Dim
 from tallow.ir.types import FLOAT32, TensorType
@@ -43,7 +44,7 @@ def causal_conv(
 
 def _by_group(x: np.ndarray, weights: np.ndarray, groups: np.ndarray) -> np.ndarray:
     result = np.empty((*groups.shape, weights.shape[2]), x.dtype)
-    for group in np.unique(groups):
+    for group in stoppable(np.unique(groups)):
         rows, choices = np.nonzero(groups == group)
         result[rows, choices] = x[rows] @ weights[group]
     return result
@@ -59,7 +60,7 @@ def grouped_matmul(
     count, depth, width = weights.shape
     require_shape(g, x, (groups.shape[0], depth), "the input")
     groups = in_range(g, groups, count)
-    (y,) = g.host(_by_group, [x, weights, groups], [x.type.with_shape((*groups.shape, width))])
+    (y,) = g.host(_by_group, [x, weights, groups], [x.type.with_shape((*groups.shape, width))], pure=False)
     if bias is not None:
         require_shape(g, bias, (count, width), "the bias")
     return add(g, y, bias and take(g, bias, groups, 0))
@@ -84,7 +85,7 @@ def _recur(
     key, kept = key.repeat(heads // key.shape[2], 2), np.exp(decay)
     result = np.empty((*query.shape[:-1], width), np.float32)
     states = np.empty((batch, time * keeps_states, *state.shape[1:]), np.float32)
-    for t in range(time if batch else 0):
+    for t in stoppable(range(time if batch else 0)):
         state, update = state * kept[:, t, :, :, None], value[:, t, :, None]
         if is_delta:
             update = beta[:, t, :, :, None] * (update - key[:, t, :, None] @ state)
@@ -140,7 +141,9 @@ def linear_attention(
         (batch, time * g.wants(2), *state.shape[1:]),
     ]
     types = [state.with_shape(shape) for shape in shapes]
-    y, *states = g.host(_recur, [*sequences, start, *gates], types, scale, beta is not None, g.wants(2))
+    y, *states = g.host(
+        _recur, [*sequences, start, *gates], types, scale, beta is not None, g.wants(2), pure=False
+    )
     return g.convert(y, g.declared_dtype(query)), *(
         g.convert(s, g.declared_dtype(past or query)) for s in states
     )

@@ -55,4 +55,4 @@ def einsum(g: Lowering, first: Value, *others: Value, equation: str) -> Value:
 @importer("Det", runs="host")
 def det(g: Lowering, x: Value) -> tuple[Value, ...]:
     g.facts.require(equal(x.shape[-1], x.shape[-2]), "the matrices of {} are not square", x.shape)
-    return g.host(np.linalg.det, [x], [x.type.with_shape(x.shape[:-2])])
+    return g.host(np.linalg.det, [x], [x.type.with_shape(x.shape[:-2])], pure=False)

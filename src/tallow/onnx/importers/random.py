@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from tallow.ir.checkpoints import stoppable
 from tallow.ir.facts import at_least
 from tallow.ir.graph import Value
 from tallow.ir.sizes import Shape
@@ -115,7 +116,7 @@ def _choose(logits: np.ndarray, noise: np.ndarray) -> np.ndarray:
     chosen = np.empty(noise.shape, np.int64)
     if chosen.size:
         totals = np.exp(logits - logits.max(1, keepdims=True)).cumsum(1, np.float64)
-        for row, total in enumerate(totals):
+        for row, total in enumerate(stoppable(totals)):
             chosen[row] = np.searchsorted(total[:-1], noise[row] * total[-1], "right")
     return chosen
 

@@ -7,6 +7,7 @@ from typing import Literal
 
 import numpy as np
 
+from tallow.ir.checkpoints import checkpoint
 from tallow.ir.errors import InputError
 from tallow.ir.formula import Term
 from tallow.ir.graph import Value
@@ -149,6 +150,11 @@ def _averaging(cells: np.ndarray, weights: np.ndarray) -> tuple[slice, np.ndarra
     return slice(first, first + matrix.shape[1]), matrix
 
 
+def _largest(x: np.ndarray, cells: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """Each bin's largest weighted cell along the last axis. No weight is negative, so axes can go in turn."""
+    return (x[..., cells] * weights).max((-2, -1))
+
+
 def _align(
     x: np.ndarray,
     regions: np.ndarray,
@@ -165,6 +171,7 @@ def _align(
     for out, index, start, length in zip(
         result, images, starts, lengths if centered else lengths.clip(1), strict=True
     ):
+        checkpoint()
         image = _image(x, index)
         down, across = (_region_taps(start[i], length[i], bins[i], ratio, x.shape[2 + i]) for i in (0, 1))
         if not down[0].size or not across[0].size:
@@ -173,11 +180,7 @@ def _align(
             (rows, left), (columns, right) = _averaging(*down), _averaging(*across)
             out[...] = left.astype(x.dtype) @ image[:, rows, columns] @ right.T.astype(x.dtype)
         else:
-            cells, weights = (
-                [each.reshape(len(each), -1) for each in pair] for pair in zip(down, across, strict=True)
-            )
-            seen = image[:, cells[0][:, None, :, None], cells[1][:, None]]
-            out[...] = (seen * (weights[0][:, None, :, None] * weights[1][:, None])).max((-2, -1))
+            out[...] = _largest(_largest(image, *across).swapaxes(1, 2), *down).swapaxes(1, 2)
     return result
 
 
@@ -201,7 +204,9 @@ def roi_align(
     given, bins = coordinate_transformation_mode, (output_height, output_width)
     centered = given == "half_pixel" if given else g.opset >= 16
     types = [x.type.with_shape((regions.shape[0], x.shape[1], *bins))]
-    return g.host(_align, [x, regions, images], types, bins, spatial_scale, sampling_ratio, centered, mode)
+    return g.host(
+        _align, [x, regions, images], types, bins, spatial_scale, sampling_ratio, centered, mode, pure=False
+    )
 
 
 def _bin_cuts(first: int, last: int, bins: int, size: int) -> list[slice]:
@@ -213,6 +218,7 @@ def _bin_cuts(first: int, last: int, bins: int, size: int) -> list[slice]:
 def _pool_regions(x: np.ndarray, regions: np.ndarray, bins: tuple, scale: float) -> np.ndarray:
     result = np.zeros((len(regions), x.shape[1], *bins), x.dtype)
     for out, region in zip(result, regions, strict=True):
+        checkpoint()
         scaled = region[1:] * scale
         image, (left, top, right, bottom) = _image(x, region[0]), map(int, scaled + np.copysign(0.5, scaled))
         across = _bin_cuts(left, right, bins[1], x.shape[3])
@@ -233,4 +239,4 @@ def max_roi_pool(
     if max(height * width, height, width) > _MOST_SAMPLES:
         raise over_limit(f"a region is pooled to {list(pooled_shape)}", _MOST_SAMPLES)
     types = [x.type.with_shape((regions.shape[0], x.shape[1], height, width))]
-    return g.host(_pool_regions, [x, regions], types, pooled_shape, spatial_scale)
+    return g.host(_pool_regions, [x, regions], types, pooled_shape, spatial_scale, pure=False)

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
 
 import numpy as np
 
+from tallow.ir.checkpoints import checkpoint
 from tallow.ir.errors import InputError
 from tallow.ir.graph import Value
 from tallow.onnx.lowering import Lowering, OnHost, Pattern
@@ -20,7 +20,7 @@ def _nonzero(x: np.ndarray) -> np.ndarray:
 
 @importer("NonZero", runs="host")
 def non_zero(g: Lowering, x: Value) -> OnHost:
-    return OnHost(_nonzero, [(x.rank, None)])
+    return OnHost(_nonzero, [(x.rank, None)], folds=True)
 
 
 def _shortened(x: Value, axis: int | None) -> Pattern:
@@ -35,7 +35,7 @@ def compress(g: Lowering, x: Value, condition: Value, *, axis: int | None = None
     def run(x: np.ndarray, condition: np.ndarray) -> np.ndarray:
         return np.compress(condition[: x.size if axis is None else x.shape[axis]], x, axis)
 
-    return OnHost(run, [_shortened(x, axis)])
+    return OnHost(run, [_shortened(x, axis)], folds=True)
 
 
 def _unique(x: np.ndarray, axis: int | None, is_sorted: int) -> tuple[np.ndarray, ...]:
@@ -56,15 +56,13 @@ def unique(g: Lowering, x: Value, *, axis: int | None = None, sorted: Flag = 1) 
     )
 
 
-def _survivors(
-    corners: np.ndarray, order: np.ndarray, most: int, overlap: float, check: Callable
-) -> list[int]:
+def _survivors(corners: np.ndarray, order: np.ndarray, most: int, overlap: float) -> list[int]:
     """`corners` is [4, boxes]: the low ends of both axes, then the high ends."""
     kept: list[int] = []
     boxes = corners[:, order]
     boxes = np.vstack([boxes, (boxes[2:3] - boxes[0:1]) * (boxes[3:4] - boxes[1:2])])
     while len(order) and len(kept) < most:
-        check()
+        checkpoint()
         kept.append(order[0])
         best, rest = boxes[:, :1], boxes[:, 1:]
         sides = np.maximum(np.minimum(best[2:4], rest[2:4]) - np.maximum(best[:2], rest[:2]), 0)
@@ -82,7 +80,6 @@ def _suppress(
     least: np.ndarray | None = None,
     *,
     centered: int,
-    check: Callable[[], None],
 ) -> np.ndarray:
     limit, threshold = (0 if each is None else each.item() for each in (most, overlap))
     if not 0 <= threshold <= 1:
@@ -96,7 +93,7 @@ def _suppress(
     for image, kind in np.argwhere(eligible.any(-1)) if scores.size and limit > 0 else ():
         candidates = np.flatnonzero(eligible[image, kind])
         order = candidates[np.argsort(-scores[image, kind, candidates], kind="stable")]
-        chosen += [(image, kind, box) for box in _survivors(corners[image], order, limit, threshold, check)]
+        chosen += [(image, kind, box) for box in _survivors(corners[image], order, limit, threshold)]
     return np.array(chosen, np.int64).reshape(-1, 3)
 
 
@@ -113,4 +110,4 @@ def non_max_suppression(
 ) -> OnHost:
     g.expect_rank(scores, 3)
     require_shape(g, boxes, (scores.shape[0], scores.shape[2], 4), "the boxes")
-    return OnHost(functools.partial(_suppress, centered=center_point_box), [(None, 3)], interruptible=True)
+    return OnHost(functools.partial(_suppress, centered=center_point_box), [(None, 3)])

@@ -59,8 +59,11 @@ def dft(
     to_real = inverse and onesided
     size = g.dim(length) if length else 2 * (x.shape[axis] - 1) if to_real else x.shape[axis]
     g.facts.require(at_least(size, 1), "can't make a transform of length {}", size)
+    g.require_at_most((size,), MOST_FILTER)
     shape = replaced(x.shape[:-1], axis, size // 2 + 1 if onesided and not inverse else size)
-    return g.host(_transform, [x], [x.type.with_shape((*shape, 2 - to_real))], size, axis, inverse, onesided)
+    return g.host(
+        _transform, [x], [x.type.with_shape((*shape, 2 - to_real))], size, axis, inverse, onesided, pure=False
+    )
 
 
 def _short_time(x: np.ndarray, window: np.ndarray, hop: int, onesided: int) -> np.ndarray:
@@ -86,8 +89,9 @@ def stft(
     require_shape(g, window, (size,), "the window")
     for room in (hop - 1, size - 1, x.shape[1] - size):
         g.facts.require(at_least(room, 0), "can't cut {} into frames of {}, {} apart", x.shape, size, hop)
+    g.require_at_most((size,), MOST_FILTER)
     shape = (x.shape[0], (x.shape[1] - size) // hop + 1, size // 2 + 1 if onesided else size, 2)
-    return g.host(_short_time, [x, window], [x.type.with_shape(shape)], hop, onesided)
+    return g.host(_short_time, [x, window], [x.type.with_shape(shape)], hop, onesided, pure=False)
 
 
 def _table(g: Lowering, table: Table, code: int) -> Value:

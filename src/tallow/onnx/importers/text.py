@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 import numpy as np
 
+from tallow.ir.checkpoints import stoppable
 from tallow.ir.graph import Value
 from tallow.ir.types import FLOAT32, TensorType
 from tallow.onnx.dtypes import STRING
@@ -69,7 +70,7 @@ def _count_grams(
     counts = np.zeros((len(rows), width), np.float32)
     for row, words in enumerate(rows.tolist() if rows.size else ()):
         for length in lengths:
-            for step in range(1, min(skips + 1, len(words)) + 1 if length > 1 else 2):
+            for step in stoppable(range(1, min(skips + 1, len(words)) + 1 if length > 1 else 2)):
                 for start in range(len(words) - (length - 1) * step):
                     if (place := places.get(tuple(words[start : start + length * step : step]))) is not None:
                         counts[row, place] += 1
@@ -105,4 +106,4 @@ def tf_idf_vectorizer(
         factors = np.array(weights or 1, np.float32)
         return counts if mode == "TF" else (counts if mode == "TFIDF" else counts > 0) * factors
 
-    return g.host(run, [x], [TensorType(FLOAT32, (*x.shape[:-1], width))])
+    return g.host(run, [x], [TensorType(FLOAT32, (*x.shape[:-1], width))], pure=False)

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 
 import numpy as np
 
+from tallow.ir.checkpoints import stoppable
 from tallow.ir.facts import at_least
 from tallow.ir.graph import Value
 from tallow.ir.sizes import product
@@ -43,7 +43,7 @@ def _fold(columns: np.ndarray, space: tuple, cells: tuple, window: tuple) -> np.
     padded = np.zeros(
         blocks.shape[:2] + tuple(map(sum, zip(before, space, after, strict=True))), columns.dtype
     )
-    for tap in itertools.product(*map(range, sizes)) if columns.size else ():
+    for tap in stoppable(np.ndindex(*sizes)) if columns.size else ():
         steps = zip(tap, dilations, cells, strides, strict=True)
         cuts = [slice(t * dilation, t * dilation + n * stride, stride) for t, dilation, n, stride in steps]
         padded[(..., *cuts)] += blocks[(slice(None), slice(None), *tap)]
@@ -70,4 +70,4 @@ def col2im(
     for room in (*window.before, *window.after, *(count - 1 for count in cells)):
         g.facts.require(at_least(room, 0), "blocks of {} don't fit the padded image {}", tuple(sizes), space)
     require_shape(g, x, (x.shape[0], result.shape[1] * math.prod(sizes), product(cells)), "the columns")
-    return g.host(_fold, [x], [result], space, cells, tuple(window))
+    return g.host(_fold, [x], [result], space, cells, tuple(window), pure=False)

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections.abc import Sequence
 from typing import Literal
 
 import numpy as np
 
+from tallow.ir.checkpoints import stoppable
 from tallow.ir.facts import equal
 from tallow.ir.graph import Value
 from tallow.ir.types import INT64, TensorType
@@ -106,7 +106,8 @@ def _peak_positions(x: np.ndarray, peaks: np.ndarray, window: tuple, column_majo
     space = x.shape[2:]
     positions = np.arange(math.prod(space)).reshape(space, order="F" if column_major else "C")
     found = np.zeros(peaks.shape, np.int64)
-    for tap in reversed(list(itertools.product(*map(range, sizes)))):
+    for from_end in stoppable(np.ndindex(*sizes)):
+        tap = [size - 1 - place for size, place in zip(sizes, from_end, strict=True)]
         cells = np.ix_(
             *(
                 np.arange(n) * strides[i] + tap[i] * dilations[i] - before[i]
@@ -141,7 +142,7 @@ def max_pool(
     if not g.wants(1):
         return peaks
     types = [TensorType(INT64, peaks.shape)]
-    return peaks, *g.host(_peak_positions, [x, peaks], types, tuple(window), storage_order)
+    return peaks, *g.host(_peak_positions, [x, peaks], types, tuple(window), storage_order, pure=False)
 
 
 @importer("AveragePool")
