@@ -107,9 +107,13 @@ def test_pooling_joins_the_convolution(isa, channels, outputs):
 
 
 @every_isa
-@pytest.mark.parametrize("channels, outputs", [(64, 3), (19, 1)])
-def test_few_outputs(isa, channels, outputs):
-    check = Check(lambda g, x: conv(g, x, outputs), images(channels), isa=isa)
+@pytest.mark.parametrize("channels, outputs, window", [(64, 3, (3, 3)), (19, 1, (2, 5)), (24, 2, (1, 1))])
+def test_few_outputs(isa, channels, outputs, window):
+    check = Check(
+        lambda g, x: conv(g, x, outputs, window, pad=((0, 2), (1, 2)) if window == (2, 5) else None),
+        images(channels),
+        isa=isa,
+    )
     assert "few output channels" in check.on_images().algorithms
 
 

@@ -35,7 +35,7 @@ def test_groups(isa, channels, outputs, groups):
         ("3x4", {"window": (4, 3), "pad": ((1, 1), (2, 1))}),
         ("4x4", {"window": (5, 5)}),
         ("2x2", {"window": (7, 7)}),
-        ("1x2", {"window": (1, 7)}),
+        ("1x4", {"window": (1, 7)}),
         ("6x1", {"window": (3, 1)}),
     ],
     ids=str,
@@ -51,15 +51,15 @@ def test_other_windows_and_dilations(tile, layer, monkeypatch):
 
 
 @every_isa
-@pytest.mark.parametrize("window, dilation", [(3, 1), (5, 6), (7, 3)])
-def test_signals_with_a_residual(isa, window, dilation):
+@pytest.mark.parametrize("window, dilation, tile", [(3, 1, "1x6"), (5, 6, "1x4"), (7, 3, "1x4")])
+def test_signals_with_a_residual(isa, window, dilation, tile):
     def build(g, x):
         return add(g, conv(g, x, 48, (window,), dilation=dilation), x)
 
     check = Check(build, ("n", 48, "w"), tolerance=TOLERANCE, isa=isa)
     for length in (1, 5, 47, *range(288, 325, 3), 1201):
         check.at(n=1 + length % 2, w=length)
-    assert {f"winograd 1x{9 - window}", "implicit GEMM"} <= check.algorithms
+    assert {f"winograd {tile}", "implicit GEMM"} <= check.algorithms
 
 
 @every_isa

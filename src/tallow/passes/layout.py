@@ -18,6 +18,8 @@ from tallow.ops.movement import Concat, Pad
 from tallow.ops.views import Reshape, Transpose
 from tallow.passes.strides import narrowed, reshaped
 
+DEEPEST_NESTING = 40  # Of homes within homes, which are found by recursion. A longer chain copies once.
+
 
 class Inside(NamedTuple):
     """A value's home is a block of a larger value."""
@@ -52,8 +54,12 @@ class Layout:
         ]
         for value, view in zip(graph.outputs, self.outputs, strict=True):
             self._homes.setdefault(value, view)
+        depths: dict[Value, int] = {}
         for node in reversed(graph.nodes):
-            self._offer_homes(node)
+            if (depth := depths.get(node.outputs[0], 0) if node.outputs else 0) < DEEPEST_NESTING:
+                homeless = [value for value in node.inputs if value not in self._homes]
+                self._offer_homes(node)
+                depths.update((value, depth + 1) for value in homeless if value in self._homes)
 
     def __getitem__(self, value: Value) -> View:
         if value not in self._views:

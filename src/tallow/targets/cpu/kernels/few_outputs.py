@@ -13,8 +13,10 @@ import numpy as np
 from tallow.targets.cpu.codegen.builder import Val
 from tallow.targets.cpu.kernel import Job, Kernel
 from tallow.targets.cpu.kernels import block
-from tallow.targets.cpu.kernels.operands import Epilogue, Output, share, unravel
+from tallow.targets.cpu.kernels.operands import Epilogue, Output, Strided, share, unravel
 from tallow.targets.cpu.kernels.taps import TapTable
+
+AHEAD = 24  # Pixels by which fetching the input leads.
 
 
 def pack_filters(weight: np.ndarray, lanes: int) -> np.ndarray:
@@ -42,38 +44,53 @@ def _sum_each(vectors: list[Val]) -> Val:
 class FewOutputs(Kernel):
     """Writes planes, one per channel.
 
-    Arguments: pixels per image, blocks per image, input channels; the packed filters; a `TapTable`;
-    an `Output` over [batch, channel], whose columns are an image's pixels.
+    Arguments: pixels per image, blocks per image, input channels; the packed filters; a `TapTable` or,
+    for a 1x1 window, the input as a `Strided` over [batch, pixel]; an `Output` over [batch, channel],
+    whose columns are an image's pixels.
     """
 
     outputs: int
     pixels: int  # In a register block.
-    space: int
+    space: int  # The spatial axes, or 0 for a 1x1 window.
     epilogue: Epilogue
     ragged_input: bool
 
     def emit(self, job: Job) -> None:
         k, lanes = job.k, job.isa.lanes
         area, blocks, depth = job.sizes(3)
-        filters, table, output = job.address(), TapTable(job, self.space), Output(job, self.epilogue, 2)
+        filters, source = job.address(), TapTable(job, self.space) if self.space else Strided(job, 2)
+        output = Output(job, self.epilogue, 2)
         image, part = unravel(job.index, [blocks, blocks])
         first, stop = share(job, area, blocks, part)
         count = stop - first
         pitch = (count + lanes) & -lanes
-        table.build(job.scratch + pitch * self.outputs, image * area + first, count)
+        if isinstance(source, TapTable):
+            source.build(job.scratch + pitch * self.outputs, image * area + first, count)
+            taps, step = source.taps, source.image.strides[-1] * source.strides[-1]
+        else:
+            taps, step = k.lift(1), source.strides[-1]
+
+        def pointers(tap: Val, pixel: Val, number: int) -> list[Val]:
+            if isinstance(source, TapTable):
+                return source.pointers(tap, pixel, number)
+            return [source.at(image, first + k.min(pixel + i, count - 1)) for i in range(number)]
 
         with k.loop(0, count, self.pixels) as pixel:
+            (newest,) = pointers(taps - 1, pixel.index, 1)
+            with k.loop(0, depth, block.LINE) as line:
+                for i in range(self.pixels):
+                    (newest + step * (AHEAD + i) + line.index).prefetch(level=2)
             state = [filters, *block.zeros(job, self.outputs * self.pixels)]
-            with k.loop(0, table.taps, 1, state, nonempty=True) as tap:
-                lines = table.pointers(tap.index, pixel.index, self.pixels)
+            with k.loop(0, taps, 1, state, nonempty=True) as tap:
+                lines = pointers(tap.index, pixel.index, self.pixels)
                 with k.loop(0, depth, lanes, tap.carried, nonempty=True) as group:
                     mask = k.first_lanes(depth - group.index, lanes) if self.ragged_input else None
                     weights, *totals = group.carried
                     factors = [
                         pointer.load(lanes) for pointer in block.side_by_side(job, weights, self.outputs)
                     ]
-                    for i, line in enumerate(lines):
-                        x = (line + group.index).load(lanes, mask)
+                    for i, start in enumerate(lines):
+                        x = (start + group.index).load(lanes, mask)
                         for j, factor in enumerate(factors):
                             totals[j * self.pixels + i] = k.fma(x, factor, totals[j * self.pixels + i])
                     group.carried = [weights + self.outputs * lanes, *totals]

@@ -16,7 +16,7 @@ from tallow.targets.cpu.kernels.gemm import pack_panels
 
 # The pairs, by the number of points. For six, these two give about half the rounding error of the
 # usual 1 and 2, and their products are still exact in float32.
-_PAIRS = {1: (), 4: (1.0,), 6: (0.625, 1.5), 8: (0.5, 1.0, 2.0)}
+_PAIRS = {1: (), 4: (1.0,), 6: (0.625, 1.5), 8: (0.5, 1.0, 2.0), 10: (0.375, 0.75, 1.25, 2.25)}
 # Where every input pixel is doubled, the value at -1 is zero. The points are 0, 1, 2, -2 and infinity.
 _DOUBLED_FILTERS = np.array([(6, 0, 0), (-8, -8, -8), (3, 6, 12), (-1, 2, -4), (0, 0, 24)]) / 24
 

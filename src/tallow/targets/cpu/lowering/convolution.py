@@ -145,17 +145,19 @@ def _lower_few_outputs(context: Context, task: Task, op: Conv) -> None:
     weight, rank, isa = context.layout[task.inputs[1]], task.output.rank, context.isa
     assert is_packable(weight)
     outputs, depth, *window = sizes.static(weight.shape)
-    table, taps = _tap_table(task, op, _image(context, task.inputs[0])), math.prod(window)
+    image, taps = _image(context, task.inputs[0]), math.prod(window)
+    flat = strides.grouped(image, [[0], range(1, rank - 1), [rank - 1]]) if is_matmul(task, op) else None
+    source, space = (strided(flat, -1), 0) if flat else (_tap_table(task, op, image), len(window))
     output = destination(
         context, task, range(rank), lambda view: strides.grouped(view, [[0], [1], range(2, rank)])
     )
     pixels = next(
         count for count in (8, 4, 2) if count <= isa.lanes and (count + 1) * outputs < isa.registers
     )
-    kernel = few_outputs.FewOutputs(outputs, pixels, len(window), output.epilogue, depth % isa.lanes != 0)
+    kernel = few_outputs.FewOutputs(outputs, pixels, space, output.epilogue, depth % isa.lanes != 0)
     images, area = task.output.shape[0], sizes.product(task.output.shape[2:])
     cycles = taps * outputs * ceil_div(depth, isa.lanes)
     blocks, scratch = decide(_split_few_outputs, 2, images, area, cycles, taps, len(window), context.threads)
     filters = Packed(weight, few_outputs.pack_filters, (isa.lanes,))
-    arguments = [area, blocks, depth, filters, *table, *output.arguments]
+    arguments = [area, blocks, depth, filters, *source, *output.arguments]
     context.step("few output channels", kernel, arguments, images * blocks, scratch=scratch)

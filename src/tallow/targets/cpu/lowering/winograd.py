@@ -63,8 +63,10 @@ class Layer(NamedTuple):
 
     @property
     def tiles(self) -> list[Tile]:
-        """Those worth compiling. Eight points on both axes only pay where six would leave two outputs."""
-        counts = [8 if 1 in self.window or size > 4 else 6 for size in self.window]
+        """Those worth compiling. More points save products, and cost rounding error and cache."""
+        counts = [
+            (8 if size > 4 else 6) if 1 not in self.window else 10 if size > 5 else 8 for size in self.window
+        ]
         down, across = (
             Tiling(n if size > 1 else 1, size) for n, size in zip(counts, self.window, strict=True)
         )
@@ -81,7 +83,7 @@ class Layer(NamedTuple):
 def could_apply(task: Task, op: Conv) -> bool:
     window = sizes.static(task.inputs[1].shape[2:])
     return (
-        len(window) <= 2 and max(window) <= WIDEST_WINDOW and math.prod(window) > 2 and set(op.strides) == {1}
+        len(window) <= 2 and max(window) <= WIDEST_WINDOW and math.prod(window) > 1 and set(op.strides) == {1}
     )
 
 

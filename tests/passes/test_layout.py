@@ -1,0 +1,31 @@
+from kernel_checks import Check, conv, images, inside
+
+from tallow.ops.compose import activations
+
+
+def test_a_long_chain_of_joins_needs_no_deep_recursion():
+    def build(g, x):
+        joined = x
+        for _ in range(600):
+            joined = g.concat([g.transpose(g.transpose(joined, (1, 0)), (1, 0)), x], 1)
+        return joined
+
+    Check(build, ("n", 2)).at(n=3)
+
+
+def test_parts_are_written_where_the_join_wants_them():
+    def build(g, x):
+        parts = [activations.relu(g, conv(g, x, outputs)) for outputs in (5, 16, 7)]
+        return inside(g, g.concat(parts, 1))
+
+    assert Check(build, images(3)).on_images().algorithms == {"few input channels"}
+
+
+def test_spreading_channels_over_pixels_keeps_them_last():
+    def build(g, x):
+        n, _, h, w = x.shape
+        phases = g.reshape(conv(g, x, 4 * 17), (n, 2, 2, 17, h, w))
+        spread = g.reshape(g.transpose(phases, (0, 3, 4, 1, 5, 2)), (n, 17, 2 * h, 2 * w))
+        return inside(g, conv(g, spread, 9, (1, 1)))
+
+    assert Check(build, images(3)).on_images().algorithms == {"few input channels", "copy", "1x1 matmul"}
