@@ -78,9 +78,10 @@ def new_sizes(folder: Path) -> Iterator[str]:
             added = timed(model.run, {"x": x})[0] - timed(model.run, {"x": x})[0]
             (binding if tallow.stats().weights_packed == packed else packing).append(added)
         compiled = tallow.stats().kernels_compiled - before.kernels_compiled
-        yield f"{name}: 30 new sizes compile {compiled} kernels, and add {duration(statistics.median(binding))} each"
+        typical = duration(statistics.median(binding))
+        yield f"{name}: 30 new sizes compile {compiled} kernels, and add {typical} each"
         if packing:
-            yield f"  {len(packing)} of them first packed weights for another algorithm: {duration(max(packing))} at most"
+            yield f"  {len(packing)} packed weights for another algorithm, in up to {duration(max(packing))}"
 
 
 def submitting(folder: Path) -> Iterator[str]:
@@ -93,7 +94,7 @@ def submitting(folder: Path) -> Iterator[str]:
         in_flight += rest
     for name, times in (("alone", alone), ("behind others", in_flight)):
         typical, worst = statistics.median(times), max(times)
-        yield f"rrdb: submit {name} takes {duration(typical)}, {typical / run:.2%} of run; at worst {worst / run:.2%}"
+        yield f"rrdb: submit {name} is {typical / run:.2%} of run's time, and at worst {worst / run:.2%}"
 
     model, feeds = loaded(folder, "tiny-cnn")
     submits, results = [], []
@@ -147,7 +148,7 @@ def side_by_side(folder: Path) -> Iterator[str]:
         pairs = [(sum(threads.map(rate, [0.4, 0.4])), processes(0.4)) for _ in range(4)]
     processes(0)
     by_threads, by_processes = map(max, zip(*pairs, strict=True))
-    yield f"resnet18: two threads make {by_threads:.0f} calls a second, {by_threads / by_processes:.0%} of two processes"
+    yield f"resnet18: two threads have {by_threads / by_processes:.0%} of the throughput of two processes"
 
 
 @contextlib.contextmanager

@@ -93,7 +93,8 @@ def ramp(n):
 def run_python(code, **environment):
     """Runs `code` in a new process that has this module's names, and returns the finished process."""
     source = "from toy_schedules import *\nfrom tallow import Pending\n" + textwrap.dedent(code)
-    environment = os.environ | {"PYTHONPATH": str(Path(__file__).parent)} | environment
+    paths = filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")])
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(paths)} | environment
     done = subprocess.run(
         [sys.executable, "-c", source], env=environment, capture_output=True, text=True, timeout=300
     )

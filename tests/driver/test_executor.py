@@ -19,7 +19,7 @@ from tallow.ir.graph import Value
 from tallow.ir.sizes import maximum, minimum
 from tallow.ir.types import FLOAT32, TensorType
 from tallow.ops.host import HostOp, Table
-from tallow.targets.cpu.executor import compiler, jit
+from tallow.targets.cpu.executor import call, compiler, jit
 from tallow.targets.cpu.isa import ISAS, available_isas
 from tallow.targets.cpu.kernel import Kernel
 from tallow.targets.cpu.steps import HostStep, Packed, Work, Zeros
@@ -182,6 +182,30 @@ def test_a_timeout_stops_a_call_and_frees_its_team():
         run(executable(chain(2000, delay=10**7)), ramp(2), out=[out], interrupt=Interrupt(0.02))
     assert not out.any()
     assert_teams_are_free()
+
+
+@pytest.mark.parametrize("threads", [1, 2, 3])
+def test_one_long_step_is_stopped_between_its_jobs(threads):
+    binding, x = executable(chain(1, delay=10**7), threads).bind((100_000,)), ramp(100_000)
+    out = np.zeros_like(x)
+    with pytest.raises(tallow.TimedOutError):
+        binding.run([x], [out], Interrupt(0.02))
+    ticket = binding.submit([x], [out])
+    threading.Timer(0.02, ticket.interrupt.cancel).start()
+    tallow.synchronize()
+    assert (out == 0).sum() > len(x) // 2
+    assert_teams_are_free()
+    assert_array_equal(run(executable(chain(2), threads), ramp(9)), ramp(9) + 2)
+
+
+@pytest.mark.parametrize("threads", [1, 2, 3])
+def test_a_step_that_pauses_after_every_job_still_runs_each_once(threads, monkeypatch):
+    pauses = []
+    monkeypatch.setattr(call.Call, "_pauses", lambda self: pauses.append(1) or (0, 0))
+    plan = executable([step(Add(), X, Zeros(4), Y, 0)] + [step(Add(), Y, constant(1), Y, 3000)] * 5, threads)
+    for n in (1, 2, 3, 7, 200):
+        assert_array_equal(run(plan, ramp(n), interrupt=Interrupt()), ramp(n) + 5)
+    assert len(pauses) > (1000 if threads == 1 else 30)
 
 
 def assert_teams_are_free():

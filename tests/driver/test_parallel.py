@@ -4,6 +4,7 @@ import pytest
 
 import tallow
 from tallow.driver import interrupt, parallel
+from tallow.ir.checkpoints import checking
 from tallow.targets.cpu.executor import compiler, walker
 from tallow.targets.cpu.isa import ISAS
 
@@ -21,10 +22,8 @@ def test_an_error_on_any_thread_reaches_the_caller():
 
 def test_a_cancelled_call_stops_between_items():
     call, done = interrupt.Interrupt(), []
-    token = interrupt.current.set(call)
-    with pytest.raises(tallow.CancelledError):
+    with pytest.raises(tallow.CancelledError), checking(call.check):
         parallel.for_each(lambda item: (done.append(item), call.cancel()), range(20), 1)
-    interrupt.current.reset(token)
     assert done == [0]
 
 

@@ -4,6 +4,7 @@ import contextlib
 import gc
 import mmap
 import random
+import signal
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -83,6 +84,35 @@ def test_every_call_gets_its_own_answer_whatever_the_others_do(turns):
     finally:
         sys.setswitchinterval(interval)
     tallow.synchronize()
+
+
+@pytest.mark.skipif(not hasattr(signal, "setitimer"), reason="needs an interval timer")
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+@pytest.mark.parametrize("turns", quick_and_slow(1000, 50_000))
+def test_ctrl_c_at_any_moment_leaves_everything_usable(turns):
+    model, rng, interrupted = tallow.load(classifier(), threads=2), random.Random(0), 0
+    feeds = [{"x": image(1 + i % 2, 5 + i % 50, 5 + i % 61)} for i in range(MOST_BINDINGS + 30)]
+    listed = [(each, outcome(model.run, each)) for each in feeds]
+    model.warm()
+    handler = signal.signal(signal.SIGALRM, signal.default_int_handler)
+    try:
+        for turn in range(turns):
+            each, expected = rng.choice(listed)
+            try:
+                try:
+                    signal.setitimer(signal.ITIMER_REAL, rng.uniform(1e-6, 4e-4))
+                    for _ in range(3):
+                        model.run(each) if turn % 2 else model.submit(each).result()
+                        tallow.clear_cache()
+                finally:
+                    signal.setitimer(signal.ITIMER_REAL, 0)
+            except KeyboardInterrupt:
+                interrupted += 1
+            assert outcome(model.run, each) == outcome(model.submit(each).result, 600) == expected
+    finally:
+        signal.signal(signal.SIGALRM, handler)
+    tallow.synchronize()
+    assert interrupted and not any(crew.words[0] for crew in model.device.teams()._crews)
 
 
 @pytest.mark.parametrize("calls", quick_and_slow(2_000, 1_000_000))

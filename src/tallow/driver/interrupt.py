@@ -6,7 +6,6 @@ import ctypes
 import math
 import numbers
 import time
-from contextvars import ContextVar
 
 from tallow.ir.errors import InputError, TallowError
 
@@ -33,7 +32,7 @@ def cancelled_error() -> CancelledError:
 
 
 class Interrupt:
-    """One call's deadline, and its cancel flag, which native code reads between steps."""
+    """One call's deadline, and its cancel flag, which native code reads between jobs."""
 
     __slots__ = ("deadline", "flag", "timeout")
 
@@ -51,12 +50,3 @@ class Interrupt:
                 f"the call did not finish within {self.timeout:g} s",
                 remedy="raise the timeout or use smaller inputs; a first call also plans and compiles",
             )
-
-
-# That of the call which is being planned and bound, so that compiling and packing can stop for it.
-current: ContextVar[Interrupt | None] = ContextVar("tallow.interrupt", default=None)
-
-
-def check_current() -> None:
-    if interrupt := current.get():
-        interrupt.check()

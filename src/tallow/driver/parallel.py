@@ -9,7 +9,7 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from typing import TypeVar
 
-from tallow.driver import interrupt
+from tallow.ir.checkpoints import checkpoint
 
 Item = TypeVar("Item")
 
@@ -28,7 +28,7 @@ def for_each(work: Callable[[Item], object], items: Iterable[Item], threads: int
                     item = waiting.popleft()
                 except IndexError:
                     return
-                interrupt.check_current()
+                checkpoint()
                 work(item)
         except BaseException as error:
             errors.append(error)

@@ -53,7 +53,7 @@ class Pending(Generic[Result]):
         return self.cancelled() or self._ticket.is_finished()
 
     def cancel(self) -> bool:
-        """Skips the call, or stops it after its present step. False if it has already finished."""
+        """Skips the call, or stops it part way. False if it has already finished."""
         if not self._ticket.is_finished():
             self._ticket.interrupt.cancel()
         return self.cancelled()

@@ -60,7 +60,8 @@ class Pool:
         self._limit = limit
         self._lock = system.fork_safe_lock(threading.Lock)
         self._returned: deque[_Block] = deque()
-        self._free: dict[int, list[_Block]] = {}
+        self._free: dict[int, dict[_Block, None]] = {}
+        # Ctrl-C can leave a block here and not in `_free`, where it only waits to be trimmed.
         self._by_age: dict[_Block, None] = {}
         self._active = self._cached = self._peak = 0
 
@@ -77,7 +78,7 @@ class Pool:
         with self._lock:
             self._shelve()
             if free := self._free.get(capacity):
-                block = free.pop()
+                block, _ = free.popitem()
                 del self._by_age[block]
                 self._cached -= block.touched
             else:
@@ -100,11 +101,9 @@ class Pool:
     def give_back(self, block: _Block) -> None:
         # The garbage collector can bring us here while this very thread holds the lock.
         self._returned.append(block)
-        if self._lock.acquire(blocking=False):
-            try:
+        if not self._lock.locked():
+            with self._lock:
                 self._shelve()
-            finally:
-                self._lock.release()
 
     def _shelve(self) -> None:
         while self._returned:
@@ -114,15 +113,17 @@ class Pool:
                 continue  # It would only push out all the others before it went.
             self._cached += block.touched
             self._by_age[block] = None
-            self._free.setdefault(block.capacity, []).append(block)
+            self._free.setdefault(block.capacity, {})[block] = None
         self._trim(self.limit)
 
     def _trim(self, limit: int) -> None:
         while self._cached > limit and self._by_age:
             oldest = next(iter(self._by_age))
-            self._free[oldest.capacity].remove(oldest)
+            self._free.get(oldest.capacity, {}).pop(oldest, None)
             del self._by_age[oldest]
             self._cached -= oldest.touched
+        if not self._by_age:
+            self._cached = 0
 
     def clear(self) -> None:
         with self._lock:

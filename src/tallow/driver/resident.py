@@ -10,7 +10,6 @@ import numpy as np
 
 if TYPE_CHECKING:
     from tallow.driver.device import Device
-    from tallow.driver.pending import Ticket
 
 
 class DeviceArray(ABC):
@@ -35,10 +34,6 @@ class DeviceArray(ABC):
     @abstractmethod
     def numpy(self) -> np.ndarray:
         """Waits for the call that writes it, and gives a read-only host copy, or raises that call's error."""
-
-    @abstractmethod
-    def fetch(self) -> Ticket:
-        """Queues the readback, after which `numpy` has nothing to wait for."""
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         return np.array(self.numpy(), dtype, copy=copy)

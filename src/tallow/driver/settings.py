@@ -37,7 +37,7 @@ def kernel_cache_limit() -> int:
 
 
 def caches_plans() -> bool:
-    return os.environ.get("TALLOW_PLAN_CACHE", "0").strip() != "0"
+    return os.environ.get("TALLOW_PLAN_CACHE", "").strip() != "0"
 
 
 def guard_side() -> str | None:

@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 
 from tallow.driver import pool
+from tallow.driver.device import Device
+from tallow.driver.resident import DeviceArray
 from tallow.ir.errors import InputError, ShapeError
 from tallow.ir.program import Program, TensorInfo
 
@@ -29,7 +31,8 @@ def unknown_name(role: str, name: Any, known: list[str]) -> InputError:
 
 
 class FeedChecker:
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: Program, device: Device) -> None:
+        self._device = device
         self._required = list(program.inputs)
         self._declared = {info.name: info for info in (*program.inputs, *program.overridable)}
         # What an array must have to need no closer look: a dtype, a rank, and sizes on certain axes.
@@ -55,8 +58,21 @@ class FeedChecker:
                 f"the feeds are missing {listed(info.name for info in missing)}",
                 remedy="feed " + ", ".join(f"{info.name!r} as {_described(info)}" for info in missing),
             )
-        converted = {name: _converted(self._declared[name], value) for name, value in feeds.items()}
+        converted = {name: self._converted(self._declared[name], value) for name, value in feeds.items()}
         return converted | {info.name: None for info in absent}
+
+    def _converted(self, info: TensorInfo, value: Any) -> Any:
+        """A Tensor on a GPU stays there. Anything on the host may feed any device."""
+        array = value._device_array() if hasattr(value, "_device_array") else value
+        if not isinstance(array, DeviceArray) or "sequence" in info.container:
+            return _converted(info, value)
+        if array.device is not self._device:
+            cause = (
+                f"the input {info.name!r} is on {array.device.name}, but the model is on {self._device.name}"
+            )
+            raise InputError(cause, remedy=f"move it with .to({self._device.name!r})")
+        _tensor(info, np.broadcast_to(np.zeros((), array.dtype), array.shape))
+        return array
 
     def _are_plain(self, feeds: dict[str, Any]) -> bool:
         for name, array in feeds.items():

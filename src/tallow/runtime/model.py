@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
@@ -13,6 +14,7 @@ from tallow.driver.device import Device, PlanOptions
 from tallow.driver.interrupt import Interrupt
 from tallow.driver.pending import Pending
 from tallow.driver.resident import DeviceArray
+from tallow.ir.checkpoints import checking
 from tallow.ir.errors import DeviceError, InputError
 from tallow.ir.program import Program, TensorInfo
 from tallow.runtime.destinations import Destinations
@@ -24,6 +26,8 @@ from tallow.runtime.stages import Variants, run_stages
 if TYPE_CHECKING:
     from tallow.runtime.plan_cache import PlanSlot
     from tallow.timing.report import Report
+
+_UNCHECKED = contextlib.nullcontext()
 
 
 class _Open(NamedTuple):
@@ -191,7 +195,7 @@ class Model:
                 if results := self._run_in_place(opened, values, outputs, interrupt, keep=False):
                     return destinations.deliver(results) if destinations else results
                 values = on_host(values)
-            with trace.span("dispatch"):
+            with trace.span("dispatch"), checking(interrupt.check) if interrupt else _UNCHECKED:
                 return self._run_stages(opened, values, outputs, interrupt, destinations)
         except MemoryError as error:
             cause = f"the system ran out of memory: {error}" if str(error) else "the system ran out of memory"

@@ -9,9 +9,10 @@ import numpy as np
 
 from tallow.driver import counters, settings, system, trace
 from tallow.driver.device import Binding, Device, Executable, PlanOptions, variables_of
-from tallow.driver.interrupt import Interrupt, current
+from tallow.driver.interrupt import Interrupt
 from tallow.driver.lru import Lru
 from tallow.driver.resident import DeviceArray
+from tallow.ir.checkpoints import checking
 from tallow.ir.errors import InputError
 from tallow.ir.graph import Graph, Value
 from tallow.ir.sizes import Sym, is_natural
@@ -80,13 +81,10 @@ class PlannedGraph:
     ) -> Binding:
         if interrupt is None:
             return self.executable(chosen).bind(sizes)
-        token = current.set(interrupt)
-        try:
+        with checking(interrupt.check):
             executable = self.executable(chosen)
             interrupt.check()
             return executable.bind(sizes)
-        finally:
-            current.reset(token)
 
     def bound(self, sizes: tuple[int, ...]) -> Binding | None:
         """The binding, if having it takes no work and no wait."""

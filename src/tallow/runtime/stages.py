@@ -87,12 +87,9 @@ class Variants:
             if variant.structure == structure:
                 sizes = variant.sizes_for(values)
                 if sizes is not None:
-                    if variant is not known[0] and self._lock.acquire(blocking=False):
-                        try:
-                            others = [other for other in self.known if other is not variant]
-                            self.known = (variant, *others[: MOST_VARIANTS - 1])
-                        finally:
-                            self._lock.release()
+                    if variant is not known[0]:
+                        reordered = (variant, *[other for other in known if other is not variant])
+                        self.known = reordered if self.known is known else self.known
                     return variant, sizes
         return None
 

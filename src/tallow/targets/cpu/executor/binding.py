@@ -60,6 +60,7 @@ class CpuBinding(Binding):
         self._is_plain = plan.teams.reads_arrays and not layout.separate_sizes and bool(layout.outputs)
         self._evaluate: Callable[[Any], Any] | None = None
         self._host_steps: dict[int, tuple] = {}
+        self.trace_buffer: Any = None  # The ctypes type of a traced call's times.
         self._reports: list[tuple[trace.Phase, str, tuple]] | None = None
 
     def run(self, inputs: Arrays, out: Arrays | None = None, interrupt: Interrupt | None = None) -> Arrays:

@@ -7,15 +7,17 @@ import functools
 import threading
 import time
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from tallow.driver import pool, system, trace
 from tallow.driver.interrupt import Interrupt, cancelled_error
+from tallow.ir.checkpoints import checking
 from tallow.ops.movement import index_error
 from tallow.targets.cpu.executor.records import (
     FOREVER,
+    PATIENCE_NANOSECONDS,
     SLICE_NANOSECONDS,
     Controls,
     Status,
@@ -42,21 +44,24 @@ class Call:
         if not binding.plan.teams.reads_arrays:
             self._addresses = np.array([pool.address_of(array) for array in arrays], np.uint64)
             self.handle = pool.address_of(self._addresses)
-        self._times: np.ndarray | None = None
+        self._times: Any = None
 
     def begin_trace(self) -> int:
         """The address of a trace buffer, or 0 if nobody listens."""
         if not trace.listeners:
             return 0
-        words = self.binding.layout.words
-        self._times = np.zeros((words[Table.STEPS], trace_row_size(words[Table.THREADS])), np.int64)
-        return pool.address_of(self._times)
+        # Not NumPy: the last call's kernels have pushed its code out of the caches.
+        if self.binding.trace_buffer is None:
+            steps, threads = self.binding.layout.words[[Table.STEPS, Table.THREADS]].tolist()
+            self.binding.trace_buffer = ctypes.c_int64 * trace_row_size(threads) * steps
+        self._times = self.binding.trace_buffer()
+        return ctypes.addressof(self._times)
 
     def run(self) -> None:
         """From start to end, for arrays that are dense."""
         teams = self.binding.plan.teams
         cancel = ctypes.addressof(self.interrupt.flag) if self.interrupt else 0
-        controls = _Controls(cancel, self.begin_trace(), self._slice())
+        controls = _Controls(cancel, self.begin_trace(), *self._pauses())
         try:
             while True:
                 if self.binding.plan.guarded:
@@ -90,7 +95,7 @@ class Call:
                     raise self._fault(crew)
                 elif status == Status.CANCELLED:
                     raise cancelled_error()
-                crew.words[Team.SLICE] = self._slice()
+                crew.words[Team.SLICE], crew.words[Team.PATIENCE] = self._pauses()
                 if self.binding.plan.guarded:
                     self._guard_scratch(crew)
                 status = teams.walk(crew.address)
@@ -102,15 +107,20 @@ class Call:
             teams.release(self.handle)
         return True
 
-    def _slice(self) -> int:
-        """Nanoseconds until the walk should pause: only for Ctrl-C or a timeout, as it then needs the GIL."""
+    def _pauses(self) -> tuple[int, int]:
+        """Nanoseconds until the walk should pause between steps, and within one.
+
+        It only does for Ctrl-C or a timeout, as it then needs the GIL.
+        """
+        left = FOREVER
         if self.interrupt:
             self.interrupt.check()
+            left = int(min(left, (self.interrupt.deadline - time.monotonic()) * 1e9))
         if self.binding.plan.guarded:
-            return 0
-        if self.interrupt and self.interrupt.timeout is not None:
-            return int(min(SLICE_NANOSECONDS, (self.interrupt.deadline - time.monotonic()) * 1e9))
-        return SLICE_NANOSECONDS if threading.current_thread() is threading.main_thread() else FOREVER
+            return 0, min(left, PATIENCE_NANOSECONDS)
+        if threading.current_thread() is threading.main_thread():
+            return min(left, SLICE_NANOSECONDS), min(left, PATIENCE_NANOSECONDS)
+        return left, left
 
     def _guard_scratch(self, crew: Crew) -> None:
         layout, allocate = self.binding.layout, self.binding.plan.guarded
@@ -123,9 +133,10 @@ class Call:
 
     def _run_host_step(self, crew: Crew) -> None:
         index, began = crew.words[Team.NEXT_STEP], time.perf_counter_ns()
-        self.binding.run_host_step(index, self.arrays, crew.arena)
+        with checking(self.interrupt.check if self.interrupt else None):
+            self.binding.run_host_step(index, self.arrays, crew.arena)
         if self._times is not None:
-            self._times[index, :2] = began, time.perf_counter_ns()
+            self._times[index][:2] = began, time.perf_counter_ns()
         crew.words[Team.NEXT_STEP] = index + 1
 
     def _fault(self, crew: Crew) -> Exception:
@@ -141,11 +152,9 @@ class Call:
             trace.report_later(_step_spans, self.binding, self._times, thread, tag)
 
 
-def _step_spans(binding: CpuBinding, times: np.ndarray, thread: int, tag: object) -> Iterator[trace.Span]:
+def _step_spans(binding: CpuBinding, times: Any, thread: int, tag: object) -> Iterator[trace.Span]:
     team = min(int(binding.layout.words[Table.THREADS]), _cpu_count())
-    for (phase, name, detail), (begin, end, *rest) in zip(
-        binding.step_reports(), times.tolist(), strict=True
-    ):
+    for (phase, name, detail), (begin, end, *rest) in zip(binding.step_reports(), times, strict=True):
         if end:
             pairs = enumerate(zip(rest[::2], rest[1::2], strict=True))
             workers = tuple([(worker, *pair) for worker, pair in pairs if pair[1]]) or ((0, begin, end),)

@@ -10,7 +10,8 @@ import time
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from tallow.driver import counters, interrupt, kernel_cache, parallel, sources, system, trace
+from tallow.driver import counters, kernel_cache, parallel, sources, system, trace
+from tallow.ir.checkpoints import checkpoint
 from tallow.targets.cpu.executor import compiler
 from tallow.targets.cpu.isa import Isa
 from tallow.targets.cpu.kernel import Kernel
@@ -76,7 +77,7 @@ def _cached_code(kernel: Kernel, name: Name, isa: Isa) -> bytes | _Missing:
 
 
 def _load(kernel: Kernel, name: Name, isa: Isa) -> _Missing | None:
-    interrupt.check_current()
+    checkpoint()
     began = time.perf_counter()
     with trace.span("cache load", kernel.name):
         code = _cached_code(kernel, name, isa)

@@ -41,7 +41,8 @@ class QueuedCall(Ticket):
         self.words = words = _Entry()
         if call:
             words[Controls.CANCEL] = ctypes.addressof(self.interrupt.flag)
-            words[Controls.TRACE], words[Controls.SLICE] = call.begin_trace(), FOREVER
+            call.interrupt, words[Controls.TRACE] = self.interrupt, call.begin_trace()
+            words[Controls.SLICE] = words[Controls.PATIENCE] = FOREVER
             words[Entry.TABLE], words[Entry.ARRAYS] = call.binding.address, call.handle
 
     def is_finished(self) -> bool:

@@ -14,7 +14,8 @@ from tallow.targets.cpu.kernel import FIRST_BASE
 LINE = 16
 # In a call's `bases`: its arena, then its arrays.
 ARENA_BASE, FIRST_ARRAY_BASE = FIRST_BASE, FIRST_BASE + 1
-SLICE_NANOSECONDS = 100_000_000
+# When a walk comes back to Python for Ctrl-C: between steps, and later within one, which idles the team.
+SLICE_NANOSECONDS, PATIENCE_NANOSECONDS = 100_000_000, 1_000_000_000
 FOREVER = 1 << 62
 
 
@@ -50,7 +51,7 @@ class Step:
 class Controls:
     """What few calls have: the addresses of a cancel flag and a trace buffer, and when to pause."""
 
-    CANCEL, TRACE, SLICE, SIZE = range(4)
+    CANCEL, TRACE, SLICE, PATIENCE, SIZE = range(5)
 
 
 class Team:
@@ -58,7 +59,8 @@ class Team:
 
     OWNER = 0  # The handle of the call's arrays, or 0.
     TABLE, NEXT_STEP = 1, 2
-    CANCEL, TRACE, SLICE = range(3, 3 + Controls.SIZE)
+    JOBS_LEFT = 3  # Of a step that was paused half way; each seat has its own as LEFT.
+    CANCEL, TRACE, SLICE, PATIENCE = range(4, 4 + Controls.SIZE)
     SHARED, NEXT_TEAM, THREADS, MOST_THREADS, ARENA, ARENA_SIZE, SCRATCH_SIZE = range(LINE, LINE + 7)
     FINISHED = 2 * LINE  # Jobs that helpers have finished, ever.
     SLEEPER = 2 * LINE + 1  # The leader, when it waits for them.
@@ -74,7 +76,7 @@ class Seat:
 
     RANGE = 0  # The next job in the low half, and the end in the high half.
     FUNCTION, ARGUMENTS, BASES, WIDTH, TRACE_ROW, SLEEPER = range(1, 7)
-    SCRATCH = 8
+    SCRATCH, LEFT = 8, 9
     SIZE = LINE
 
 

@@ -8,6 +8,7 @@ its core holds nothing up unless it has claimed a job.
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +17,7 @@ from tallow.targets.cpu.executor.array_layout import DENSE_FLAGS
 from tallow.targets.cpu.executor.records import (
     ARENA_BASE,
     FIRST_ARRAY_BASE,
+    PATIENCE_NANOSECONDS,
     SLICE_NANOSECONDS,
     Controls,
     Seat,
@@ -43,8 +45,23 @@ def _has_jobs(jobs: Val) -> Val:
     return (jobs & _LOW_HALF) < (jobs >> 32)
 
 
-def _work(k: Native, team: Val, worker: Val, *, leads: bool) -> Val:
-    """Runs the jobs of the worker's own seat, then what is left on the others. Returns how many."""
+def _job_count(jobs: Val) -> Val:
+    return (jobs >> 32) - (jobs & _LOW_HALF)
+
+
+def _withdraw(k: Native, team: Val, width: Val) -> None:
+    """Takes back the jobs that nobody has claimed, to be handed out again when the walk goes on."""
+    with k.loop(0, width, nonempty=True) as each:
+        seat = _seat(team, each.index)
+        seat[Seat.LEFT] = left = k.swap(seat + Seat.RANGE, 0)
+        team[Team.JOBS_LEFT] = team[Team.JOBS_LEFT] + _job_count(left)
+
+
+def _work(k: Native, team: Val, worker: Val, must_pause: Callable[[], Val] | None = None) -> Val:
+    """Runs the jobs of the worker's own seat, then what is left on the others. Returns how many.
+
+    The leader is the one who asks whether it `must_pause`.
+    """
     own = _seat(team, worker)
     width = k.max(k.read(own + Seat.WIDTH), worker + 1)
     with k.loop(0, width, 1, [k.lift(0)]) as visit:
@@ -58,11 +75,14 @@ def _work(k: Native, team: Val, worker: Val, *, leads: bool) -> Val:
             rest = k.select(is_own, jobs + 1, jobs - (1 << 32))
             with k.when(k.replace(seat + Seat.RANGE, jobs, rest), [ran]) as claimed:
                 _run_job(k, seat, own, worker, k.select(is_own, jobs & _LOW_HALF, rest >> 32))
+                if must_pause:
+                    with k.when(must_pause()):
+                        _withdraw(k, team, width)
                 claimed.carried = [ran + 1]
             claims.carried = claimed.carried
         k.line("unreachable")
         k.place(drained)
-        if not leads:
+        if not must_pause:
             with k.when(ran > 0):
                 k.add(team + Team.FINISHED, ran)
                 k.wake(team + Team.SLEEPER)
@@ -80,6 +100,58 @@ def _run_job(k: Native, seat: Val, own: Val, worker: Val, job: Val) -> None:
     k.invoke(seat[Seat.FUNCTION], seat[Seat.ARGUMENTS], seat[Seat.BASES], job, own[Seat.SCRATCH])
     with k.when(traced):
         times[1] = k.now()
+
+
+def _run_step(
+    k: Native, team: Val, table: Val, step: Val, threads: Val, row: Val, must_pause: Callable[[], Val]
+) -> None:
+    function, bases, own = step[Step.FUNCTION], team[Team.ARENA], _seat(team, 0)
+    arguments = (table + step[Step.ARGUMENTS]).to(I64)
+    resumes = team[Team.JOBS_LEFT] > 0
+    jobs = k.select(resumes, team[Team.JOBS_LEFT], step[Step.JOBS])
+    team[Team.JOBS_LEFT] = 0
+    # Calls that run side by side divide the cores between them, step by step.
+    leaders = k.read(k.shared + Shared.LEADERS)
+    fair_share = k.select(leaders > 1, k.shared[Shared.CORES] // leaders, threads)
+    width = k.select(resumes, own[Seat.WIDTH], k.min(k.min(threads, fair_share), jobs))
+
+    def alone() -> None:
+        end, done = step[Step.JOBS], k.new_label()
+        with k.loop(end - jobs, end, nonempty=True) as job:
+            k.invoke(function, arguments, bases, job.index, own[Seat.SCRATCH])
+            left = end - job.index - 1
+            k.exit_if(left.equals(0), done)
+            paused = must_pause()
+            with k.when(paused):
+                team[Team.JOBS_LEFT], own[Seat.WIDTH] = left, 1
+            k.exit_if(paused, done)
+        k.end_at(done)
+
+    def together() -> None:
+        before = k.read(team + Team.FINISHED)
+        with k.loop(0, width, nonempty=True) as each:
+            seat = _seat(team, each.index)
+            seat[Seat.FUNCTION], seat[Seat.ARGUMENTS], seat[Seat.BASES] = function, arguments, bases
+            seat[Seat.WIDTH], seat[Seat.TRACE_ROW] = width, row
+            start, end = jobs * each.index // width, jobs * (each.index + 1) // width
+            k.swap(seat + Seat.RANGE, k.select(resumes, seat[Seat.LEFT], start | (end << 32)))
+            k.wake(seat + Seat.SLEEPER)
+        ran = _work(k, team, k.lift(0), must_pause)
+        target, finished = before + jobs - ran - team[Team.JOBS_LEFT], k.new_label()
+
+        def ready() -> Val:
+            return k.read(team + Team.FINISHED).equals(target)
+
+        with k.forever():
+            k.spin(ready, finished, _LEADER_BUSY)
+            k.sleep(team + Team.SLEEPER, ready)
+        k.end_at(finished)
+
+    with k.when(row.differs(0) & ~resumes):
+        record(row)[0] = k.now()
+    k.either(width > 1, together, alone)
+    with k.when(row.differs(0)):
+        record(row)[1] = k.now()
 
 
 @dataclass(frozen=True)
@@ -101,7 +173,7 @@ class Help(Routine):
             k.spin(ready, called, IDLE_BUSY, IDLE_POLITE)
             k.sleep(own + Seat.SLEEPER, ready)
             k.end_at(called)
-            _work(k, team, worker, leads=False)
+            _work(k, team, worker)
         return 0
 
 
@@ -133,22 +205,28 @@ class Walk(Routine):
                 k.add(k.shared + Shared.LEADERS, -1)
                 k.leave(status)
 
-        steps, first = table[Table.STEPS], team[Team.NEXT_STEP]
-        with k.when(steps - first > 1, [k.lift(0)]) as timed:
-            timed.carried = [k.now() + team[Team.SLICE]]
-        with k.loop(first, steps) as walk:
+        def is_cancelled() -> Val:
+            with k.when(team[Team.CANCEL].differs(0), [k.lift(0)]) as flag:
+                flag.carried = [k.read(record(team[Team.CANCEL]))]
+            return flag.carried[0].differs(0)
+
+        def must_pause() -> Val:
+            return is_cancelled() | (k.now() - began >= team[Team.PATIENCE])
+
+        began, first = k.now(), team[Team.NEXT_STEP]
+        with k.loop(first, table[Table.STEPS]) as walk:
             step = table + Table.SIZE + walk.index * Step.SIZE
             with k.when(step[Step.JOBS] > 0):
                 team[Team.NEXT_STEP] = walk.index
-                with k.when(team[Team.CANCEL].differs(0)):
-                    stop_if(k.read(record(team[Team.CANCEL])).differs(0), Status.CANCELLED)
+                stop_if(is_cancelled(), Status.CANCELLED)
                 stop_if(step[Step.FUNCTION].equals(0), Status.HOST_STEP)
                 with k.when(walk.index > first):
-                    stop_if(k.now() >= timed.carried[0], Status.PAUSED)
+                    stop_if(k.now() - began >= team[Team.SLICE], Status.PAUSED)
                 offset = walk.index * trace_row_size(table[Table.THREADS]) * 8
                 row = k.select(team[Team.TRACE].equals(0), 0, team[Team.TRACE] + offset)
-                self._run_step(k, team, table, step, threads, row)
+                _run_step(k, team, table, step, threads, row, must_pause)
                 stop_if(bases[FAULT].differs(0), Status.FAULT)
+                stop_if(team[Team.JOBS_LEFT] > 0, Status.PAUSED)
         restore()
         k.add(k.shared + Shared.LEADERS, -1)
         return Status.DONE
@@ -165,43 +243,6 @@ class Walk(Routine):
                 k.leave_if((flags & DENSE_FLAGS).differs(DENSE_FLAGS), Status.NOT_DENSE)
                 unwrapped.carried = [record(item + shared[Shared.DATA_OFFSET])[0]]
             bases[each.index + FIRST_ARRAY_BASE] = unwrapped.carried[0]
-
-    def _run_step(self, k: Native, team: Val, table: Val, step: Val, threads: Val, row: Val) -> None:
-        jobs, function, bases = step[Step.JOBS], step[Step.FUNCTION], team[Team.ARENA]
-        arguments = (table + step[Step.ARGUMENTS]).to(I64)
-        # Calls that run side by side divide the cores between them, step by step.
-        leaders = k.read(k.shared + Shared.LEADERS)
-        fair_share = k.select(leaders > 1, k.shared[Shared.CORES] // leaders, threads)
-        width = k.min(k.min(threads, fair_share), jobs)
-
-        def alone() -> None:
-            with k.loop(0, jobs, nonempty=True) as job:
-                k.invoke(function, arguments, bases, job.index, _seat(team, 0)[Seat.SCRATCH])
-
-        def together() -> None:
-            before = k.read(team + Team.FINISHED)
-            with k.loop(0, width, nonempty=True) as each:
-                seat = _seat(team, each.index)
-                seat[Seat.FUNCTION], seat[Seat.ARGUMENTS], seat[Seat.BASES] = function, arguments, bases
-                seat[Seat.WIDTH], seat[Seat.TRACE_ROW] = width, row
-                start, end = jobs * each.index // width, jobs * (each.index + 1) // width
-                k.swap(seat + Seat.RANGE, start | (end << 32))
-                k.wake(seat + Seat.SLEEPER)
-            target, finished = before + jobs - _work(k, team, k.lift(0), leads=True), k.new_label()
-
-            def ready() -> Val:
-                return k.read(team + Team.FINISHED).equals(target)
-
-            with k.forever():
-                k.spin(ready, finished, _LEADER_BUSY)
-                k.sleep(team + Team.SLEEPER, ready)
-            k.end_at(finished)
-
-        with k.when(row.differs(0)):
-            record(row)[0] = k.now()
-        k.either(width > 1, together, alone)
-        with k.when(row.differs(0)):
-            record(row)[1] = k.now()
 
 
 @dataclass(frozen=True)
@@ -223,12 +264,12 @@ class Start(Routine):
             search.carried = [k.read(team + Team.NEXT_TEAM)]
         k.line("unreachable")
         k.place(leased)
-        team[Team.TABLE], team[Team.NEXT_STEP] = table, 0
-        team[Team.CANCEL], team[Team.TRACE], team[Team.SLICE] = 0, 0, SLICE_NANOSECONDS
+        team[Team.TABLE], team[Team.NEXT_STEP], team[Team.JOBS_LEFT] = table, 0, 0
+        team[Team.CANCEL], team[Team.TRACE] = 0, 0
+        team[Team.SLICE], team[Team.PATIENCE] = SLICE_NANOSECONDS, PATIENCE_NANOSECONDS
         with k.when(controls.differs(0)):
-            team[Team.CANCEL] = record(controls)[Controls.CANCEL]
-            team[Team.TRACE] = record(controls)[Controls.TRACE]
-            team[Team.SLICE] = record(controls)[Controls.SLICE]
+            for word in range(Controls.SIZE):
+                team[Team.CANCEL + word] = record(controls)[word]
         status = k.invoke(k.shared[Shared.WALK], team)
         with k.when(status.equals(Status.DONE)):
             k.swap(team + Team.OWNER, 0)

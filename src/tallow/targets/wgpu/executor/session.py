@@ -11,8 +11,9 @@ from typing import Any, NamedTuple
 import wgpu
 
 from tallow.driver import counters, kernel_cache, system, trace
-from tallow.driver.interrupt import Interrupt, check_current
+from tallow.driver.interrupt import Interrupt
 from tallow.driver.pending import WAIT_SLICE_SECONDS
+from tallow.ir.checkpoints import checkpoint
 from tallow.ir.errors import DeviceError
 from tallow.targets.wgpu.executor import native
 from tallow.targets.wgpu.executor.memory import SMALLER, DeviceMemory, is_out_of_memory
@@ -93,7 +94,7 @@ class Session:
 
     def pipeline(self, source: Source) -> Pipeline:
         if source.text not in self._pipelines:
-            check_current()
+            checkpoint()
             self.check()
             with self._compiling, trace.span("compile", source.name):
                 if source.text not in self._pipelines:
