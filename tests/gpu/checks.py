@@ -3,8 +3,8 @@
 import contextlib
 
 import numpy as np
-
 from kernel_checks import whole
+
 from tallow.driver import trace
 from tallow.ir.facts import SizeFacts
 from tallow.ir.sizes import variable

@@ -24,6 +24,8 @@ def pretend(gpu, monkeypatch):
     """Plans as for another class of adapter, or with lower limits or other tiles."""
     from tallow.targets.wgpu.profiles import PROFILES, Limits
 
+    gpu.memory()  # Opens it with its real limits.
+
     def change(kind=None, **fields):
         limits = {name: fields.pop(name) for name in Limits._fields if name in fields}
         profile = PROFILES[kind] if kind else gpu.profile

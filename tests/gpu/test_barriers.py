@@ -6,9 +6,9 @@ With the threads numbered backwards it shows the other half.
 import itertools
 
 import pytest
+from kernel_checks import whole
 
 from gpu.checks import Check
-from kernel_checks import whole
 from tallow.ops.compose.attention import attention
 from tallow.ops.linear import MatMul
 from tallow.ops.reductions import Softmax

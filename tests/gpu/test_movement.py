@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
+from kernel_checks import images, whole
 
 import tallow
 from gpu.checks import Check
-from kernel_checks import images, whole
 from tallow.ops.builder import constant
 from tallow.ops.compose.slicing import flip, pad
 from tallow.ops.linear import Resample

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
+from kernel_checks import conv, images, whole
 
 from gpu.checks import Check
-from kernel_checks import conv, images, whole
 from tallow.ir.formula import scalar
 from tallow.ops.builder import constant
 from tallow.ops.compose import windows

@@ -9,7 +9,6 @@ from typing import NamedTuple
 from tallow.ir.graph import Graph, Node, Value
 from tallow.ops.host import Table
 from tallow.ops.views import ViewOp
-from tallow.passes.rewriting import decline
 from tallow.targets.wgpu.lowering import obstacle
 from tallow.targets.wgpu.profiles import Limits
 from tallow.targets.wgpu.wgsl.types import STORED
@@ -19,7 +18,7 @@ class Segment(NamedTuple):
     """A call's arrays are numbered: the graph's inputs, its outputs, and then what only segments pass on."""
 
     graph: Graph
-    on_gpu: bool
+    reasons: tuple[str, ...]  # Why it runs on the CPU. There are none for the GPU's segments.
     reads: list[int]
     writes: list[int]
 
@@ -39,12 +38,13 @@ def partition(graph: Graph, limits: Limits) -> list[Segment]:
     # Turns alternate, the CPU's being even. Each node takes the earliest that it can.
     turns: dict[Value, int] = {}
     members: dict[int, list[Node]] = defaultdict(list)
+    reasons: dict[int, list[str]] = defaultdict(list)
     for node in itertools.filterfalse(_is_free, graph.nodes):
-        if reason := obstacle(node, limits):
-            decline(node, f"it crosses to the CPU: {reason}")
+        reason = obstacle(node, limits)
         turn = max((turns.get(_root(value), 0) for value in node.inputs), default=0)
         turn += turn % 2 == bool(reason)
         members[turn].append(node)
+        reasons[turn] += [reason] if reason else []
         turns.update(dict.fromkeys(node.outputs, turn))
 
     results: dict[int, list[tuple[Value, int]]] = defaultdict(list)
@@ -52,6 +52,8 @@ def partition(graph: Graph, limits: Limits) -> list[Segment]:
     for number, value in enumerate(graph.outputs, len(graph.inputs)):
         results[turns.get(_root(value), int(value.dtype in STORED))].append((value, number))
         numbers.setdefault(value, number)
+        if _root(value) not in turns and value.dtype not in STORED:
+            reasons[0].append(f"shaders have no {value.dtype}")
     numbers.update((value, number) for number, value in enumerate(graph.inputs))
     unused = itertools.count(len(graph.inputs) + len(graph.outputs))
     for turn, nodes in members.items():
@@ -59,11 +61,15 @@ def partition(graph: Graph, limits: Limits) -> list[Segment]:
             if turns.get(value, turn) != turn and value not in numbers:
                 numbers[value] = next(unused)
                 results[turns[value]].append((value, numbers[value]))
-    return [_segment(graph, members[turn], results[turn], numbers, turn) for turn in sorted(results)]
+    return [_segment(graph, members[turn], results[turn], numbers, reasons[turn]) for turn in sorted(results)]
 
 
 def _segment(
-    graph: Graph, members: list[Node], results: list[tuple[Value, int]], numbers: dict[Value, int], turn: int
+    graph: Graph,
+    members: list[Node],
+    results: list[tuple[Value, int]],
+    numbers: dict[Value, int],
+    reasons: list[str],
 ) -> Segment:
     needed, included = {value for value, _ in results}, set(members)
     for node in reversed(graph.nodes):
@@ -90,4 +96,4 @@ def _segment(
         nodes[-1].declined = node.declined
     outputs = [copy_of(value) for value, _ in results]
     writes = [number for _, number in results]
-    return Segment(Graph(inputs, nodes, outputs, graph.facts), turn % 2 == 1, reads, writes)
+    return Segment(Graph(inputs, nodes, outputs, graph.facts), tuple(dict.fromkeys(reasons)), reads, writes)

@@ -9,12 +9,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from tallow.driver import pool, trace
-from tallow.driver.interrupt import Interrupt
-from tallow.driver.pending import Ticket
 from tallow.driver.resident import DeviceArray
 from tallow.ir.errors import DeviceError, InputError
 from tallow.targets.wgpu.executor.memory import Lease, Slab
-from tallow.targets.wgpu.executor.stream import Finish, Stream
+from tallow.targets.wgpu.executor.stream import Stream
 from tallow.targets.wgpu.wgsl.types import STORED
 
 if TYPE_CHECKING:
@@ -119,16 +117,6 @@ class GpuArray(DeviceArray):
         result = host.view()
         result.flags.writeable = False
         return result
-
-    def fetch(self) -> Ticket:
-        def start(interrupt: Interrupt, finish: Finish) -> None:
-            with self.device.session.held(interrupt) as stream:
-                self.check()
-                self.read(stream)
-                stream.when_done(lambda error: finish(error or self.error))
-                stream.flush()
-
-        return self.device.queue.post(start, self.nbytes, ())
 
     def __reduce__(self) -> tuple[Any, ...]:
         return self.device.keep, (self.numpy(),)

@@ -50,13 +50,13 @@ class GpuExecutable(Executable):
         self.routes: list[tuple[list[int], list[int]]] = []
         self._segments: list[GpuSegment | CpuSegment] = []
         types = {}
-        for part, on_gpu, reads, writes in partition(graph, profile.limits):
+        for part, reasons, reads, writes in partition(graph, profile.limits):
             self.routes.append((reads, writes))
             types.update(zip(writes, (value.type for value in part.outputs), strict=True))
             self._segments.append(
-                GpuSegment(device, part, variables, options, profile)
-                if on_gpu
-                else CpuSegment(part, variables, options)
+                CpuSegment(part, variables, options, reasons)
+                if reasons
+                else GpuSegment(device, part, variables, options, profile)
             )
         self._types, self._output_count = [types[number] for number in sorted(types)], len(graph.outputs)
         self._sizes = compile_sizes(variables, [size for type_ in self._types for size in type_.shape])

@@ -61,6 +61,8 @@ class DeviceMemory:
     def __init__(self, gpu: Any, binding_bytes: int) -> None:
         self._gpu, self._largest = gpu, binding_bytes
         self._returned: deque[tuple[Slab, bool]] = deque()
+        # Were a lease a slab's only holder, the garbage collector would finalise both together.
+        self._all: set[Slab] = set()
         self._free: dict[tuple[int, int], list[Slab]] = {}
         self._by_age: dict[Slab, None] = {}
         self._arena: dict[int, Lease] = {}
@@ -78,7 +80,7 @@ class DeviceMemory:
             slab = min(free, key=operator.attrgetter("serial"))
             self._unshelve(slab)
         else:
-            slab = self._new_slab(size, usage)
+            self._all.add(slab := self._new_slab(size, usage))
         self._active += size
         self._peak = max(self._peak, self._active)
         return Lease(slab, self._returned, not lasting)
@@ -112,7 +114,7 @@ class DeviceMemory:
                 self._by_age[slab] = None
                 self._free.setdefault((slab.usage, slab.size), []).append(slab)
             else:
-                slab.buffer.destroy()
+                self._destroy(slab)
         self._trim(self._most_cached)
 
     def _unshelve(self, slab: Slab) -> None:
@@ -123,7 +125,11 @@ class DeviceMemory:
     def _trim(self, limit: int) -> None:
         while self._cached > limit:
             self._unshelve(oldest := next(iter(self._by_age)))
-            oldest.buffer.destroy()  # Bind groups may still name it, and would keep its memory.
+            self._destroy(oldest)
+
+    def _destroy(self, slab: Slab) -> None:
+        self._all.remove(slab)
+        slab.buffer.destroy()  # Bind groups may still name it, and would keep its memory.
 
     def clear(self) -> None:
         self._arena.clear()

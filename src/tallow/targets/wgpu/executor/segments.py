@@ -50,7 +50,12 @@ class Bound(NamedTuple):
 
 
 class CpuSegment:
-    def __init__(self, graph: Graph, variables: Sequence[Sym], options: PlanOptions) -> None:
+    def __init__(
+        self, graph: Graph, variables: Sequence[Sym], options: PlanOptions, reasons: tuple[str, ...]
+    ) -> None:
+        origins = tuple(dict.fromkeys(origin for node in graph.nodes for origin in node.origins))
+        declined = tuple(f"not on the GPU: {reason}" for reason in reasons)
+        self._crossing = trace.StepReport(-1, "crossing to the CPU", origins, 0, 0, declined, 1, ())
         # The segment's inputs need not show the sizes that its own follow from, so one more lists them.
         sizes = Value(TensorType(INT64, (len(variables),)), "sizes")
         sizes.elements = np.array(variables, object)
@@ -62,9 +67,11 @@ class CpuSegment:
         binding, listed = self._executable.bind(tuple(self._own_sizes(*sizes))), np.array(sizes, INT64)
 
         def run(call: Run) -> None:
-            for array in call.inputs:
-                array.read(call.stream)
-            call.stream.settle()
+            traffic = sum(array.nbytes for array in call.inputs if array.host is None)
+            with trace.span("readback", "crossing", self._crossing._replace(traffic=traffic)):
+                for array in call.inputs:
+                    array.read(call.stream)
+                call.stream.settle()
             for check in call.checks:
                 check()
             for array in call.inputs:

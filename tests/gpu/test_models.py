@@ -1,0 +1,163 @@
+"""Models on the GPU: the queue, crossings, reports, and the promise not to stall."""
+
+import asyncio
+import itertools
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import small_models
+from random_graphs.comparing import Setup, compare
+from random_graphs.drafts import THEME_SEEDS
+from random_graphs.generating import generate
+from small_models import classify, declared, image, model_of
+
+import tallow
+from gpu.checks import Check, reported_steps
+from tallow.driver import trace
+from tallow.ir.types import FLOAT32, FLOAT64
+from tallow.ops.host import HostOp
+from tallow.ops.reductions import Softmax
+
+
+@pytest.fixture(scope="module")
+def classifier():
+    return tallow.load(small_models.classifier(), "gpu")
+
+
+def test_new_sizes_build_no_pipeline(classifier):
+    classifier.run({"x": image()})
+    before = tallow.stats()
+    for size in range(30):
+        x = image(1 + size % 3, 5 + size, 40 - size)
+        np.testing.assert_allclose(classifier.run({"x": x})["y"], classify(x), atol=1e-5)
+    assert tallow.stats().kernels_compiled == before.kernels_compiled
+
+
+def test_pipelines_count_as_compiled_kernels(spare_gpu):
+    before = tallow.stats().kernels_compiled
+    for _ in range(2):
+        tallow.load(small_models.sum_and_product(), spare_gpu).warm()
+        assert tallow.stats().kernels_compiled == before + 2
+
+
+def test_repeated_calls_make_nothing_new_and_submit_once_each(gpu, classifier):
+    feeds, phases, stream = {"x": image()}, set(), gpu.session.stream
+    first = classifier.run(feeds)["y"]
+    memory, submissions = gpu.memory(), stream.submissions
+    for _ in range(100):
+        assert np.array_equal(classifier.run(feeds)["y"], first)
+    assert gpu.memory() == memory and stream.submissions == submissions + 100
+    classifier.explain(feeds)
+    with trace.listening(lambda span: phases.add((span.phase, span.name))):
+        classifier.run(feeds)
+    assert not {("bind", "bind group"), ("allocation", "device memory")} & phases
+
+
+def test_closing_a_model_and_clearing_the_cache_free_the_device(spare_gpu):
+    idle = spare_gpu.memory().active
+    with tallow.load(small_models.lookup(), spare_gpu) as model:
+        model.run({"ids": np.arange(5)})
+        assert spare_gpu.memory().active > idle
+    spare_gpu.release_idle()
+    assert spare_gpu.memory()[:2] == (idle, 0)
+
+
+def test_submit_and_done_never_wait_for_the_gpu(gpu, classifier):
+    x = image()
+    expected = classifier.run({"x": x})["y"]
+    with gpu.session.held():  # As if a long call were running.
+        first, cancelled, last = (classifier.submit({"x": x}) for _ in range(3))
+        x[...] = 0
+        assert not first.done() and cancelled.cancel()
+        with pytest.raises(tallow.TimedOutError):
+            first.result(timeout=0.01)
+    tallow.synchronize()
+    assert first.done() and np.array_equal(first.result()["y"], expected)
+    assert np.array_equal(asyncio.run(asyncio.wait_for(last, 600))["y"], expected)
+    with pytest.raises(tallow.CancelledError):
+        cancelled.result()
+
+
+def test_a_blocking_run_times_out_behind_another_call(gpu, classifier):
+    classifier.run({"x": image()})
+    with gpu.session.held(), ThreadPoolExecutor(1) as pool:
+        waiting = pool.submit(classifier.run, {"x": image()}, timeout=0.01)
+        assert isinstance(waiting.exception(), tallow.TimedOutError)
+
+
+def test_threads_that_run_and_submit_at_once_get_their_own_results(classifier):
+    start = threading.Barrier(4)
+
+    def work(seed):
+        start.wait()
+        images = [image(1, 5 + seed, 6 + turn % 3, seed + turn) for turn in range(12)]
+        pending = [classifier.submit({"x": x}) for x in images[::2]]
+        results = [classifier.run({"x": x}) for x in images[1::2]] + [one.result() for one in pending]
+        for x, result in zip(images[1::2] + images[::2], results, strict=True):
+            np.testing.assert_allclose(result["y"], classify(x), atol=1e-5)
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(work, range(4)))
+
+
+def test_a_bad_index_fails_its_own_result_only():
+    model = tallow.load(small_models.lookup(), "gpu")
+    model.run({"ids": np.array([0, 0])})
+    before, bad, after = (model.submit({"ids": np.array([1, index])}) for index in (2, 10, -1))
+    with pytest.raises(tallow.InputError, match=r"Gather_rows.*index 10"):
+        bad.result()
+    assert before.result()["rows"].tolist() == [[2, 3], [4, 5]]
+    assert after.result()["rows"].tolist() == [[2, 3], [18, 19]]
+
+
+def test_ops_without_a_shader_cross_together_and_come_back():
+    def build(g, x):
+        doubled = g.pointwise(lambda x: x + x, x)
+        wide = [g.apply(Softmax(axis), g.cast(g.transpose(doubled, (1, 0)), FLOAT64)) for axis in (0, 1)]
+        (ordered,) = g.apply_many(HostOp("Sort", np.sort, (x.type,)), doubled)
+        joined = g.transpose(g.cast(g.concat(wide, 0), FLOAT32), (1, 0))
+        return [g.concat([joined, g.pointwise(abs, ordered)], 1), wide[0], doubled]
+
+    check = Check(build, ("m", "n"), crosses=True, atol=1e-6).at(m=3, n=5)
+    devices = [step.device for step in check.steps]
+    assert sum(a != b for a, b in itertools.pairwise(devices)) == 2
+    reasons = {reason for step in check.steps for reason in step.declined}
+    assert {
+        "not on the GPU: Sort has no shader",
+        "not on the GPU: shaders have no float64",
+    } <= reasons
+    check.at(m=1, n=0).at(m=7, n=2)
+
+
+def test_a_model_whose_sizes_depend_on_its_data():
+    model = tallow.load(small_models.positives(), "gpu")
+    assert model.run({"x": np.float32([1, -2, 3])})["y"].tolist() == [[2, 6]]
+
+
+def test_explain_shows_the_phases_and_a_crossing():
+    nodes = [("Relu", "x", "a", {}), ("Det", "a", "b", {}), ("Neg", "b", "y", {})]
+    source = model_of(nodes, [declared("x", ["n", 2, 2])], [declared("y", ["n"])]).SerializeToString()
+    report = tallow.load(source, "gpu").explain({"x": np.ones((3, 2, 2), np.float32)})
+    assert [step.device for step in report.steps] == ["gpu", "cpu", "cpu", "gpu"]
+    assert report.steps[1].algorithm == "crossing to the CPU"
+    assert all(report.phases[name] > 0 for name in ("upload", "kernels", "readback", "queue wait"))
+
+
+@pytest.mark.parametrize("has_timestamps, method", [(True, "timestamp queries"), (False, "host's clock")])
+def test_steps_say_how_they_were_timed(spare_gpu, has_timestamps, method):
+    if has_timestamps and not spare_gpu.session.has_timestamps:
+        pytest.skip("this adapter has no timestamp queries")
+    spare_gpu.session.has_timestamps = has_timestamps
+    model = tallow.load(small_models.sum_and_product(), spare_gpu)
+    with reported_steps() as steps:
+        model.submit(dict.fromkeys("ab", np.ones((9, 3), np.float32))).result()
+    assert len(steps) == 2 and all(method in step.clock for step in steps)
+
+
+@pytest.mark.parametrize("theme", range(12))
+def test_random_graphs(theme):
+    for seed in range(theme * THEME_SEEDS, theme * THEME_SEEDS + 2):
+        difference = compare(generate(seed), Setup(device="gpu"))
+        assert difference is None, f"seed {seed}: {difference.detail}"
