@@ -78,19 +78,20 @@ def _calls(graph: Any) -> list[tuple[str, list[str], dict[str, Any], str]]:
     return calls[::-1]
 
 
-def _torch(task: Task) -> Run:
+def torch_on(device: str, task: Task) -> Run:
     import onnx
     import torch
 
     torch.set_num_threads(task.threads)
     torch.set_grad_enabled(False)
+    torch.backends.cudnn.benchmark, torch.backends.cudnn.allow_tf32 = True, False  # Its best, in float32.
     graph, operations = onnx.load(task.model).graph, _operations()
     calls = _calls(graph)
     if {kind for kind, *_ in calls} - set(operations):
         raise NotImplementedError("the benchmark has no PyTorch version of this model")
 
     def tensor(array: np.ndarray) -> Any:
-        shared = torch.from_numpy(array)
+        shared = torch.from_numpy(array).to(device)
         return shared.contiguous(memory_format=torch.channels_last) if array.ndim == 4 else shared
 
     weights = {each.name: tensor(onnx.numpy_helper.to_array(each).copy()) for each in graph.initializer}
@@ -105,7 +106,11 @@ def _torch(task: Task) -> Run:
     arrays = list(task.feeds.values())
     traced = torch.jit.trace(Network().eval(), [tensor(array) for array in arrays], check_trace=False)
     frozen = torch.jit.optimize_for_inference(traced)
-    return lambda: [frozen(*[tensor(array) for array in arrays]).numpy()]
+    return lambda: [frozen(*[tensor(array) for array in arrays]).cpu().numpy()]
+
+
+def _torch(task: Task) -> Run:
+    return torch_on("cpu", task)
 
 
 TORCH = Runtime("torch", "torch", _torch)
