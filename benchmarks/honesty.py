@@ -43,8 +43,12 @@ def phases_add_up(path: Path) -> Iterator[Check]:
 
 def profiling_is_cheap(path: Path) -> Iterator[Check]:
     model, feeds = _opened(path)
-    calls = {"plain": lambda: model.run(feeds), "profiled": lambda: model.explain(feeds).outputs}
-    ratio = tallow.compare(calls, seconds=2).ratio("profiled", "plain")
+
+    def profiled() -> object:
+        with tallow.profile():
+            return model.run(feeds)
+
+    ratio = tallow.compare({"on": profiled, "off": lambda: model.run(feeds)}, seconds=2).ratio("on", "off")
     yield ratio.value < 1.03, f"{path.stem}: a profiled call takes {ratio.value:.3f}x as long as a plain one"
 
 

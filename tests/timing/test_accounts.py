@@ -149,6 +149,12 @@ def test_a_step_is_not_charged_for_a_worker_that_had_no_core(helper, stalled):
     assert ("came late" in str(report)) == bool(stalled) and milliseconds(report.phases) == {"kernels": 40}
 
 
+def test_a_fused_step_is_charged_to_its_heavy_op():
+    fused, origins = step(0, 10, None), (Origin("up", "Resize"), CONV, Origin("act", "Relu"))
+    report = report_of([fused._replace(detail=fused.detail._replace(origins=origins))], 10)
+    assert milliseconds(report.by_name) == {"conv": 10} and set(report.steps[0].origins) == set(origins)
+
+
 def frame_loop(lag):
     """Pass n submits a call of 10 ms, and reads the result of pass n - lag."""
     spans = []
@@ -199,7 +205,7 @@ def test_findings(spans, expected):
 
 def test_a_healthy_block_gets_no_complaint():
     findings = report_of([span("compile", 0, 2), step(2, 100, None, flops=9 * 10**9)], 100).findings
-    assert findings == ["98% of this block was 1 step of direct, at 92 GFLOP/s and 0 GB/s."]
+    assert findings == ["98% of this block was 1 step of direct, at 92 GFLOP/s and 0.01 GB/s."]
 
 
 def test_deferred_spans_are_only_made_when_a_recording_is_read():

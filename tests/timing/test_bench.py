@@ -128,3 +128,15 @@ def test_open_sizes_follow_their_namesakes_or_get_stated_defaults():
         make_feeds([ids._replace(shape=None)])
     with pytest.raises(tallow.InputError, match="can't make up the input 'ids'"):
         make_feeds([ids._replace(container="sequence")])
+
+
+def test_a_model_that_tallow_cannot_run_fails_with_the_peers_still_timed(tmp_path):
+    model = classifier()
+    model.graph.node[1].op_type, model.graph.node[1].domain = "Inverse", "com.microsoft"
+    model.opset_import.add(domain="com.microsoft", version=1)
+    onnx.save(model, path := tmp_path / "m.onnx")
+    printed = cli("bench", path, *QUICK, "--vs", "onnxruntime", "--json", tmp_path / "run.json", status=1)
+    runtimes = json.loads((tmp_path / "run.json").read_text())["runtimes"]
+    assert (
+        "Inverse" in printed and "median" not in runtimes["tallow"] and runtimes["onnxruntime"]["median"] > 0
+    )

@@ -87,8 +87,7 @@ class Contest:
         """Each runtime has `rounds` turns of `seconds`. `for_peers` is from `write_for_peers`."""
         result = Result({player.runtime.name: Entry() for player in self._players})
         with tempfile.TemporaryDirectory(prefix="tallow-bench-", ignore_cleanup_errors=True) as scratch:
-            if for_peers is None:
-                write_for_peers(task, for_peers := Path(scratch) / "model.onnx")
+            for_peers = for_peers or _best_for_peers(task, Path(scratch))
             self._check(result, self._load(result, task, for_peers), task.precision)
 
             def playing(players: Iterable[Worker]) -> Iterator[Worker]:
@@ -143,6 +142,14 @@ class Contest:
             if error > tolerance:
                 amount = f" by {error:.1e} of the largest value" if entry.error else ""
                 entry.problem = f"its outputs differ from {result.reference}'s{amount}"
+
+
+def _best_for_peers(task: Task, folder: Path) -> Path:
+    try:
+        write_for_peers(task, folder / "model.onnx")
+    except Exception:  # The onnx package refuses some files that runtimes take, such as linked weights.
+        return task.model
+    return folder / "model.onnx"
 
 
 @contextlib.contextmanager

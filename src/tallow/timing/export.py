@@ -127,11 +127,11 @@ def page(report: Report) -> str:
         "steps": [
             _step_data(step)
             | {
-                "asker": text.asker(step),
+                "asker": asker,
                 "ops": text.operations(step),
                 "origins": list(map(str, step.origins)),
             }
-            for step in report.steps
+            for step, asker in zip(report.steps, text.askers(report.steps), strict=True)
         ],
         "calls": [],
         "waits": [],

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from tallow.driver.trace import Site
 from tallow.timing.ledger import NANOSECOND, UNACCOUNTED, Step, Wait
-from tallow.timing.wording import counted, duration, lines, place
+from tallow.timing.wording import counted, duration, lines, place, rate
 
 if TYPE_CHECKING:
     from tallow.timing.report import Report
@@ -176,7 +176,7 @@ def _kernels(report: Report) -> Iterator[Finding]:
     flops, traffic = (
         sum(getattr(step, what) for step in steps) / seconds / 1e9 for what in ("flops", "traffic")
     )
-    rates = f"at {flops:.0f} GFLOP/s and {traffic:.0f} GB/s"
+    rates = f"at {rate(flops)} GFLOP/s and {rate(traffic)} GB/s"
     yield seconds, f"{_share(report, seconds)} was {counted(len(steps), 'step')} of {algorithm}, {rates}."
 
     for reason, steps in by_reason.items():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bisect
+import functools
 import heapq
 import itertools
 from collections import defaultdict
@@ -108,7 +109,7 @@ def _with_stages_as_steps(spans: Sequence[Span]) -> Sequence[Span]:
     }
     if not own:
         return spans
-    for begin, end, span in _innermost(spans, lambda span: span.thread):
+    for begin, end, span in innermost(spans, lambda span: span.thread):
         if id(span) in own:
             own[id(span)].append((0, begin, end))
 
@@ -135,11 +136,23 @@ def _stall(step: Span) -> float:
 
 
 def _with_own_origins(span: Span) -> Span:
-    renaming = outer_tag(span.tag)
-    if not (is_step(span) and isinstance(renaming, Renaming)):
+    if not is_step(span):
         return span
-    origins = tuple(dict.fromkeys(map(renaming.own, span.detail.origins)))
-    return span._replace(detail=span.detail._replace(origins=origins))
+    origins, renaming = span.detail.origins, outer_tag(span.tag)
+    if isinstance(renaming, Renaming):
+        origins = tuple(dict.fromkeys(map(renaming.own, origins)))
+    # A pad or a resize may be folded into the front of a convolution, but is not what takes the time.
+    origins = tuple(sorted(origins, key=lambda origin: not _is_heavy(origin.kind)))
+    return (
+        span
+        if origins == span.detail.origins
+        else span._replace(detail=span.detail._replace(origins=origins))
+    )
+
+
+@functools.cache
+def _is_heavy(kind: str) -> bool:
+    return any(word in kind.lower() for word in ("conv", "matmul", "gemm", "linear", "einsum", "attention"))
 
 
 def charged_site(span: Span) -> Site | None:
@@ -153,16 +166,16 @@ def charged_site(span: Span) -> Site | None:
 def split_phases(spans: Iterable[Span], begin: int, end: int) -> dict[str, float]:
     """Gives each instant to one phase: a running kernel, else the latest work of any thread, else a wait."""
     # A thread that waits is not doing the work of the spans around its wait.
-    innermost = _innermost(spans, lambda span: None if span.phase == "kernels" else span.thread)
+    parts = innermost(spans, lambda span: None if span.phase == "kernels" else span.thread)
     ranks = {"kernels": 0, "queue wait": 2}
     totals = dict.fromkeys(PHASES, 0)
-    for first, last, span in _foremost(innermost, lambda span: (ranks.get(span.phase, 1), -span.begin)):
+    for first, last, span in _foremost(parts, lambda span: (ranks.get(span.phase, 1), -span.begin)):
         totals[span.phase] += max(0, min(last, end) - max(first, begin))
     totals[UNACCOUNTED] = end - begin - sum(totals.values())
     return {phase: total * NANOSECOND for phase, total in totals.items()}
 
 
-def _innermost(spans: Iterable[Span], lane: Callable[[Span], object]) -> list[_Stretch]:
+def innermost(spans: Iterable[Span], lane: Callable[[Span], object]) -> list[_Stretch]:
     lanes: dict[object, list[_Stretch]] = defaultdict(list)
     for span in spans:
         if span.phase in PHASES:

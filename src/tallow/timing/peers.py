@@ -86,7 +86,7 @@ def write_for_peers(task: Task, path: Path) -> None:
     """The model as peers run it best: its sizes fixed to the feeds', and no weight listed as an input."""
     import onnx
 
-    model = onnx.load(task.model)
+    model = onnx.load(task.model, "protobuf")
     model.ir_version = max(model.ir_version, 4)  # Earlier versions must list their weights.
     inputs = model.graph.input
     for index in reversed(range(len(inputs))):

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING
 
 from tallow.timing.ledger import UNACCOUNTED, Step
-from tallow.timing.wording import counted, duration, place
+from tallow.timing.wording import counted, duration, place, rate
 
 if TYPE_CHECKING:
     from tallow.timing.report import Report
@@ -59,10 +59,12 @@ def phase_lines(report: Report) -> list[str]:
     return [f"{printable(report.title)}: {duration(report.wall)}{loading}", *table(rows, "<>><")]
 
 
-def asker(step: Step) -> str:
-    """The node or the module that a step is charged to, and the line if that is the operation's own."""
-    has_line = bool(step.origins and step.origins[0].file)
-    return f"{step.name} {place(step.site) if has_line else ''}".strip()
+def askers(steps: Sequence[Step]) -> list[str]:
+    """The node or module that each step is charged to, and its line unless that is the same for all."""
+    lines_differ = len({step.site for step in steps}) > 1
+    return [
+        f"{step.name} {place(step.site) if lines_differ or not step.name else ''}".strip() for step in steps
+    ]
 
 
 def _shortened(name: str) -> str:
@@ -75,7 +77,7 @@ def operations(step: Step) -> str:
 
 
 def _steps(report: Report, most: int | None) -> list[str]:
-    steps = list(enumerate(report.steps))
+    steps, names = list(enumerate(report.steps)), askers(report.steps)
     shown = sorted(sorted(steps, key=lambda pair: -pair[1].seconds)[:most], key=lambda pair: pair[0])
     total = sum(step.seconds for _, step in steps) or 1
     reasons: dict[str, int] = {}
@@ -87,7 +89,7 @@ def _steps(report: Report, most: int | None) -> list[str]:
         rows.append(
             (
                 str(number),
-                _shortened(asker(step)),
+                _shortened(names[number]),
                 _shortened(operations(step)),
                 step.algorithm,
                 duration(step.seconds),
@@ -130,7 +132,7 @@ def peak_notes(report: Report) -> list[str]:
     for device, peaks in report.peaks.items():
         threads = f" on {counted(peaks.threads, 'thread')}" if device == "cpu" else ""
         notes.append(
-            f"Measured peaks of {device}{threads}: {peaks.gflops:.0f} GFLOP/s, {peaks.gbytes:.0f} GB/s."
+            f"Measured peaks of {device}{threads}: {rate(peaks.gflops)} GFLOP/s, {rate(peaks.gbytes)} GB/s."
         )
     details = [span.detail for span in report._spans if span.phase == "kernels"]
     clocks = dict.fromkeys((detail.device, detail.clock) for detail in details if detail.clock)

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from tallow.timing.report import Report
 
 HOST, QUEUE, WORKER = range(3)
+_SHORTEST_DISPATCH = 2000  # Nanoseconds. Shorter ones are the gaps between steps.
 
 
 class Lane(NamedTuple):
@@ -63,11 +64,17 @@ def lay_out(report: Report) -> Timeline:
     for span in spans:
         if ledger.is_step(span):
             bars += _step_bars(span, zero, numbers[ledger.step_key(span)])
-        elif span.phase != "queued":
-            label, note = f"{span.phase} {span.name}".strip(), f"at {place(span.site)}" if span.site else ""
-            bars.append(
-                Bar(lane_of(span.thread), span.begin - zero, span.end - zero, span.phase, label, note)
+        elif span.phase not in ("queued", "dispatch"):
+            label = (
+                f"{span.phase} at {place(span.site)}" if span.site else f"{span.phase} {span.name}".strip()
             )
+            bars.append(
+                Bar(lane_of(span.thread), span.begin - zero, span.end - zero, span.phase, label, span.name)
+            )
+    # Dispatch encloses most other work, so only what is left of it is drawn.
+    for begin, end, span in ledger.innermost(spans, lambda span: span.thread):
+        if span.phase == "dispatch" and end - begin >= _SHORTEST_DISPATCH:
+            bars.append(Bar(lane_of(span.thread), begin - zero, end - zero, span.phase, span.phase))
     for call in report.calls:
         made, begin, end = (round(time / ledger.NANOSECOND) for time in (call.made, call.begin, call.end))
         host, where = lane_of(call.thread), place(call.site)

@@ -20,6 +20,10 @@ def duration(seconds: float) -> str:
     return f"{seconds * 1e9:.0f} ns"
 
 
+def rate(billions: float) -> str:
+    return f"{billions:.0f}" if billions >= 10 else f"{billions:.2g}"
+
+
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 

@@ -117,7 +117,7 @@ function drawArrows(colour) {
   let last = -Infinity;
   pen.strokeStyle = pen.fillStyle = colour;
   for (const [lane, made, begin] of report.arrows) {
-    const from = xOf(made), to = xOf(begin), top = lanes[lane].top + ROW / 2;
+    const from = xOf(made), to = xOf(begin), top = lanes[lane].top + ROW - 2;
     if (to < GUTTER || from > width || to - last < 8) continue;
     last = to;
     const angle = Math.atan2(bottom - top, to - from);
