@@ -17,7 +17,7 @@ from tallow.onnx import open_program
 from tallow.passes import optimize
 from tallow.targets.cpu.isa import ISAS
 from tallow.targets.cpu.kernel import Kernel
-from tallow.targets.cpu.lowering import lower
+from tallow.targets.cpu.lowering.rules import lower
 from tallow.targets.cpu.steps import KernelStep
 
 TRIPLE = "aarch64-unknown-linux-gnu"

@@ -11,12 +11,12 @@ import numpy as np
 
 from tallow.ir.errors import Origin
 from tallow.ir.facts import SizeFacts
+from tallow.ir.frozen import Frozen
 from tallow.ir.sizes import Dim, Shape
 from tallow.ir.types import TensorType
 
 
-@dataclasses.dataclass(frozen=True)
-class Op:
+class Op(Frozen):
     """A primitive: its attributes as fields, its shape rule, and its meaning in NumPy."""
 
     @property

@@ -6,6 +6,7 @@ computed in different ways usually compare equal. An expression without variable
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 import threading
@@ -22,6 +23,8 @@ Monomial: TypeAlias = tuple["Atom", ...]
 _interned: weakref.WeakValueDictionary[Hashable, Any] = weakref.WeakValueDictionary()
 _interning = threading.RLock()
 _serials = itertools.count()
+# Layer after layer asks for the same few sums and products.
+_remembered = functools.lru_cache(4096, typed=True)
 
 # Far beyond any real size. They bound the time, the recursion and the numbers of evaluating one.
 MOST_TERMS, MOST_DEGREE, MOST_DEPTH, MOST_FACTOR_BITS = 1024, 256, 150, 512
@@ -84,6 +87,7 @@ class Sym:
         if len(terms) > MOST_TERMS or self.degree > MOST_DEGREE or self.depth > MOST_DEPTH:
             raise _too_intricate()
 
+    @_remembered
     def __add__(self, other: Dim) -> Dim:
         if other == 0:
             return self
@@ -92,6 +96,7 @@ class Sym:
             terms[monomial] = terms.get(monomial, 0) + coefficient
         return _polynomial(terms)
 
+    @_remembered
     def __mul__(self, other: Dim) -> Dim:
         if other == 1:
             return self
@@ -205,6 +210,7 @@ def call(function: Callable[..., Any], *arguments: Any, natural: bool = True) ->
     return _atom(getattr(function, "__name__", "call"), function, arguments, natural)
 
 
+@_remembered
 def is_natural(size: Dim) -> bool:
     """True if `size` is provably never negative."""
     return all(
@@ -216,6 +222,7 @@ def _floor_divide(a: int, b: int) -> int:
     return a // b if b else 0
 
 
+@_remembered
 def floor_div(a: Dim, b: Dim) -> Dim:
     """`a // b`. What it gives where `b` is zero is of no use, but raises nothing."""
     if isinstance(b, Sym):
@@ -229,7 +236,8 @@ def floor_div(a: Dim, b: Dim) -> Dim:
         return a // b
     if b < 0:
         return floor_div(-a, -b)
-    whole, rest = {}, {}
+    whole: dict[Monomial, int] = {}
+    rest: dict[Monomial, int] = {}
     for monomial, factor in a.terms.items():
         if not monomial:
             whole[()], rest[()] = divmod(factor, b)
@@ -261,6 +269,7 @@ def round_up(a: Dim, multiple: int) -> Dim:
     return ceil_div(a, multiple) * multiple
 
 
+@_remembered
 def divide_exactly(a: Dim, b: Dim) -> Dim | None:
     """The polynomial q with a == q * b, if there is one."""
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -15,7 +14,6 @@ from tallow.ir.types import TensorType
 from tallow.ops.views import require_sizes
 
 
-@dataclass(frozen=True)
 class Table(Op):
     """`function(*arguments)`, a tensor that depends on sizes alone. It is computed once per binding."""
 
@@ -35,7 +33,6 @@ class Table(Op):
         return 0
 
 
-@dataclass(frozen=True)
 class HostOp(Op):
     """`function(*inputs, *arguments)` in NumPy on every call, with outputs of known types.
 

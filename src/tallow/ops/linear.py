@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 import numpy as np
 
 from tallow.ir.checkpoints import stoppable
@@ -14,7 +12,6 @@ from tallow.ir.types import FLOAT32, INT64, TensorType, replaced
 from tallow.ops.pointwise import common_shape
 
 
-@dataclass(frozen=True)
 class MatMul(Op):
     """[*batch, m, k] by [*batch, k, n], of one rank. Batch sizes broadcast as in `Pointwise`."""
 
@@ -41,7 +38,6 @@ class MatMul(Op):
         return 2 * output.size * a.shape[-1]
 
 
-@dataclass(frozen=True)
 class Resample(Op):
     """Along `axis`, output `i` is the sum over `t` of `weights[i, t] * x[positions[i, t]]`.
 

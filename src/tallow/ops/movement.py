@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 import numpy as np
 
 from tallow.ir.errors import InputError
@@ -15,13 +13,11 @@ from tallow.ir.types import TensorType, replaced
 INDEX_REMEDY = "check the indices, such as token ids, against the size of what they select from"
 
 
-@dataclass(frozen=True)
 class MoveOp(Op):
     def flops(self, output: TensorType, *inputs: TensorType) -> Dim:
         return 0
 
 
-@dataclass(frozen=True)
 class Concat(MoveOp):
     axis: int
 
@@ -41,7 +37,6 @@ class Concat(MoveOp):
         return np.concatenate(parts, self.axis)
 
 
-@dataclass(frozen=True)
 class Pad(MoveOp):
     """Surrounds the first input with the second, a single element of the same rank."""
 
@@ -65,7 +60,6 @@ class Pad(MoveOp):
         return result
 
 
-@dataclass(frozen=True)
 class Repeat(MoveOp):
     """Repeats each element in place: nearest-neighbour upsampling by whole factors."""
 
@@ -82,7 +76,6 @@ class Repeat(MoveOp):
         return x
 
 
-@dataclass(frozen=True)
 class Gather(MoveOp):
     """`numpy.take`. A negative index counts from the end; one out of range is an error."""
 

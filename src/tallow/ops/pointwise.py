@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
@@ -26,7 +25,6 @@ def common_shape(facts: SizeFacts, shapes: Sequence[Shape]) -> Shape:
     return tuple(result)
 
 
-@dataclass(frozen=True)
 class Pointwise(Op):
     """`formula` over inputs of one rank."""
 
@@ -45,7 +43,6 @@ class Pointwise(Op):
         return output.size * sum(step.op != "constant" for step in self.formula.instructions)
 
 
-@dataclass(frozen=True)
 class Fused(Op):
     """`core` on the first `arity` inputs, then `epilogue` on its result and the remaining inputs."""
 

@@ -20,7 +20,6 @@ from tallow.ops.reductions import Reduce
 UINT8, INT8 = np.dtype(np.uint8), np.dtype(np.int8)
 
 
-@dataclass(frozen=True)
 class IntegerMatMul(Op):
     """`(a - a_zero) @ (b - b_zero)` in int32, shaped as in `MatMul`, and then cast to `dtype`.
 

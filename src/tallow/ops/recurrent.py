@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any, Literal
 
 import numpy as np
@@ -22,7 +21,6 @@ GATES: dict[str, int] = {"rnn": 1, "gru": 3, "gru_linear": 3, "lstm": 4, "lstm_c
 Activate = Callable[[Formula, Any], Any]
 
 
-@dataclass(frozen=True)
 class Recurrence(Op):
     """Gates are in ONNX's order: update, reset, candidate; or input, output, forget, candidate.
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
 from typing import Any, Literal
 
 import numpy as np
@@ -27,7 +26,6 @@ def neutral_element(kind: ReduceKind, dtype: np.dtype) -> Any:
     return -math.inf if kind == "max" else math.inf
 
 
-@dataclass(frozen=True)
 class Reduce(Op):
     """The dtype stays. NaN wins a maximum or minimum; an integer mean rounds toward zero."""
 
@@ -54,7 +52,6 @@ class Reduce(Op):
         return x.size
 
 
-@dataclass(frozen=True)
 class ArgReduce(Op):
     """The position of the first, or `last`, extreme element. NaN counts as the extreme."""
 
@@ -78,7 +75,6 @@ class ArgReduce(Op):
         return x.size
 
 
-@dataclass(frozen=True)
 class Softmax(Op):
     axis: int
     log: bool = False
@@ -97,7 +93,6 @@ class Softmax(Op):
         return 5 * x.size
 
 
-@dataclass(frozen=True)
 class Normalize(Op):
     """Divides by the root mean square over `axes`, after taking away their mean if `centered`.
 

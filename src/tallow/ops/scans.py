@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
@@ -17,7 +16,6 @@ Combine = Literal["add", "mul", "max", "min"]
 _UFUNCS: dict[str, np.ufunc] = {"add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum}
 
 
-@dataclass(frozen=True)
 class Accumulate(Op):
     """Element `i` along `axis` combines the elements up to and including `i`, from first to last."""
 
@@ -34,7 +32,6 @@ class Accumulate(Op):
             return _UFUNCS[self.combine].accumulate(x, self.axis, x.dtype)
 
 
-@dataclass(frozen=True)
 class Scatter(Op):
     """A copy of [rows, width] in which row `indices[i]` is combined with `updates[i]`, for each `i` in turn.
 

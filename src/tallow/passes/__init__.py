@@ -1,33 +1,12 @@
-"""Graph-to-graph rewrites that every back end gains from, one per file."""
+"""Graph-to-graph rewrites that every back end gains from, one per file. `pipeline` orders them."""
 
 from tallow.ir.graph import Graph
-from tallow.passes.fold_integer_casts import fold_integer_casts
-from tallow.passes.fold_padding import fold_padding
-from tallow.passes.fold_scales import fold_scales
-from tallow.passes.fuse_attention import fuse_attention
-from tallow.passes.fuse_epilogues import fuse_epilogues
-from tallow.passes.fuse_gelu import fuse_gelu
-from tallow.passes.fuse_norms import fuse_norms
-from tallow.passes.fuse_pointwise import fuse_pointwise
-from tallow.passes.lift_pointwise import lift_pointwise
-from tallow.passes.simplify import simplify
-
-PASSES = (
-    simplify,
-    fuse_norms,
-    fuse_gelu,
-    fuse_attention,
-    fold_integer_casts,
-    fold_padding,
-    fold_scales,
-    fuse_pointwise,
-    lift_pointwise,
-    fuse_epilogues,
-)
 
 
 def optimize(graph: Graph) -> None:
     """Rewrites `graph` in place. Constants were already folded when it was built."""
+    from tallow.passes.pipeline import PASSES  # A start from a saved plan needs none of them.
+
     for rewrite in PASSES:
         rewrite(graph)
         graph.prune()

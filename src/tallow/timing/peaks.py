@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -34,7 +33,6 @@ class Peaks(NamedTuple):
     threads: int
 
 
-@dataclass(frozen=True)
 class MultiplyAdds(Kernel):
     """Independent chains of multiply-adds that never leave the registers."""
 

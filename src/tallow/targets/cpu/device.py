@@ -48,7 +48,7 @@ class CpuDevice(Device):
             return self._teams
 
     def plan(self, graph: Graph, options: PlanOptions) -> Executable:
-        from tallow.targets.cpu.lowering import lower
+        from tallow.targets.cpu.lowering.rules import lower
 
         isa = _isa(options.isa)
         schedule = lower(

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
+from tallow.ir.frozen import Frozen
 from tallow.targets.cpu.codegen.builder import F32, I64, PTR, Builder, Type, Val
 from tallow.targets.cpu.isa import Isa
 
@@ -59,8 +59,7 @@ class InnerJob(Job):
         return self.size().pointing_to(pointee)
 
 
-@dataclass(frozen=True)
-class Kernel:
+class Kernel(Frozen):
     """Its fields are all that its code depends on, beside the ISA; `repr` is its key in the cache."""
 
     @property

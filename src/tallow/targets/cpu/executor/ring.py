@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from typing import Any
 
 from tallow.targets.cpu.codegen.builder import I64, Operand, Val
@@ -27,7 +26,6 @@ def _finish(k: Native, ring: Val, entry: Val) -> None:
         k.invoke(k.shared[Shared.RELEASE], waiter)
 
 
-@dataclass(frozen=True)
 class Serve(Routine):
     """Runs entries until one needs Python, and returns its Status.
 
@@ -64,7 +62,6 @@ class Serve(Routine):
         return IDLE
 
 
-@dataclass(frozen=True)
 class Post(Routine):
     """Adds an entry to a ring that has room, for one thread at a time."""
 
@@ -79,7 +76,6 @@ class Post(Routine):
         return 0
 
 
-@dataclass(frozen=True)
 class Await(Routine):
     """(shared, entry, microseconds) gives 1 if the entry has finished, and may give 0 early."""
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import ctypes
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from tallow.targets.cpu.codegen.builder import BIT, I32, I64, PTR, Builder, Operand, Val
@@ -152,7 +151,6 @@ class Native(Builder):
                 self.invoke(self.shared[Shared.RELEASE], sleeper[Sleeper.LOCK])
 
 
-@dataclass(frozen=True)
 class Routine(Kernel):
     """A function of the executor's, which is compiled and cached as kernels are."""
 

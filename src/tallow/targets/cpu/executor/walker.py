@@ -9,7 +9,6 @@ its core holds nothing up unless it has claimed a job.
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 from tallow.targets.cpu.codegen.builder import I32, I64, Operand, Val
@@ -154,7 +153,6 @@ def _run_step(
         record(row)[1] = k.now()
 
 
-@dataclass(frozen=True)
 class Help(Routine):
     """A helper's whole life."""
 
@@ -177,7 +175,6 @@ class Help(Routine):
         return 0
 
 
-@dataclass(frozen=True)
 class Walk(Routine):
     """Goes on with the call that holds a team, from its next step. Returns a Status."""
 
@@ -245,7 +242,6 @@ class Walk(Routine):
             bases[each.index + FIRST_ARRAY_BASE] = unwrapped.carried[0]
 
 
-@dataclass(frozen=True)
 class Start(Routine):
     """A whole call: (table, handle to arrays, Controls or 0) leases the first free team and walks.
 
@@ -276,7 +272,6 @@ class Start(Routine):
         return status
 
 
-@dataclass(frozen=True)
 class Replace(Routine):
     """Compare-and-swap for Python: (address, old, new) gives 1 if it swapped."""
 

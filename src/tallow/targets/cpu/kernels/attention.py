@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable
-from dataclasses import dataclass
 
 from tallow.ops.attention import ZeroRows
 from tallow.targets.cpu.codegen.builder import F32, I32, Operand, Val
@@ -22,7 +21,6 @@ AHEAD = 16  # Rows of k and v that a single query asks for early: one head of a 
 KEY_CHUNK = 144  # Keys whose scores stay in L1; a multiple of every block height and vector length.
 
 
-@dataclass(frozen=True)
 class AttentionKernel(Kernel):
     """Tensors are `Strided` over [*batch, rows], and dense along a row. An operand is never a "row".
 
@@ -60,7 +58,6 @@ class _Emitter:
         return lambda x: self.k.select(zero, 0.0, x * factor)
 
 
-@dataclass(frozen=True)
 class AttendBlocks(AttentionKernel):
     """Each lane is a query, so the softmax needs no sum across lanes and k and v are read in place.
 
@@ -212,7 +209,6 @@ class _BlockEmitter(_Emitter):
             self._product(totals, lines, self.v.strides[-1], length, self.scores, target)
 
 
-@dataclass(frozen=True)
 class AttendRows(AttentionKernel):
     """One query at a time, as in decoding. Scratch holds its scores, rounded up to whole vectors."""
 

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 import numpy as np
 
 from tallow.targets.cpu.codegen.builder import F32, Type, Val
@@ -42,7 +40,6 @@ def narrow(source: Val, target: Val, count: Val) -> None:
         (target + (at.index >> 1)).store(pairs.bits_as(F32.times(16)))
 
 
-@dataclass(frozen=True)
 class Narrow(Kernel):
     """Arguments: channels; the source and the result as `Strided`s over the pixels; the grid of pixels."""
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
 from typing import Literal
 
 from tallow.targets.cpu.codegen.builder import F32, I64, PTR, Val
@@ -15,7 +14,6 @@ from tallow.targets.cpu.kernels.operands import Epilogue, Output, Strided, each_
 _GROUP = 8  # Pointers that are computed together.
 
 
-@dataclass(frozen=True)
 class Channelwise(Kernel):
     """Takes `pixels` neighbouring outputs down a band of rows, a slab of channels at a time.
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from typing import Literal
 
 from tallow.ir.formula import Formula
@@ -17,7 +16,6 @@ from tallow.targets.cpu.kernels.operands import Strided, each_unit
 Access = Literal["dense", "same", "strided", "woven"]
 
 
-@dataclass(frozen=True)
 class Map(Kernel):
     """A formula over [*outer, rows, columns], in blocks of rows and columns.
 
@@ -52,7 +50,6 @@ class Map(Kernel):
                 k.sweep(left, k.min(left + block_columns, columns), lanes, vector)
 
 
-@dataclass(frozen=True)
 class Weave(Kernel):
     """`Map` over a few rows at once, for an innermost axis that is too short for vectors: RGB, say."""
 
@@ -188,7 +185,6 @@ def transpose_square(vectors: list[Val]) -> list[Val]:
     return vectors
 
 
-@dataclass(frozen=True)
 class TransposingCopy(Kernel):
     """Copies where the source is dense along rows and the result along columns.
 

@@ -6,8 +6,6 @@ flat list of offsets, and neighbouring output pixels are a fixed distance apart.
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 from tallow.targets.cpu.codegen.builder import I64, Val
 from tallow.targets.cpu.codegen.formulas import extreme
 from tallow.targets.cpu.kernel import Job, Kernel
@@ -75,7 +73,6 @@ class Band:
         return self.staged + (y * self.strides[0] * self.pitch + x * self.strides[1] * self.pixel)
 
 
-@dataclass(frozen=True)
 class FewInputs(Kernel):
     """Writes channels last. Arguments: a `Band`; output channels; panels; an `Output` over [batch, y, x]."""
 
@@ -150,7 +147,6 @@ class FewInputs(Kernel):
                     block.store_up_to(job, output.moved(row, pair)[0] + at, largest, columns - j * lanes)
 
 
-@dataclass(frozen=True)
 class FewInputsPlanar(Kernel):
     """Reads and writes NCHW at stride 1: vectors run along x, and a block's rows are output channels.
 

@@ -6,8 +6,6 @@ their lanes are summed at the end.
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 import numpy as np
 
 from tallow.targets.cpu.codegen.builder import Val
@@ -40,7 +38,6 @@ def _sum_each(vectors: list[Val]) -> Val:
     return vectors[0]
 
 
-@dataclass(frozen=True)
 class FewOutputs(Kernel):
     """Writes planes, one per channel.
 

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 import numpy as np
 
 from tallow.targets.cpu.codegen.builder import U8, Val
@@ -30,7 +28,6 @@ def pack_paired_panels(matrix: np.ndarray, depth_axes: int, width: int) -> np.nd
     return pack_panels(bfloat.pair_rows(matrix), depth_axes, width)
 
 
-@dataclass(frozen=True)
 class Gemm(Kernel):
     """[*batch, rows, depth] by panels of `vectors` vectors, summed over taps for a convolution.
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
@@ -68,7 +67,6 @@ def pack_integer_panels(matrix: np.ndarray, steps: int, width: int) -> np.ndarra
     return packed.reshape(*batch, words + 1, panels, width).swapaxes(-2, -3)
 
 
-@dataclass(frozen=True)
 class PackIntegerPanels(Kernel):
     """`pack_integer_panels` for a matrix that changes from call to call.
 
@@ -100,7 +98,6 @@ class PackIntegerPanels(Kernel):
             row.carried[0].store(row.carried[1])
 
 
-@dataclass(frozen=True)
 class PackIntegerRows(Kernel):
     """Writes each row of the left side as whole words, followed by its sum.
 
@@ -128,7 +125,6 @@ class PackIntegerRows(Kernel):
             target[words] = k.fold_lanes(total, Val.__add__)
 
 
-@dataclass(frozen=True)
 class IntegerGemm(Kernel):
     """Rows of words by packed panels; the zero points are taken away from the finished sums.
 

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 from tallow.targets.cpu.codegen.builder import F32, I64, Type, Val
 from tallow.targets.cpu.kernel import Job, Kernel
 from tallow.targets.cpu.kernels.operands import each_unit
@@ -11,7 +9,6 @@ from tallow.targets.cpu.kernels.operands import each_unit
 RUN = 64  # Positions in a unit of work where `inner` is 1.
 
 
-@dataclass(frozen=True)
 class Take(Kernel):
     """Arguments: input, indices, result; the axis's size, indices, inner; the grid [outer, runs]."""
 
@@ -82,7 +79,6 @@ class Take(Kernel):
             one_by_one(outer, start, stop)
 
 
-@dataclass(frozen=True)
 class Interpolate(Kernel):
     """Arguments: input, positions, weights, result; the axis's size, outputs, taps, inner; `Take`'s grid."""
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from tallow.targets.cpu.codegen.builder import F32, I32, U8, Val
 from tallow.targets.cpu.kernel import Job, Kernel
@@ -19,7 +18,6 @@ def _span(job: Job, count: Val, jobs: Val) -> tuple[Val, Val]:
     return job.k.min(first * RUN, count), job.k.min(stop * RUN, count)
 
 
-@dataclass(frozen=True)
 class FindRange(Kernel):
     """Each job's lowest and highest element, or else zero. Arguments: elements, jobs, x, the ranges."""
 
@@ -36,7 +34,6 @@ class FindRange(Kernel):
         ranges[job.index * RANGE_STRIDE + 1] = k.fold_lanes(high, k.max)
 
 
-@dataclass(frozen=True)
 class QuantizeToRange(Kernel):
     """Arguments: those of `FindRange`, then the result, its scale and its zero point."""
 

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 from tallow.ir.formula import Formula
 from tallow.ops.recurrent import GATES, Recurrence
 from tallow.targets.cpu.codegen.builder import F32, I32, I64, Val
@@ -14,7 +12,6 @@ from tallow.targets.cpu.kernels.covering import cover
 from tallow.targets.cpu.kernels.operands import Strided, each_unit
 
 
-@dataclass(frozen=True)
 class Recur(Kernel):
     """Scratch holds a line for each sequence: its states, its reset state, and its products.
 

@@ -10,7 +10,6 @@ import math
 import operator
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
@@ -86,7 +85,6 @@ class Line:
         target.store(value if self.across else value[0], self.side_mask)
 
 
-@dataclass(frozen=True)
 class LineKernel(Kernel):
     """Tensors are `Strided` over [*outer, the axis], with a last dense axis of columns if `across`.
 
@@ -115,7 +113,6 @@ class LineKernel(Kernel):
             yield line, lambda at, mask: address(at).load(job.isa.lanes, mask)
 
 
-@dataclass(frozen=True)
 class ReduceLines(LineKernel):
     kind: ReduceKind
 
@@ -135,7 +132,6 @@ class ReduceLines(LineKernel):
             line.write_result(result, value)
 
 
-@dataclass(frozen=True)
 class ArgReduceLines(LineKernel):
     kind: ReduceKind
     last: bool
@@ -156,7 +152,6 @@ class ArgReduceLines(LineKernel):
             line.write_result(result, line.fold(position, k.max if self.last else k.min, nowhere, I64))
 
 
-@dataclass(frozen=True)
 class SoftmaxLines(LineKernel):
     log: bool
 
@@ -183,7 +178,6 @@ class SoftmaxLines(LineKernel):
                 line.each(lambda at, mask: target(at).store(target(at).load(lanes, mask) * scale, mask), [])
 
 
-@dataclass(frozen=True)
 class NormalizeLines(LineKernel):
     """The result is an `Output`, and is followed by the address of epsilon."""
 

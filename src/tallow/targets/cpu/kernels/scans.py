@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 import numpy as np
 
 from tallow.ops.scans import Combine
@@ -23,7 +21,6 @@ def _lanes(job: Job, dtype: np.dtype, single: bool) -> int:
     return 0 if single else 4 * job.isa.lanes // max(dtype.itemsize, 4)
 
 
-@dataclass(frozen=True)
 class RunningTotals(Kernel):
     """Arguments: dense [outer, length, inner], result; length, inner; the grid [outer, parts of inner]."""
 
@@ -52,7 +49,6 @@ class RunningTotals(Kernel):
                 k.sweep(part * COLUMNS, k.min((part + 1) * COLUMNS, inner), lanes, run_down)
 
 
-@dataclass(frozen=True)
 class UpdateRows(Kernel):
     """Arguments: dense rows, indices, dense updates; rows, indices, width; the grid [parts of the width]."""
 

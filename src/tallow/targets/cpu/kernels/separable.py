@@ -6,8 +6,6 @@ arithmetic is that of the three kernels on their own, bit for bit.
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 from tallow.targets.cpu.codegen.builder import Val
 from tallow.targets.cpu.kernel import InnerJob, Job, Kernel
 from tallow.targets.cpu.kernels.channelwise import Channelwise
@@ -15,7 +13,6 @@ from tallow.targets.cpu.kernels.gemm import Gemm
 from tallow.targets.cpu.kernels.operands import Strided, share, unravel
 
 
-@dataclass(frozen=True)
 class Separable(Kernel):
     """A job takes a band of one image's output rows, in strides of a few.
 

@@ -1,0 +1,25 @@
+"""The passes, in the order in which they run."""
+
+from tallow.passes.fold_integer_casts import fold_integer_casts
+from tallow.passes.fold_padding import fold_padding
+from tallow.passes.fold_scales import fold_scales
+from tallow.passes.fuse_attention import fuse_attention
+from tallow.passes.fuse_epilogues import fuse_epilogues
+from tallow.passes.fuse_gelu import fuse_gelu
+from tallow.passes.fuse_norms import fuse_norms
+from tallow.passes.fuse_pointwise import fuse_pointwise
+from tallow.passes.lift_pointwise import lift_pointwise
+from tallow.passes.simplify import simplify
+
+PASSES = (
+    simplify,
+    fuse_norms,
+    fuse_gelu,
+    fuse_attention,
+    fold_integer_casts,
+    fold_padding,
+    fold_scales,
+    fuse_pointwise,
+    lift_pointwise,
+    fuse_epilogues,
+)

@@ -1,0 +1,74 @@
+"""Turns an optimised graph into steps: chooses layouts, kernels, and how work is split into jobs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from tallow.ir.graph import Graph, Node, Op
+from tallow.ops.attention import Attention
+from tallow.ops.linear import MatMul, Resample
+from tallow.ops.movement import Gather
+from tallow.ops.pointwise import Pointwise
+from tallow.ops.quantized import DynamicQuantize, IntegerMatMul
+from tallow.ops.recurrent import Recurrence
+from tallow.ops.reductions import ArgReduce, Normalize, Reduce, Softmax
+from tallow.ops.scans import Accumulate, Scatter
+from tallow.ops.windows import Conv, Pool
+from tallow.targets.cpu.isa import Isa
+from tallow.targets.cpu.lowering import channelwise, convolution, elementwise, matmul, movement, reductions
+from tallow.targets.cpu.lowering.attention import lower_attention
+from tallow.targets.cpu.lowering.context import Context, NoKernel, Task, core_of
+from tallow.targets.cpu.lowering.neighbours import absorb_neighbours
+from tallow.targets.cpu.lowering.quantized import lower_dynamic_quantize, lower_integer_matmul
+from tallow.targets.cpu.lowering.recurrent import lower_recurrence
+from tallow.targets.cpu.lowering.scans import lower_accumulate, lower_scatter
+from tallow.targets.cpu.lowering.separable import find_chains, join
+from tallow.targets.cpu.steps import Schedule
+from tallow.targets.shared.lowering import fill_outputs
+from tallow.targets.shared.movement import MOVEMENT_RULES
+
+RULES: dict[type[Op], Callable[[Context, Task, Any], None]] = {
+    **MOVEMENT_RULES,
+    Gather: movement.lower_gather,
+    Resample: movement.lower_resample,
+    Pointwise: elementwise.lower_pointwise,
+    MatMul: matmul.lower_matmul,
+    Conv: convolution.lower_conv,
+    Pool: channelwise.lower_pool,
+    Reduce: reductions.lower_reduce,
+    ArgReduce: reductions.lower_arg_reduce,
+    Softmax: reductions.lower_softmax,
+    Normalize: reductions.lower_normalize,
+    Accumulate: lower_accumulate,
+    Scatter: lower_scatter,
+    Attention: lower_attention,
+    Recurrence: lower_recurrence,
+    IntegerMatMul: lower_integer_matmul,
+    DynamicQuantize: lower_dynamic_quantize,
+}
+
+
+def lower(graph: Graph, isa: Isa, *, threads: int, winograd: bool = True, precision: str = "f32") -> Schedule:
+    context = Context(graph, isa, threads, winograd, precision)
+    tasks = absorb_neighbours(context, [Task.of(node) for node in graph.nodes])
+    chains, lowered = find_chains(context, tasks), {}
+    for task in tasks:
+        context.task, first = task, len(context.schedule.steps)
+        _lower_task(context, task, task.node)
+        lowered[task.node] = context.schedule.steps[first:]
+        if task.node in chains:
+            join(context, chains[task.node], lowered)
+    fill_outputs(context, graph)
+    return context.schedule
+
+
+def _lower_task(context: Context, task: Task, node: Node) -> None:
+    op = core_of(node.op)
+    try:
+        if type(op) not in RULES:
+            raise NoKernel(f"{op.name} has no kernel")
+        RULES[type(op)](context, task, op)
+    except NoKernel as reason:
+        outputs = [context.layout.place(value, range(value.rank)) for value in node.outputs]
+        context.host_step(node.op, [context.layout[value] for value in node.inputs], outputs, str(reason))
