@@ -11,7 +11,7 @@ import runpy
 import statistics
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -71,15 +71,18 @@ def concat() -> Iterator[Contest]:
 
 def copies() -> Iterator[Contest]:
     shape = 2, 16, 320, 320
-    views: dict[str, tuple[np.ndarray, Callable[[Any], Any], Callable[[np.ndarray], np.ndarray]]] = {
-        "permute to channels last": (random(*shape), lambda x: x.permute(0, 2, 3, 1), lambda x: x.transpose(0, 2, 3, 1)),
-        "permute of rows and columns": (random(*shape), lambda x: x.permute(0, 1, 3, 2), lambda x: x.swapaxes(2, 3)),
-        "narrow of the channels": (random(*shape), lambda x: x.narrow(1, 4, 8), lambda x: x[:, 4:12]),
-        "narrow of the columns": (random(*shape), lambda x: x.narrow(3, 10, 300), lambda x: x[..., 10:310]),
-        "broadcast of a channel": (random(2, 1, 320, 320), lambda x: x.broadcast_to(shape), lambda x: np.broadcast_to(x, shape)),
-        "broadcast of a pixel": (random(1, 16, 1, 1), lambda x: x.broadcast_to(shape), lambda x: np.broadcast_to(x, shape)),
-    }  # fmt: skip
-    for title, (array, view, numpy_view) in views.items():
+    broadcast = lambda x: x.broadcast_to(shape), lambda x: np.broadcast_to(x, shape)
+    # The source's shape, the view in tallow and PyTorch, and the view in NumPy.
+    views: dict[str, tuple[Any, ...]] = {
+        "permute to channels last": (shape, lambda x: x.permute(0, 2, 3, 1), lambda x: np.moveaxis(x, 1, 3)),
+        "permute of rows and columns": (shape, lambda x: x.permute(0, 1, 3, 2), lambda x: x.swapaxes(2, 3)),
+        "narrow of the channels": (shape, lambda x: x.narrow(1, 4, 8), lambda x: x[:, 4:12]),
+        "narrow of the columns": (shape, lambda x: x.narrow(3, 10, 300), lambda x: x[..., 10:310]),
+        "broadcast of a channel": ((2, 1, 320, 320), *broadcast),
+        "broadcast of a pixel": ((1, 16, 1, 1), *broadcast),
+    }
+    for title, (source, view, numpy_view) in views.items():
+        array = random(*source)
         ours, theirs = tallow.tensor(array), torch.from_numpy(array)
         contestants = {
             "tallow": lambda view=view, x=ours: view(x).numpy(),
@@ -124,8 +127,8 @@ def rrdbnet(blocks: int) -> Iterator[Contest]:
     yield f"RRDBNet of {blocks} blocks on 1x3x64x64", contestants
 
 
-def growing() -> Iterator[Contest]:
-    """Every size is new, so each is timed once, in place of a contest."""
+def growing() -> list[Contest]:
+    """Every size is new, so each is timed once, and there is nothing to hold a contest for."""
     seconds, memory, kernels = [], [], []
     for n in range(1024, 1124):
         began = time.perf_counter()
@@ -135,15 +138,13 @@ def growing() -> Iterator[Contest]:
         memory.append((held.active + held.cached) / 2**20)
         kernels.append(stats.kernels_compiled + stats.kernels_loaded)
     median = statistics.median(seconds[1:])
-    print(
-        f"ones((n, n)) * ones((n, n)) * n for n from 1024 to 1123\n  median {median * 1e3:.3f} ms, slowest after "
-        f"the first {max(seconds[1:]) / median:.2f}x that, {kernels[-1] - kernels[0]} further kernels, "
-        f"{memory[0]:.1f} to {memory[-1]:.1f} MiB"
-    )
-    yield from ()
+    print("ones((n, n)) * ones((n, n)) * n for n from 1024 to 1123")
+    print(f"  median {median * 1e3:.3f} ms; slowest after the first {max(seconds[1:]) / median:.2f}x that")
+    print(f"  {kernels[-1] - kernels[0]} further kernels; {memory[0]:.1f} to {memory[-1]:.1f} MiB")
+    return []
 
 
-CONTESTS: dict[str, Callable[[], Iterator[Contest]]] = {
+CONTESTS: dict[str, Callable[[], Iterable[Contest]]] = {
     "growing": growing,
     "concat": concat,
     "copies": copies,

@@ -15,7 +15,25 @@ import tallow
 
 DTYPES = ["float32"] * 5 + ["int32", "int64", "uint8", "int8", "bool", "float64", "float16"]
 SIZES = [1, 1, 2, 2, 3, 3, 4, 5, 6, 7, 17, 33]
-BINARY = ["add", "sub", "mul", "add", "sub", "mul", "floordiv", "mod", "lt", "le", "gt", "ge", "eq", "ne", "and_", "or_", "xor"]
+BINARY = [
+    "add",
+    "sub",
+    "mul",
+    "add",
+    "sub",
+    "mul",
+    "floordiv",
+    "mod",
+    "lt",
+    "le",
+    "gt",
+    "ge",
+    "eq",
+    "ne",
+    "and_",
+    "or_",
+    "xor",
+]
 
 
 class Chain:

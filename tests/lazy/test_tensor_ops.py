@@ -51,7 +51,23 @@ def test_comparisons_are_exact_beyond_a_dtype():
 
 
 @pytest.mark.parametrize(
-    "name", ["abs", "exp", "expm1", "log", "log1p", "sqrt", "sin", "cos", "tan", "tanh", "floor", "ceil", "round", "isnan"]
+    "name",
+    [
+        "abs",
+        "exp",
+        "expm1",
+        "log",
+        "log1p",
+        "sqrt",
+        "sin",
+        "cos",
+        "tan",
+        "tanh",
+        "floor",
+        "ceil",
+        "round",
+        "isnan",
+    ],
 )
 def test_functions(name):
     for a in (np.array([-1.5, -0.0, 0.5, 2.5, np.nan], np.float32), np.array([1, 4], np.int32)):

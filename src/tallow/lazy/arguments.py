@@ -54,7 +54,9 @@ def axes_of(axes: Any, rank: int) -> tuple[int, ...]:
 
 
 def listed(given: Any) -> tuple[Any, ...]:
-    return tuple(given) if isinstance(given, tuple | list | range) or getattr(given, "ndim", 0) else (given,)
+    return (
+        tuple(given) if isinstance(given, tuple | list | range) or getattr(given, "ndim", None) else (given,)
+    )
 
 
 def spread(given: tuple[Any, ...]) -> tuple[Any, ...]:

@@ -24,6 +24,7 @@ Build = TypeVar("Build", bound=Callable[..., Any])
 
 VIEWS: set[Callable[..., Any]] = set()
 FILLS: set[Callable[..., Any]] = set()
+ELEMENTWISE: set[Callable[..., Any]] = set()
 
 
 def view(build: Build) -> Build:
@@ -35,6 +36,12 @@ def view(build: Build) -> Build:
 def fill(build: Build) -> Build:
     """Marks a recipe that is cheaper to repeat than to read from memory."""
     FILLS.add(build)
+    return build
+
+
+def keeps_shape(build: Build) -> Build:
+    """Marks a recipe that takes operands of any one shape, and gives that shape."""
+    ELEMENTWISE.add(build)
     return build
 
 
@@ -51,7 +58,10 @@ class Tracing:
         self.versions: dict[Scope, int] = {}  # Of the modules that it called, if no other module did.
 
     def is_current(self) -> bool:
-        return not self.versions or all(scope.version == seen for scope, seen in self.versions.items())
+        for scope, seen in self.versions.items():  # noqa: SIM110 (a generator would slow every call)
+            if scope.version != seen:
+                return False
+        return True
 
 
 current_tracing: ContextVar[Tracing | None] = ContextVar("tallow.current_tracing", default=None)

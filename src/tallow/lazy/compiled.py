@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,17 +13,18 @@ from tallow.driver import trace
 from tallow.driver.device import MOST_BINDINGS, Device
 from tallow.driver.lru import Lru
 from tallow.ir.errors import InputError, TallowError
-from tallow.lazy import evaluation, operands, trees
+from tallow.lazy import evaluation, trees
 from tallow.lazy.cells import Tracing, current_tracing
 from tallow.lazy.creation import tensor
-from tallow.lazy.launches import Launch
+from tallow.lazy.functions import together
+from tallow.lazy.launches import Launch, Queued
 from tallow.lazy.plans import Options, Route, plans_for
 from tallow.lazy.sites import Scope, name_culprit, running_scope
 from tallow.lazy.tapes import Tape
 from tallow.lazy.tensors import Tensor
 from tallow.runtime.planned import plan_options
 
-_ARRAYS = (Tensor, np.ndarray)
+_ARRAYS, _JUST_TENSORS = (Tensor, np.ndarray), {Tensor}
 
 
 class _Output:
@@ -34,14 +35,15 @@ class _Output:
 
 
 class _Bound(NamedTuple):
-    route: Route
+    route: Route | None  # None for a function that returns no tensor.
     rest: list[Any]  # The feeds after the arguments.
     types: list[tuple[np.dtype, tuple[int, ...]]]
+    trace: _Trace
 
 
 class _Trace:
     def __init__(
-        self, function: Callable[..., Any], call: Any, arguments: list[Tensor], options: Options
+        self, function: Callable[..., Any], call: Any, arguments: Sequence[Tensor], options: Options
     ) -> None:
         self.tracing = tracing = Tracing()
         stand_ins = [Tensor(each._type, each._device, tracing=tracing) for each in arguments]
@@ -81,34 +83,39 @@ class _Trace:
         self._numbers, self._sizes, self._sites = tape.number_arrays(), tape.sizes, tape.sites
         slots = [tape.slots[id(root)] for root in roots]
         self._plans = plans_for(tape.entries, slots, devices.pop(), options) if roots else None
-        self._bound: Lru[_Bound] = Lru(MOST_BINDINGS)
 
-    def __call__(self, arguments: list[Tensor], shapes: tuple) -> Any:
+    def bind(self, arguments: Sequence[Tensor]) -> _Bound:
         if self._plans is None:
-            return self._result
-        for argument in arguments:
-            if not argument._stored:
-                evaluation.start(arguments, wait=False)
-                break
-        arrays, writers = evaluation.stored_arrays(arguments, wait=False)
-        route, rest, types = self._bound.get(shapes) or self._bind(arrays, shapes)
-        launch, device = Launch(route, arrays + rest, writers, self._sites), self._plans.device
-        outputs = [Tensor(type_, device) for type_ in types]
-        for position, output in enumerate(outputs):
-            output._deferred = launch, position
-        if type(self._result) is _Output:
-            return outputs[0]
-        return trees.mapped(self._result, _Output, lambda output: outputs[output.position])
-
-    def _bind(self, arrays: list[Any], shapes: tuple) -> _Bound:
-        assert self._plans is not None
+            return _Bound(None, [], [], self)
+        arrays, _ = _queued(arguments)
         try:
             route, feeds = self._plans.route(arrays + self._captured, self._numbers, self._sizes, ())
         except TallowError as error:
             name_culprit(error, self._sites)
             raise
         types = [(dtype, shape) for shape, dtype in route.match.outputs]
-        return self._bound.put(shapes, _Bound(route, feeds[len(arrays) :], types))
+        return _Bound(route, feeds[len(arrays) :], types, self)
+
+    def call(self, bound: _Bound, arguments: Sequence[Tensor]) -> Any:
+        route, rest, types, _ = bound
+        if route is None:
+            return self._result
+        arrays, writers = _queued(arguments)
+        launch, outputs = Launch(route, arrays + rest, writers, self._sites), []
+        for position, type_ in enumerate(types):
+            outputs.append(output := Tensor(type_, route.variant.device))
+            output._deferred = launch, position
+        if type(self._result) is _Output:
+            return output
+        return trees.mapped(self._result, _Output, lambda output: outputs[output.position])
+
+
+def _queued(arguments: Sequence[Tensor]) -> tuple[list[Any], list[Queued]]:
+    """Arguments are queued at the call, so that a chain of calls never piles up."""
+    for argument in arguments:
+        if argument._step:
+            evaluation.start(arguments, wait=False)
+    return evaluation.stored_arrays(arguments, wait=False)
 
 
 def _freeze_captured(roots: list[Tensor]) -> None:
@@ -147,6 +154,7 @@ class Compiled:
     def __init__(self, function: Callable[..., Any], options: Options) -> None:
         self._function, self._options = function, options
         self._traces: Lru[_Trace] = Lru(MOST_BINDINGS)
+        self._bound: Lru[_Bound] = Lru(MOST_BINDINGS)
         if inspect.isroutine(function):
             functools.update_wrapper(self, function)
 
@@ -159,36 +167,45 @@ class Compiled:
     def __call__(self, *positional: Any, **named: Any) -> Any:
         if current_tracing.get():
             return self._function(*trees.mapped(positional, np.ndarray, tensor), **named)
+        if not trace.listeners:
+            return self._call(positional, named)
         with trace.span("dispatch"):
-            arguments: list[Any] = []
-            layout = _layout((positional, named) if named else positional, arguments), not named
-            kinds, shapes = [], []
-            for index, argument in enumerate(arguments):
-                if type(argument) is not Tensor:
-                    arguments[index] = argument = self._as_tensor(argument, arguments)
-                dtype, shape = argument._type
-                kinds.append((dtype, len(shape), argument._device))
-                shapes.append(shape)
-            key, sizes = (layout, *kinds), tuple(shapes)
-            traced = self._current(key) or self._current((key, sizes))
-            return (traced or self._trace((positional, named), arguments, key, sizes))(arguments, sizes)
+            return self._call(positional, named)
 
-    def _current(self, key: Hashable) -> _Trace | None:
-        traced = self._traces.get(key)
-        return traced if traced and traced.tracing.is_current() else None
+    def _call(self, positional: tuple[Any, ...], named: dict[str, Any]) -> Any:
+        arguments: Any = positional
+        layout: Hashable = None
+        if named or set(map(type, positional)) != _JUST_TENSORS:
+            found: list[Any] = []
+            layout = _layout((positional, named), found)
+            arguments = self._as_tensors(found)
+        signature = [layout]
+        for argument in arguments:
+            signature += argument._type, argument._device
+        bound = self._bound.get(key := tuple(signature))
+        if bound is None or not bound.trace.tracing.is_current():
+            bound = self._traced((positional, named), layout, arguments).bind(arguments)
+            if bound.trace.tracing.is_repeatable:
+                self._bound.put(key, bound)
+        return bound.trace.call(bound, arguments)
 
-    def _as_tensor(self, array: np.ndarray, arguments: list[Any]) -> Tensor:
-        for other in arguments:
-            if type(other) is Tensor:
-                return operands.beside(other, array)
+    def _as_tensors(self, given: list[Any]) -> Sequence[Tensor]:
+        """Arrays go where the tensors among the arguments are, or else where a module is."""
+        if any(type(each) is Tensor for each in given):
+            return together(*given)
         device = getattr(self._function, "device", None)
-        return tensor(array, device=device if isinstance(device, Device) else None)
+        return [tensor(array, device=device if isinstance(device, Device) else None) for array in given]
 
-    def _trace(self, call: Any, arguments: list[Tensor], key: Hashable, sizes: tuple) -> _Trace:
+    def _traced(self, call: Any, layout: Hashable, arguments: Sequence[Tensor]) -> _Trace:
+        any_size = layout, *[(each.dtype, each.ndim, each.device) for each in arguments]
+        these_sizes = any_size, *[each._type for each in arguments]
+        for key in (any_size, these_sizes):
+            if (traced := self._traces.get(key)) and traced.tracing.is_current():
+                return traced
         with trace.span("plan", "trace"):
             traced = _Trace(self._function, call, arguments, self._options)
         if traced.tracing.is_repeatable:
-            self._traces.put((key, sizes) if traced.tracing.read_sizes else key, traced)
+            self._traces.put(these_sizes if traced.tracing.read_sizes else any_size, traced)
         return traced
 
 

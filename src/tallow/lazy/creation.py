@@ -45,8 +45,8 @@ def holding(array: np.ndarray, device: Device) -> Tensor:
 
 def full(shape: Shape, value: Any, dtype: Any = None, device: Where = None) -> Tensor:
     dtype = dtypes.host_array(value, None).dtype if dtype is None else dtypes.checked(dtype)
-    number = dtypes.number(value, dtype)
-    return record_source(Tensor, registry.device(device), (shapes.full,), number, *shape_of(shape))
+    number, shape = dtypes.number(value, dtype), shape_of(shape)
+    return record_source(Tensor, (dtype, shape), registry.device(device), (shapes.full,), number, *shape)
 
 
 def _shape_and_dtype(given: tuple[Any, ...], dtype: Any) -> tuple[Any, Any]:
@@ -97,9 +97,8 @@ def arange(
     )
     dtype = dtypes.checked(dtype) if dtype is not None else INT64 if is_whole else FLOAT32
     exact = (INT64 if is_whole else FLOAT64).type
-    return record_source(
-        Tensor, registry.device(device), (shapes.arange, dtype), exact(first), exact(step), count
-    )
+    recipe, numbers = (shapes.arange, dtype), (exact(first), exact(step))
+    return record_source(Tensor, (dtype, (count,)), registry.device(device), recipe, *numbers, count)
 
 
 def randn(*shape: Any, dtype: Any = None, device: Where = None, seed: Any = None) -> Tensor:

@@ -141,6 +141,8 @@ def private_array(cell: Cell, *, is_last_use: bool) -> np.ndarray:
         array = finished(cell)
         with trace.span("readback"):
             return pool.copy_of(np.asarray(array))
+    if type(array) is np.ndarray and not trace.listeners:
+        return array
     with trace.span("readback"):
         return array if type(array) is np.ndarray else pool.copy_of(np.asarray(array))
 

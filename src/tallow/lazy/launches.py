@@ -8,6 +8,7 @@ from typing import Any
 
 from tallow.driver import system, trace
 from tallow.ir.errors import TallowError
+from tallow.lazy import first_pass
 from tallow.lazy.plans import Route
 from tallow.lazy.sites import Site, name_culprit, own_origin
 from tallow.runtime.graph_runner import QueuedOutputs
@@ -56,14 +57,22 @@ class Launch:
         self.started: tuple[list[Any], Queued | None] | None = None
 
     def run(self) -> list[Any]:
-        if not self._route.variant.is_on_host:  # A blocking run would bring the outputs back.
+        variant, match = self._route
+        if not variant.is_on_host:  # A blocking run would bring the outputs back.
             arrays, queued = self._submit()
             queued.wait()
             return arrays
         for writer in self._writers:
             writer.wait()
         try:
-            return self._call(self._route.variant.runner.run)
+            if variant.has_run and not trace.listeners:
+                return variant.runner.run(*self._feeds, match=match)
+            if not variant.has_run:
+                variant.runner.warm()
+                first_pass.prepare(match.outputs)
+                variant.has_run = True
+            outputs: list[Any] = self._call(variant.runner.run)
+            return outputs
         except TallowError as error:
             name_culprit(error, self._sites)
             raise

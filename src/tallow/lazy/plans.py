@@ -28,12 +28,13 @@ class Variant:
     def __init__(self, plans: Plans, shapes: Sequence[tuple[int, ...]], sizes: Sequence[int]) -> None:
         graph = build_graph(plans.structure, shapes, sizes)
         given = list(graph.inputs)
-        self._derived, self._device = take_out_derived(graph), plans.device
+        self._derived, self.device = take_out_derived(graph), plans.device
         read = {value for node in graph.nodes for value in node.inputs}.union(graph.outputs)
         self._kept = [index for index, value in enumerate(given) if value in read or not value.frozen]
         graph.inputs = [given[index] for index in self._kept] + graph.inputs[len(given) :]
         self.checks_data = any(isinstance(node.op, Gather | HostOp) for node in graph.nodes)
         self.is_on_host = plans.device.name == "cpu"
+        self.has_run = False
         self.runner = GraphRunner(graph, plans.device, **dict(plans.options))
 
     def feeds(self, arrays: list[Any], writers: Sequence[Any]) -> list[Any]:
@@ -44,7 +45,7 @@ class Variant:
             if array is None:
                 for writer in writers:
                     writer.wait()
-                array = derived.make(arrays, self._device)
+                array = derived.make(arrays, self.device)
             feeds.append(array)
         return feeds
 

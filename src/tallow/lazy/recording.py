@@ -7,13 +7,14 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from tallow.driver.device import Device
 from tallow.ir.errors import InputError, ShapeError, TallowError
 from tallow.ir.facts import SizeFacts
 from tallow.ir.sizes import static
 from tallow.ir.types import TensorType
 from tallow.lazy import evaluation
 from tallow.lazy.arguments import MOST_AXES
-from tallow.lazy.cells import Cell, Operand, Recipe, kind_of
+from tallow.lazy.cells import ELEMENTWISE, Cell, Operand, Recipe, kind_of
 from tallow.lazy.evaluation import FIRST_INSPECTED_DEPTH
 from tallow.lazy.sites import Site, calling_site, origin_at
 from tallow.ops.builder import GraphBuilder
@@ -22,6 +23,7 @@ AnyCell = TypeVar("AnyCell", bound=Cell)
 Type = tuple[np.dtype, tuple[int, ...]]
 
 _MOST_KNOWN_TYPES = 8192
+# By the recipe and, for each operand, a tensor's type, a number's class, a size or None.
 _known_types: dict[tuple, Type] = {}
 
 
@@ -41,43 +43,60 @@ def record(recipe: Recipe, first: AnyCell, *others: Operand) -> AnyCell:
                     remedy="move one of them, or the module, with .to(device)",
                 )
         else:
-            key.append(operand if type(operand) is int else type(operand))
+            key.append(operand if operand is None or type(operand) is int else type(operand))
     operands, site = (first, *others), calling_site()
-    type_ = _known_types.get(tuple(key)) or _infer(tuple(key), operands, site)
+    type_ = _known_types.get(tuple(key)) or _infer(tuple(key), site)
     result = type(first)(type_, device, None, (recipe, operands, site), depth + 1, tracing)
     if depth + 1 >= FIRST_INSPECTED_DEPTH:
         evaluation.relieve(result)
     return result
 
 
-def record_source(kind: type[AnyCell], device: Any, recipe: Recipe, *operands: np.generic | int) -> AnyCell:
+def record_source(
+    kind: type[AnyCell], type_: Type, device: Device, recipe: Recipe, *operands: np.generic | int
+) -> AnyCell:
     """For an op that reads no tensor."""
-    key, site = (recipe, *[each if type(each) is int else type(each) for each in operands]), calling_site()
-    return kind(
-        _known_types.get(key) or _infer(key, operands, site), device, None, (recipe, operands, site), 1
-    )
+    return kind(_possible(type_), device, None, (recipe, operands, calling_site()), 1)
 
 
-def _infer(key: tuple, operands: tuple[Operand, ...], site: Site) -> Type:
-    recipe, g = key[0], GraphBuilder(SizeFacts())
-    given = [
-        g.input("", TensorType(*each._type) if isinstance(each, Cell) else TensorType(each.dtype, ()))
-        if isinstance(each, Cell | np.generic)
-        else each
-        for each in operands
-    ]
+def _infer(key: tuple, site: Site) -> Type:
     try:
-        result = recipe[0](g, *recipe[1:], *given)
+        type_ = _possible(_elementwise_type(key) or _built_type(key))
     except TallowError as error:
-        error.origin = origin_at(site, kind_of(recipe))
+        error.origin = origin_at(site, kind_of(key[0]))
         raise
-    shape = static(result.shape)
-    if len(shape) > MOST_AXES or math.prod(filter(None, shape)) * result.dtype.itemsize >= 1 << 62:
-        cause = f"no tensor can have the shape {list(shape)}"
-        raise ShapeError(
-            cause, remedy="use fewer axes or smaller sizes", origin=origin_at(site, kind_of(recipe))
-        )
     if len(_known_types) >= _MOST_KNOWN_TYPES:
         _known_types.clear()
-    _known_types[key] = type_ = result.dtype, shape
+    _known_types[key] = type_
+    return type_
+
+
+def _elementwise_type(key: tuple) -> Type | None:
+    """The usual op at a new size, which has to build nothing."""
+    shapes = {each[1] for each in key[1:] if type(each) is tuple}
+    if key[0][0] not in ELEMENTWISE or len(shapes) > 1:
+        return None
+    single = key[0], *[(each[0], ()) if type(each) is tuple else each for each in key[1:]]
+    known = _known_types.get(single) or _known_types.setdefault(single, _built_type(single))
+    return known[0], shapes.pop()
+
+
+def _built_type(key: tuple) -> Type:
+    (build, *options), g = key[0], GraphBuilder(SizeFacts())
+
+    def operand(described: Any) -> Any:
+        if type(described) is tuple:
+            return g.input("", TensorType(*described))
+        is_number = described is not None and type(described) is not int
+        return g.input("", TensorType(np.dtype(described), ())) if is_number else described
+
+    result = build(g, *options, *map(operand, key[1:]))
+    return result.dtype, static(result.shape)
+
+
+def _possible(type_: Type) -> Type:
+    dtype, shape = type_
+    if len(shape) > MOST_AXES or math.prod(filter(None, shape)) * dtype.itemsize >= 1 << 62:
+        cause = f"no tensor can have the shape {list(shape)}"
+        raise ShapeError(cause, remedy="use fewer axes or smaller sizes")
     return type_

@@ -29,7 +29,7 @@ def _members(name: str, value: Any) -> Iterator[tuple[str, Module | Tensor]]:
 
 
 class Module:
-    """Subclass it and write `forward`. Attributes that hold tensors or modules, even in lists, are its parts."""
+    """Subclass it and write `forward`. Its parts are the tensors and modules in its attributes."""
 
     __slots__ = ("__dict__", "__weakref__", "_has_run", "_scope")
     _scope: Scope

@@ -16,6 +16,7 @@ from tallow.ir.graph import Value
 from tallow.ir.sizes import maximum, product
 from tallow.ir.types import BOOL, FLOAT16, FLOAT32, FLOAT64, INT64
 from tallow.lazy import dtypes
+from tallow.lazy.cells import keeps_shape
 from tallow.ops.builder import GraphBuilder
 from tallow.ops.compose import activations, arithmetic
 from tallow.ops.reductions import ArgReduce, Softmax
@@ -87,6 +88,7 @@ OPERATIONS: dict[str, Operation] = {
 }
 
 
+@keeps_shape
 def elementwise(g: GraphBuilder, name: str, dtype: np.dtype, is_swapped: bool, *operands: Value) -> Value:
     """`operands` are converted to `dtype`, and reversed if `is_swapped`."""
     operation, operands = OPERATIONS[name], operands[::-1] if is_swapped else operands
@@ -104,18 +106,22 @@ def _compare_mixed_signs(compare: Callable[[Term, Term], Term], a: Term, b: Term
     return (is_negative & rounded) | (~is_negative & exact)
 
 
+@keeps_shape
 def astype(g: GraphBuilder, dtype: np.dtype, x: Value) -> Value:
     return g.cast(x, dtype)
 
 
+@keeps_shape
 def where(g: GraphBuilder, dtype: np.dtype, condition: Value, yes: Value, no: Value) -> Value:
     return g.pointwise(lambda c, a, b: choose(c.cast(BOOL), a.cast(dtype), b.cast(dtype)), condition, yes, no)
 
 
+@keeps_shape
 def clip(g: GraphBuilder, x: Value, low: Value | None, high: Value | None) -> Value:
     return activations.clip(g, x, low, high)
 
 
+@keeps_shape
 def activation(g: GraphBuilder, name: str, x: Value, *numbers: Value) -> Value:
     if name == "gelu_tanh":
         return activations.gelu(g, floating(g, x), approximate=True)
@@ -135,7 +141,8 @@ def widened(g: GraphBuilder, x: Value) -> Value:
 
 def matmul(g: GraphBuilder, a: Value, b: Value) -> Value:
     dtype = dtypes.common(a.dtype, b.dtype)
-    return g.cast(arithmetic.matmul(g, *(widened(g, g.cast(x, dtype)) for x in (a, b))), dtype)
+    a, b = (widened(g, g.cast(x, dtype)) for x in (a, b))
+    return g.cast(arithmetic.matmul(g, a, b), dtype)
 
 
 def reduce(g: GraphBuilder, kind: Any, axes: tuple[int, ...], keep: bool, x: Value) -> Value:

@@ -225,8 +225,8 @@ def attention(
 ) -> Value:
     """The weights in place of the output if `options` ask for them."""
     scale, is_causal, result = options
-    wide = [widened(g, x) for x in (q, k, v)]
+    dtype, (q, k, v) = q.dtype, (widened(g, x) for x in (q, k, v))
     found = attending.attention(
-        g, *wide, masks, scale=scale, diagonal=0 if is_causal else None, result=result
+        g, q, k, v, masks, scale=scale, diagonal=0 if is_causal else None, result=result
     )
-    return g.cast(found, q.dtype)
+    return g.cast(found, dtype)

@@ -152,7 +152,7 @@ def chunk(g: GraphBuilder, axis: int, index: int, count: int, x: Value) -> Value
 
 @view
 def index(g: GraphBuilder, pattern: tuple[Any, ...], x: Value, *positions: Dim | None) -> Value:
-    """`pattern` has "new", "all", "one" (which takes a position), or the step of a slice (which takes two)."""
+    """`pattern` has "new", "all", "one" (with a position), or the step of a slice (with two)."""
     given, axis = iter(positions), 0
     shape: list[Dim] = []
     for item in pattern:
