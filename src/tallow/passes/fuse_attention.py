@@ -81,7 +81,7 @@ def _chain_to(value: Value, most: int) -> list[Node] | None:
     """A product, and the nodes that lead from it to `value`."""
     node = value.node
     if node is None or isinstance(node.op, MatMul):
-        return node and [node]
+        return [node] if node else None
     if most and (isinstance(node.op, Pointwise) or _reshapes_batch(node)):
         for source in node.inputs:
             is_whole = isinstance(node.op, Reshape) or repeats_nothing(source, value)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import Literal
 
@@ -92,22 +93,17 @@ def attention(
         offset = add(g, g.sizes(-queries), lengths) if lengths else g.sizes(past)
         masks.append(window_mask(g, queries, keys, offset, left_window_size, right))
     # The softmax is computed in float32 unless float64 is asked for.
-    inputs = [g.cast(x, FLOAT64 if softmax_precision == 11 else q.dtype) for x in (q, k, v)]
-    softcap = max(softcap, 0.0)
-    y = g.cast(compose.attention(g, *inputs, masks, scale=scale, softcap=softcap, diagonal=diagonal), q.dtype)  # type: ignore
+    wide_q, wide_k, wide_v = (g.cast(x, FLOAT64 if softmax_precision == 11 else q.dtype) for x in (q, k, v))
+    attend = functools.partial(compose.attention, g, wide_q, wide_k, wide_v, scale=scale)
+    softcap, mode = max(softcap, 0.0), qk_matmul_output_mode
+    y = g.cast(attend(masks, softcap=softcap, diagonal=diagonal), q.dtype)
     results = compose.join_heads(g, y) if query.rank == 3 else y, k, v
     if not g.wants(3):
         return results
-    mode = qk_matmul_output_mode
-    seen = compose.attention(
-        g,
-        *inputs,
-        masks=masks if mode >= 2 else (),
-        scale=scale,
-        softcap=softcap if mode >= 1 else 0.0,
-        diagonal=diagonal if mode >= 2 else None,
-        result="weights" if mode == 3 else "scores",
-    )
+    if mode < 2:
+        seen = attend(softcap=softcap if mode else 0.0, result="scores")
+    else:
+        seen = attend(masks, softcap=softcap, diagonal=diagonal, result="scores" if mode == 2 else "weights")
     return *results, g.cast(seen, q.dtype)
 
 

@@ -132,6 +132,6 @@ def group_query_attention(
         window_mask(g, queries, total, kept, local_window_size - 1, 0),
         g.pointwise(lambda key, last: key <= last, along(g, arange(g, total), 3, 4), last),
     ]
-    seen = (g.slice(x, 2, 0, total) for x in (k, v))
-    y = compose.attention(g, q, *seen, masks=masks, scale=scale or None, softcap=softcap)
+    seen_k, seen_v = (g.slice(x, 2, 0, total) for x in (k, v))
+    y = compose.attention(g, q, seen_k, seen_v, masks, scale=scale or None, softcap=softcap)
     return compose.join_heads(g, y), k, v

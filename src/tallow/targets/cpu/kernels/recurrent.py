@@ -15,10 +15,11 @@ from tallow.targets.cpu.kernels.operands import Strided, each_unit
 class Recur(Kernel):
     """Scratch holds a line for each sequence: its states, its reset state, and its products.
 
-    Arguments: time, batch, hidden, the floats in a line, whether the first direction is reversed;
-    the gates and the result over [direction, batch, time]; the extras over [direction, count]; the
-    first and the last of each state over [direction, batch]; the panels over [direction], twice for a
-    "gru"; the lengths if ragged; the grid [direction, tiles of the batch].
+    Arguments: time, batch, hidden, the floats in a line, the sequences in a tile (at most `rows`),
+    whether the first direction is reversed; the gates and the result over [direction, batch, time]; the
+    extras over [direction, count]; the first and the last of each state over [direction, batch]; the
+    panels over [direction], twice for a "gru"; the lengths if ragged; the grid [direction, tiles of the
+    batch].
     """
 
     op: Recurrence
@@ -33,7 +34,7 @@ class Recur(Kernel):
 class _Emitter:
     def __init__(self, spec: Recur, job: Job) -> None:
         self.spec, self.op, self.job, self.k, self.lanes = spec, spec.op, job, job.k, job.isa.lanes
-        self.time, self.batch, self.hidden, self.line, self.reverse = job.sizes(5)
+        self.time, self.batch, self.hidden, self.line, self.tile, self.reverse = job.sizes(6)
         self.gates, self.result, self.extras = Strided(job, 3), Strided(job, 3), Strided(job, 2)
         self.first, self.last = ([Strided(job, 2) for _ in range(self.op.states)] for _ in range(2))
         self.panels = [Strided(job, 1) for _ in range(1 + (self.op.cell == "gru"))]
@@ -45,8 +46,8 @@ class _Emitter:
     def emit(self) -> None:
         k, hidden = self.k, self.hidden
         with each_unit(self.job, 2) as (self.direction, tile):
-            self.top = tile * self.spec.rows
-            self.height = k.min(self.batch - self.top, self.spec.rows)
+            self.top = tile * self.tile
+            self.height = k.min(self.batch - self.top, self.tile)
             with k.loop(0, self.height, 1, [k.lift(0)]) as row:
                 self._begin(row.index)
                 row.carried = [k.max(row.carried[0], self._length(row.index))]

@@ -12,8 +12,13 @@ from tallow.targets.cpu.kernels.recurrent import Recur
 from tallow.targets.cpu.lowering.context import Context, Task, require_dtype, strided
 from tallow.targets.cpu.lowering.epilogues import arranged_input
 from tallow.targets.cpu.lowering.matmul import best_block, panels
-from tallow.targets.cpu.lowering.splits import grid
+from tallow.targets.cpu.lowering.splits import ceil_div, grid
 from tallow.targets.cpu.steps import Argument
+
+
+def _tile_rows(batch: int, directions: int, most: int, threads: int) -> int:
+    """Fewer than a register block holds, where threads would otherwise be idle."""
+    return max(min(ceil_div(batch, ceil_div(threads, directions)), most), 1)
 
 
 def lower_recurrence(context: Context, task: Task, op: Recurrence) -> None:
@@ -30,7 +35,8 @@ def lower_recurrence(context: Context, task: Task, op: Recurrence) -> None:
         for value in task.node.outputs
     )
     line = 3 * sizes.round_up(hidden, 16) + sizes.round_up(columns, 16) + sizes.round_up(vectors * lanes, 16)
-    arguments: list[Argument] = [time, batch, hidden, line, int(op.reverse)]
+    tile = sizes.call(_tile_rows, batch, directions, rows, context.threads)
+    arguments: list[Argument] = [time, batch, hidden, line, tile, int(op.reverse)]
     for view in (dense_rows(gates), result):
         arguments += strided(view.permuted((2, 1, 0)))
     for view in (dense_rows(extras), *map(dense_rows, rest[: op.states]), *last):
@@ -40,6 +46,6 @@ def lower_recurrence(context: Context, task: Task, op: Recurrence) -> None:
     if op.ragged:
         arguments += strided(rest[-1])
     cycles = time * columns * (hidden + 20) // lanes * 3 + 1
-    jobs, units = grid([directions, sizes.ceil_div(batch, rows)], cycles, context.threads)
-    kernel = Recur(dataclasses.replace(op, reverse=False), *sizes.static(extras.shape[1:2]), rows, vectors)
+    jobs, units = grid([directions, sizes.ceil_div(batch, tile)], cycles, context.threads)
+    kernel = Recur(dataclasses.replace(op, reverse=False), sizes.static(extras.shape)[1], rows, vectors)
     context.step(op.cell.partition("_")[0], kernel, [*arguments, *units], jobs, scratch=4 * rows * line)

@@ -22,7 +22,7 @@ from tallow.targets.cpu.lowering.epilogues import destination, fits
 from tallow.targets.cpu.lowering.splits import grid
 from tallow.targets.cpu.steps import Argument
 
-FLOATS = (FLOAT32, FLOAT64)
+FLOATS: tuple[np.dtype, ...] = (FLOAT32, FLOAT64)
 NUMBERS = (*FLOATS, *(np.dtype(f"{kind}{size}") for kind in "iu" for size in (1, 2, 4, 8)))
 
 
