@@ -158,7 +158,13 @@ def compress(g):
 
 
 def _body(nodes, inputs, outputs):
-    declared = [[helper.make_tensor_value_info(*each, None) for each in side] for side in (inputs, outputs)]
+    declared = [
+        [
+            helper.make_tensor_value_info(name, kind, None if kind == TensorProto.FLOAT else [])
+            for name, kind in side
+        ]
+        for side in (inputs, outputs)
+    ]
     return helper.make_graph(
         [helper.make_node(op, reads, [name]) for op, reads, name in nodes], "body", *declared
     )

@@ -84,7 +84,11 @@ def _lift(node: Node, views: list[Node]) -> list[Node]:
                 operands[index] = moved(found[0], Reshape(found[1]), found[1])
             else:
                 return []
-    result = add(node.op, views[-1].inputs[0].shape, *operands, like=node.output)
+    shape = views[-1].inputs[0].shape
+    # An epilogue reads an operand in place if that is whole, or varies along one axis at most.
+    if any(x.shape != shape and sum(size != 1 for size in x.shape) > 1 for x in operands):
+        return []
+    result = add(node.op, shape, *operands, like=node.output)
     for view in views[:0:-1]:
         result = add(view.op, view.output.shape, result, like=result, owner=view)
     node.origins = views[0].origins
