@@ -47,5 +47,5 @@ def lower_recurrence(context: Context, task: Task, op: Recurrence) -> None:
         arguments += strided(rest[-1])
     cycles = time * columns * (hidden + 20) // lanes * 3 + 1
     jobs, units = grid([directions, sizes.ceil_div(batch, tile)], cycles, context.threads)
-    kernel = Recur(dataclasses.replace(op, reverse=False), sizes.static(extras.shape)[1], rows, vectors)
+    kernel = Recur(dataclasses.replace(op, reverse=False), sizes.static(extras.shape[1:2])[0], rows, vectors)
     context.step(op.cell.partition("_")[0], kernel, [*arguments, *units], jobs, scratch=4 * rows * line)
