@@ -26,23 +26,18 @@ import onnx
 
 import tallow
 from onnx_import.mutations import mutated
-from onnx_import.node_cases import node_cases
 
 MEMORY_CAP = 2 << 30  # Of the address space. The library is told of a quarter of it.
 TIMEOUT = 0.5
 SECONDS_TO_KILL = 20
-LARGEST_SEED = 40_000
+BATCH = 1000  # Cases for each worker, since compiled code is never freed.
+GUARDS = ["", "after", "before"]  # Batches take turns; against guard pages, a stray access is a crash.
 
 
-def make_seeds():
-    """A list of (name, model, feeds) for each op, so that ops with many tests don't crowd out the rest."""
-    by_op = collections.defaultdict(list)
-    for case in node_cases():
-        feeds, nodes = case.calls[0][0], onnx.load_from_string(case.model).graph.node
-        if len(pickle.dumps((case.model, feeds))) <= LARGEST_SEED:
-            ops = frozenset(node.op_type for node in nodes)
-            by_op[ops if len(ops) < 8 else case.name[:10]].append((case.name, case.model, feeds))
-    return list(by_op.values())
+def all_seeds():
+    from onnx_import.seeds import make_seeds  # Workers are spared its imports.
+
+    return make_seeds()
 
 
 def attempt(encoded, calls, grace):
@@ -96,10 +91,11 @@ def fuzz(first, count, grace=1.0, seeds=None, report=None):
         "OPENBLAS_NUM_THREADS": "1",
     }
     with tempfile.TemporaryDirectory() as folder:
-        seeds, seeds_file = seeds or make_seeds(), Path(folder, "seeds")
+        seeds, seeds_file = seeds or all_seeds(), Path(folder, "seeds")
         seeds_file.write_bytes(pickle.dumps(seeds))
         while number < first + count:
-            stop = min(number + 2500, first + count)  # Compiled code is never freed.
+            stop = min((number // BATCH + 1) * BATCH, first + count)
+            environment["TALLOW_GUARD"] = GUARDS[number // BATCH % len(GUARDS)]
             code = (
                 f"from onnx_import.fuzzer import work; work({str(seeds_file)!r}, {number}, {stop}, {grace})"
             )
@@ -129,7 +125,7 @@ def main():
     parser.add_argument("--replay", type=int, help="print one case, and run it in this process without a cap")
     arguments = parser.parse_args()
     if arguments.replay is not None:
-        encoded, calls, story = mutated(arguments.replay, make_seeds())
+        encoded, calls, story = mutated(arguments.replay, all_seeds())
         print(story, calls, sep="\n")
         if "damage_bytes" not in story:
             print(onnx.printer.to_text(onnx.load_from_string(encoded)))

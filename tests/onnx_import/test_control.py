@@ -97,7 +97,8 @@ def test_nested_loops_fill_and_read_a_sequence():
             items = Loop(count, , none) <
                 body = outer (int64 i, bool c, seq(float[2]) s) => (bool c2, seq(float[2]) s2) {
                 row = SequenceAt(rows, i)
-                doubled = Loop(i, , row) <body = inner (j, d, r) => (bool d2, float[2] r2) {
+                doubled = Loop(i, , row) <
+                    body = inner (int64 j, bool d, float[2] r) => (bool d2, float[2] r2) {
                     d2 = Identity(d)  r2 = Add(r, r)
                 }>
                 c2 = Identity(c)

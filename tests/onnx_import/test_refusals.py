@@ -100,6 +100,7 @@ def test_deep_subgraphs_and_floods_of_nodes_are_refused():
     for graph, message in [
         (nested, "nested too deeply"),
         (field(1, b"") * (limits.MOST_NODES + 1), "too many nodes"),
+        (b"\x18\x01" * (limits.MOST_REPEATS + 1), "repeats too often"),
     ]:
         with pytest.raises(tallow.ModelError, match=message):
             load(b"\x08\x08" + field(7, graph) + field(8, b"\x10\x12"))
@@ -135,10 +136,11 @@ def test_work_on_a_huge_view_is_refused():
         load(model).run({"x": floats(1), "s": ints(2**25, 2**25)})
 
 
-def chain(first, link, count, last):
+def chain(first, link, count, last, opset=18):
     links = " ".join(link.format(a=f"v{i}", b=f"v{i + 1}", i=i) for i in range(count))
     return parsed(
         f"(float[n] x) => (y) {{ {first} {links} y = {last.format(f'v{count}')} }}",
+        opset,
         one=ints(1),
         three=ints(3),
     )
@@ -162,10 +164,11 @@ def test_size_arithmetic_that_overflows_is_an_error():
         on_tallow(chain("v0 = Shape(x)", "{b} = Mul({a}, {a})", 4, "Identity({})"), {"x": floats(100)})
 
 
-def test_a_shape_too_intricate_to_follow_is_refused():
-    model, feeds = one_node("Pad", [np.zeros((1,) * 30, np.float32), ints(*[1] * 30, *[0] * 30)])
-    with pytest.raises(tallow.TallowError):
-        on_tallow(model, feeds)
+def test_shapes_too_intricate_to_follow_get_a_graph_for_each_size():
+    link = '{b} = MaxPool <kernel_shape = [2], strides = [2], auto_pad = "SAME_UPPER"> ({a})'
+    model = load(chain("v0 = Unsqueeze <axes = [0, 1]> (x)", link, 100, "Identity({})", 12))
+    for size in (9, 4):
+        assert model.run({"x": floats(size)})["y"].item() == floats(size).max()
 
 
 def test_folding_stops_at_its_budget():

@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from tallow.ir.graph import Value
-from tallow.ir.sizes import Dim, Shape
+from tallow.ir.sizes import Dim, Shape, static
 
 
 class Buffer:
@@ -52,7 +52,7 @@ class View(NamedTuple):
     def read_from(self, data: np.ndarray) -> np.ndarray:
         """This view, whose sizes are all ints, of `data`: its buffer as a C-contiguous array."""
         if 0 in self.shape:
-            return np.empty(self.shape, self.dtype)  # type: ignore[arg-type]
+            return np.empty(static(self.shape), self.dtype)
         start = data.reshape(-1) if data.dtype == self.dtype else data.reshape(-1).view(self.dtype)
         strides = [stride * self.dtype.itemsize for stride in self.strides]
         if self.dtype.itemsize == 1:

@@ -6,6 +6,7 @@ from tallow.ir.errors import ModelError
 from tallow.ir.sizes import Shape
 
 MOST_NODES = 500_000  # With subgraphs, and with every call of a function expanded.
+MOST_REPEATS = 1_000_000  # Entries in one list of the file, such as strings. Packed numbers are one entry.
 MOST_NESTING = 48  # Subgraphs and function calls inside one another.
 MOST_RANK = 32
 MOST_ELEMENTS = 2**34  # In one tensor.

@@ -6,9 +6,12 @@ from typing import Any
 
 import numpy as np
 
+from tallow.onnx.limits import MOST_REPEATS, over_limit
+
 # A field's tag is `number << 3 | wire type`.
 VARINT, FIXED64, BYTES, FIXED32 = 0, 1, 2, 5
 Fields = dict[int, list[Any]]
+_MOST_TAGS = 64
 
 
 class WireError(Exception):
@@ -60,8 +63,12 @@ def read_fields(data: memoryview) -> Fields:
                 value, at = data[at : at + value], at + value
             if tag in fields:
                 fields[tag].append(value)
-            else:
+                if len(fields[tag]) > MOST_REPEATS:
+                    raise over_limit("a field of the model repeats too often", MOST_REPEATS)
+            elif len(fields) < _MOST_TAGS:
                 fields[tag] = [value]
+            else:
+                raise WireError("a message has too many kinds of field")
     except IndexError:
         raise Truncated("it ends in the middle of a field") from None
     return fields

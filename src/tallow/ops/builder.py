@@ -170,7 +170,7 @@ class GraphBuilder:
     def aligned(self, shapes: Sequence[Shape]) -> list[Shape]:
         """NumPy's broadcasting, settled: the shapes at one rank, with a literal 1 wherever one repeats."""
         rank = max(map(len, shapes))
-        result = [[1] * (rank - len(shape)) + list(shape) for shape in shapes]
+        result = [list((1,) * (rank - len(shape)) + tuple(shape)) for shape in shapes]
         for axis in range(rank):
             sizes = list(dict.fromkeys(shape[axis] for shape in result if shape[axis] != 1))
             if all(self.facts.decide(equal(sizes[0], other), guess=True) for other in sizes[1:]):

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 import numpy as np
 
 from tallow.ir.facts import SizeFacts, at_least, equal
@@ -12,7 +10,6 @@ from tallow.ir.sizes import Dim, Shape, minimum, product, static
 from tallow.ir.types import TensorType
 
 
-@dataclass(frozen=True)
 class ViewOp(Op):
     def flops(self, output: TensorType, *inputs: TensorType) -> Dim:
         return 0
@@ -23,7 +20,6 @@ def require_sizes(facts: SizeFacts, shape: Shape) -> None:
         facts.require(at_least(size, 0), "the shape {} has a negative size", shape)
 
 
-@dataclass(frozen=True)
 class Reshape(ViewOp):
     shape: Shape
 
@@ -36,7 +32,6 @@ class Reshape(ViewOp):
         return x.reshape(static(self.shape))
 
 
-@dataclass(frozen=True)
 class Transpose(ViewOp):
     order: tuple[int, ...]
 
@@ -49,7 +44,6 @@ class Transpose(ViewOp):
         return x.transpose(self.order)
 
 
-@dataclass(frozen=True)
 class Slice(ViewOp):
     """On each axis, `sizes` elements from `starts` on, `steps` apart. Front ends clamp."""
 
@@ -74,11 +68,14 @@ class Slice(ViewOp):
     def reference(self, x: np.ndarray) -> np.ndarray:
         if 0 in self.sizes:
             return np.empty(static(self.sizes), x.dtype)
-        x = x[(..., *(slice(start, None, step) for start, step in zip(self.starts, self.steps, strict=True)))]
-        return x[(..., *(slice(size) for size in self.sizes))]
+        for axis, (start, size, step) in enumerate(
+            zip(static(self.starts), static(self.sizes), self.steps, strict=True)
+        ):
+            if (start, size, step) != (0, x.shape[axis], 1):
+                x = x.swapaxes(0, axis)[start::step][:size].swapaxes(0, axis)
+        return x
 
 
-@dataclass(frozen=True)
 class Expand(ViewOp):
     """Repeats axes of size 1. The rank stays."""
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
@@ -17,7 +16,6 @@ from tallow.ir.sizes import Dim, Shape, is_static, product, static
 from tallow.ir.types import TensorType
 
 
-@dataclass(frozen=True)
 class WindowOp(Op):
     """Output cell `i` reads the input at `i * stride - before + tap * dilation`."""
 
@@ -63,10 +61,9 @@ class WindowOp(Op):
                 slice(t * dilation, t * dilation + (size - 1) * stride + 1, stride)
                 for t, dilation, size, stride in zip(tap, self.dilations, space, self.strides, strict=True)
             ]
-            yield tap, padded[(..., *cuts)]
+            yield tap, padded[:, :, *cuts]
 
 
-@dataclass(frozen=True)
 class Conv(WindowOp):
     """Weights are [outputs, inputs per group, *window], of static shape. A bias is a separate addition."""
 
@@ -104,7 +101,6 @@ class Conv(WindowOp):
         return 2 * output.size * product(weight.shape[1:])
 
 
-@dataclass(frozen=True)
 class Pool(WindowOp):
     """Padding takes no part in a maximum or a sum.
 

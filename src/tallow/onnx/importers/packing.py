@@ -36,9 +36,9 @@ class _Code(NamedTuple):
 
 
 def _code(g: Lowering, bits: int | None, radix: int | None, group: int | None) -> _Code:
-    if bits in range(1, 9) and radix is None and group is None:
+    if bits and 1 <= bits <= 8 and radix is None and group is None:
         return _Code(1 << bits, 1)
-    if bits is None and radix in range(2, 257) and group in range(1, 63) and radix**group < 2**63:
+    if bits is None and radix and group and 2 <= radix <= 256 and 1 <= group < 63 and radix**group < 2**63:
         return _Code(radix, group)
     raise g.invalid(f"it can't take bits={bits}, radix={radix} and group_size={group}")
 

@@ -137,7 +137,7 @@ def split_to_sequence(
     if split is not None and split.rank and g.is_known(split):
         lengths = g.dims(split)
     elif is_static([x.shape[axis]]) and (split is None or split.is_constant):
-        lengths = list(_lengths(static([x.shape[axis]])[0], split and split.data))
+        lengths = list(_lengths(static([x.shape[axis]])[0], None if split is None else split.data))
     else:
         return OnHost(run)
     if len(lengths) > _MOST_PLANNED_PARTS:

@@ -46,8 +46,8 @@ def _fold(columns: np.ndarray, space: tuple, cells: tuple, window: tuple) -> np.
     for tap in stoppable(np.ndindex(*sizes)) if columns.size else ():
         steps = zip(tap, dilations, cells, strides, strict=True)
         cuts = [slice(t * dilation, t * dilation + n * stride, stride) for t, dilation, n, stride in steps]
-        padded[(..., *cuts)] += blocks[(slice(None), slice(None), *tap)]
-    return padded[(..., *(slice(first, first + size) for first, size in zip(before, space, strict=True)))]
+        padded[:, :, *cuts] += blocks[:, :, *tap]
+    return padded[:, :, *(slice(first, first + size) for first, size in zip(before, space, strict=True))]
 
 
 @importer("Col2Im", runs="host")

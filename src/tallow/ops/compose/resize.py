@@ -72,7 +72,7 @@ def _sources(method: Method, old: int, new: int, scale: Any, start: float, end: 
     """Where in the input each output cell lies."""
     # Which side of a tie `nearest` takes is settled in float32, as other runtimes do.
     real = np.float32 if method.mode == "nearest" else np.float64
-    cells = np.arange(new, dtype=real)
+    cells: np.ndarray = np.arange(new, dtype=real)
     scale = real(new) / real(max(old, 1)) if scale is None else real(scale)
     match method.coordinates:
         case "asymmetric":
