@@ -144,7 +144,8 @@ class Checker:
     def _expected(self, source: Source) -> dict[str, Any]:
         if self._oracle == REFERENCES:
             with np.errstate(all="ignore"):
-                return Interpreter().run(open_program(source), self._feeds)
+                program: Any = open_program(source)
+                return Interpreter().run(program, self._feeds)
         os.environ["ORT_DISABLE_TELEMETRY"] = "1"
         try:
             import onnxruntime

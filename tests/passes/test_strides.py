@@ -15,7 +15,7 @@ def view(shape, order=None):
     return View(Buffer("temporary", 0), np.dtype(np.int64), shape, dense_strides(shape, order))
 
 
-@pytest.mark.parametrize("order", itertools.permutations(range(3)))
+@pytest.mark.parametrize("order", list(itertools.permutations(range(3))))
 def test_a_reshape_is_a_view_exactly_where_numpys_is(order):
     memory = np.arange(48)
     for source in (view((2, 3, 4), order), strides.narrowed(view((2, 6, 4), order), 1, 2, 3)):

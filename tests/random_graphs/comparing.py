@@ -2,6 +2,7 @@
 
 import dataclasses
 import traceback
+import types
 from typing import NamedTuple
 from unittest import mock
 
@@ -86,8 +87,9 @@ class _NoisyStages(NamedTuple):
 def _sensitivity(case, run, name, expected):
     """How far rounding errors in the inexact nodes can move an output."""
     program = open_program(case.model())
-    program.entry = _NoisyStages(program.entry, case, np.random.default_rng(0))
-    trials = [references(case, program)[run][name] for _ in range(4)]
+    entry = _NoisyStages(program.entry, case, np.random.default_rng(0))
+    noisy = types.SimpleNamespace(entry=entry, outputs=program.outputs)
+    trials = [references(case, noisy)[run][name] for _ in range(4)]
     return max(_largest(trial.astype(np.float64) - expected) for trial in trials)
 
 

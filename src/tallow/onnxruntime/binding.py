@@ -27,7 +27,7 @@ def _array_at(address: int, device_type: str, element_type: Any, shape: Sequence
     size = math.prod(shape) * dtype.itemsize
     if dtype.hasobject or (size and not address):
         raise InvalidArgument("the buffer is null, or holds strings", remedy="bind an array or an OrtValue")
-    memory = (ctypes.c_byte * size).from_address(address) if size else bytearray()
+    memory: Any = (ctypes.c_byte * size).from_address(address) if size else bytearray()
     return np.frombuffer(memory, dtype).reshape(tuple(shape))
 
 

@@ -100,7 +100,7 @@ def _arrange(formula: Formula, views: list[View], *, is_copy: bool) -> tuple[lis
         for axis in long:
             if view.strides[axis] == view.shape[unit] and (view is result or result.strides[axis] == 1):
                 return ending(unit, axis), "weave"
-    if is_copy and result.strides[-1] == 1 and axes[-1] in long:
+    if is_copy and result.strides[-1] == 1 and axes[-1] in long and views[1].strides[-1] != 0:
         for axis in long[:-1]:
             if views[1].strides[axis] == 1:
                 return ending(axis, axes[-1]), "transpose"
