@@ -53,7 +53,8 @@ ON_KERNELS = [
 ]
 ON_REFERENCES = [
     case("Conv2d", 4, 4, 4, padding="same", groups=4, on=IMAGE[1:]),
-    *(case("Conv2d", 4, 2, (3, 5), 1, (1, 2), padding_mode=mode, on=IMAGE) for mode in ("reflect", "circular")),
+    *(case("Conv2d", 4, 2, (3, 5), 1, (1, 2), padding_mode=mode, on=IMAGE)
+      for mode in ("reflect", "circular")),
     case("Conv2d", 4, 2, 2, padding="same", padding_mode="replicate", on=IMAGE),
     case("ConvTranspose2d", 4, 6, (4, 2), (3, 1), (2, 0), (2, 0), 2, False, (2, 3), on=IMAGE),
     case("ConvTranspose2d", 4, 2, 1, 2, 0, 1, on=IMAGE[1:]),
@@ -64,7 +65,8 @@ ON_REFERENCES = [
     case("PReLU", on=(5,)),
     *(case("MaxPool2d", size, stride, padding, dilation, ceil_mode=True, on=IMAGE)
       for size, stride, padding, dilation in [(2, None, 0, 1), (3, 3, 1, 1), (2, 3, 1, 2), (1, 3, 0, 1)]),
-    *(case("AvgPool2d", 3, 2, 1, ceil, counted, on=IMAGE) for ceil in (False, True) for counted in (False, True)),
+    *(case("AvgPool2d", 3, 2, 1, ceil, counted, on=IMAGE)
+      for ceil in (False, True) for counted in (False, True)),
     *(case("AdaptiveAvgPool2d", size, on=IMAGE) for size in (1, (None, 1), (9, 13))),
     *(case("Upsample", *target, mode, on=IMAGE)
       for target in [((5, 23), None), ((1, 30), None), (None, 3), (None, (0.6, 1.7))]
@@ -77,7 +79,8 @@ ON_REFERENCES = [
     case("ELU", 0.7, on=IMAGE),
     *(case(name, 1, on=IMAGE) for name in ("Softmax", "LogSoftmax")),
     *(case(name, on=IMAGE) for name in
-      ["ReLU", "ReLU6", "GELU", "SiLU", "Mish", "Sigmoid", "Tanh", "Hardswish", "Hardsigmoid", "Softplus", "Flatten", "Dropout", "Identity"]),
+      ["ReLU", "ReLU6", "GELU", "SiLU", "Mish", "Sigmoid", "Tanh", "Hardswish", "Hardsigmoid", "Softplus",
+       "Flatten", "Dropout", "Identity"]),
 ]  # fmt: skip
 
 

@@ -194,6 +194,7 @@ DAMAGED = {
     "cut short": archive(b"\x80\x04\x8e" + (2**62).to_bytes(8, "little")),
     "nest over": archive(b"\x80\x02}q\x00K\x00h\x00s."),  # A dict that holds itself.
     "holds no dict": archive(b"\x80\x02}N" + b"\x85" * 100_000 + b"Ns0N."),  # A key of nested tuples.
+    "key of over 1024": archive(pickle.dumps({"k" * 2000: 1})),
     "not one that torch.save wrote": pickle.dumps({"weights": 1.0}),
 }
 

@@ -23,7 +23,7 @@ from tallow.lazy.tapes import Tape
 # network is one plan.
 MOST_DEPTH, MOST_DEPTH_IN_MODULE = 512, 4096
 # Or once it alone keeps this much data alive. That is looked at whenever its length has doubled.
-MOST_PINNED_BYTES, FIRST_INSPECTED_DEPTH = 64 << 20, 16
+MOST_PINNED_BYTES, FIRST_INSPECTED_DEPTH = 32 << 20, 16
 MOST_QUEUED_UNASKED = 4
 
 _queued_unasked: deque[weakref.ref[Ticket]] = deque()

@@ -11,7 +11,7 @@ import pickletools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from tallow.nn.mapped_files import Malformed, shown
+from tallow.nn.mapped_files import MOST_KEY_LENGTH, Malformed, shown
 
 MOST_OPERATIONS = 1_000_000  # A tensor takes about thirty.
 
@@ -131,5 +131,7 @@ def set_items(target: Any, pairs: Any) -> None:
     """Keys become strings, whose hashes a file can't make collide. Other keys name no weights."""
     if type(target) is dict:
         for key, value in pairs:
+            if type(key) is str and len(key) > MOST_KEY_LENGTH:
+                raise Malformed(f"it has a key of over {MOST_KEY_LENGTH} characters")
             if type(key) is str or (type(key) is int and key.bit_length() < 64):
                 target[str(key)] = value

@@ -77,7 +77,7 @@ def _call(callee: Name, arguments: tuple) -> Any:
         return arguments[0]
     if callee.dotted not in _TENSORS:
         return Ignored()
-    storage, offset, shape, strides, *rest = arguments
+    storage, offset, shape, strides, *rest = arguments[:7]
     if type(storage) is not _Storage or (len(rest) > 2 and type(rest[2]) is dict and rest[2]):
         raise Malformed("a tensor has no storage, or is a negated or conjugated view")
     (offset,) = naturals([offset], "a tensor's offset")
@@ -98,6 +98,8 @@ def _reader(storages: dict[str, _Storage]) -> Reader:
             or view not in ([], [None])
         ):
             raise Malformed("it has a kind of storage that tallow does not read")
+        if len(key) > MOST_KEY_LENGTH:
+            raise Malformed(f"a storage's key is over {MOST_KEY_LENGTH} characters long")
         storage = _Storage(key, _STORAGES[kind.dotted], *naturals([count], "a storage's size"))
         if storages.setdefault(key, storage) != storage:
             raise Malformed(f"it describes the storage {shown(key)} in two ways")
