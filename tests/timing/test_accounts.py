@@ -1,6 +1,8 @@
 """Reports made from spans with chosen times, so that every figure is exact."""
 
+import operator
 import random
+import threading
 
 import pytest
 
@@ -104,6 +106,15 @@ def test_work_is_charged_to_who_queued_it_and_not_to_who_waited():
     assert [round(call.begin - call.made, 6) for call in report.calls] == [0, 0.199, 0.298]
 
 
+def test_waits_of_a_devices_own_thread_are_nobodys():
+    sites = []
+    thread = threading.Thread(target=sites.extend, args=(map(operator.call, [trace.caller]),))
+    thread.start()
+    thread.join()
+    assert sites == [None]
+    assert report_of([span("queue wait", 0, 9, QUEUE), step(1, 9, None)], 10).waits == []
+
+
 def test_a_wait_names_only_the_work_that_ran_during_it():
     spans = [
         *queued(1, 0, 0, 5),
@@ -123,10 +134,7 @@ def test_calls_that_share_a_plan_keep_their_own_origins():
     assert milliseconds(report.by_name) == {"body.1.conv": 15, "body.10.conv": 20}
     assert (report.time_in("body.1"), report.time_in("body")) == pytest.approx((0.015, 0.035))
     assert (report.steps[0].calls, report.steps[0].gflops) == (2, pytest.approx(0.2 / 0.015))
-    assert (
-        "Line 1 of app.py waited 35.0 ms (3 times in all) for work queued by line 7 of net.py."
-        in report.findings
-    )
+    assert "Line 1 of app.py waited 35.0 ms in all for work queued by line 7 of net.py." in report.findings
 
 
 def test_a_loop_on_the_host_is_a_step_for_the_time_outside_its_body():

@@ -161,10 +161,12 @@ _NOT_THE_USERS = (
     os.path.dirname(os.path.dirname(__file__)) + os.sep,
     os.path.dirname(numpy.__file__) + os.sep,
     contextlib.__file__,
+    threading.__file__,
 )
 
 
 def caller() -> Site | None:
+    """None on a thread of tallow's own."""
     frame: FrameType | None = sys._getframe(1)
     while frame and frame.f_code.co_filename.startswith(_NOT_THE_USERS):
         frame = frame.f_back

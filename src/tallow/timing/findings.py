@@ -95,7 +95,7 @@ def _waits(report: Report) -> Iterator[Finding]:
         if not _is_notable(report, seconds) or charged == {site}:
             continue
         whose = f"by {lines(charged, in_file=site.file if site else None)}" if charged else "earlier"
-        times = f" ({len(waits)} times in all)" if len(waits) > 1 else ""
+        times = " in all" if len(waits) > 1 else ""
         full = ", because the queue was full" if all(wait.reason == "full queue" for wait in waits) else ""
         who = lines([site]) if site else "the end of the block"
         waited = f"{who[0].upper()}{who[1:]} waited {duration(seconds)}{times}"
@@ -162,9 +162,9 @@ def _stalls(report: Report) -> Iterator[Finding]:
 
 
 def _kernels(report: Report) -> Iterator[Finding]:
-    kernels = [step for step in report.steps if not step.on_host]
     if not _is_notable(report, report.phases["kernels"], 0.3):
         return
+    kernels = [step for step in report.steps if not step.on_host and step.device in report.peaks]
     by_algorithm: dict[str, list[Step]] = defaultdict(list)
     by_reason: dict[str, list[Step]] = defaultdict(list)
     for step in kernels:

@@ -265,11 +265,11 @@ def list_waits(spans: Sequence[Span], zero: int) -> list[Wait]:
 
     waits = []
     for span in spans:
-        if span.phase == "queue wait":
+        if span.phase == "queue wait" and span.site:
             during = steps[bisect.bisect(ended_by, span.begin) : bisect.bisect(begins, span.end)]
             waits.append(wait(span.site, span.begin, span.end, span.name, during))
     # Reading a lazy tensor may run its work on the spot. To the program that is a wait like any other.
     for tag, group in by_call(spans).items():
-        if isinstance(tag.outer, Renaming) and all(map(is_step, group)):
+        if isinstance(tag.outer, Renaming) and all(is_step(s) and s.thread == tag.thread for s in group):
             waits.append(wait(tag.site, group[0].begin, group[-1].end, "result", group))
     return sorted(waits, key=lambda each: each.begin)
