@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import functools
+import operator
 import time
 from typing import Any
 
 from tallow import onnx
-from tallow.driver import registry, trace
+from tallow.driver import parallel, registry, settings, trace
 from tallow.driver.device import Device
 from tallow.hub import local_source
+from tallow.onnx.files import Source
 from tallow.runtime.model import Model
-from tallow.runtime.plan_cache import PlanSlot
+from tallow.runtime.plan_cache import PlanSlot, digest_of
 from tallow.runtime.planned import plan_options
 
 
@@ -32,15 +34,26 @@ def load(
     began = time.perf_counter()
     with trace.span("load"):
         options = plan_options(threads, winograd=winograd, precision=precision)
-        chosen = registry.device(device)
-        source = onnx.open_source(local_source(source))
-        slot, opener = (
-            PlanSlot(source.data, source.label, chosen, options),
-            functools.partial(onnx.open_program, source),
-        )
-        program = slot.read(opener) or opener()
-        recipe = functools.partial(load, source, chosen, threads, winograd=winograd, precision=precision)
+        file, digest, chosen = _read_beside_device(local_source(source), device, options.threads)
+        open_program = functools.partial(onnx.open_program, file)
+        slot = PlanSlot(file.data, digest, file.label, chosen, options) if digest else None
+        program = (slot and slot.read(open_program)) or open_program()
+        recipe = functools.partial(load, file, chosen, threads, winograd=winograd, precision=precision)
         # The slot stands for one file's bytes, and knows nothing of weights that lie beside it.
-        model = Model(program, chosen, options, recipe, None if source.external else slot)
+        model = Model(program, chosen, options, recipe, None if file.external else slot)
     model._load_seconds = time.perf_counter() - began
     return model
+
+
+def _read_beside_device(
+    source: Any, device: str | Device | None, threads: int
+) -> tuple[Source, bytes, Device]:
+    """A process's first device takes as long to import as a model does to read and hash, without the GIL."""
+    found: dict[str, Any] = {}
+
+    def read() -> None:
+        found["file"] = file = onnx.open_source(source)
+        found["digest"] = digest_of(file.data, threads) if settings.caches_plans() else b""
+
+    parallel.for_each(operator.call, [lambda: found.update(device=registry.device(device)), read], threads)
+    return found["file"], found["digest"], found["device"]

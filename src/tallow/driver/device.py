@@ -118,8 +118,8 @@ class Device(ABC):
         """Its repr is all that a plan depends on, beside graph and options. None if plans can't be saved."""
         return None
 
-    def restore(self, graph: Graph, saved: Any, options: PlanOptions) -> Executable:
-        """The executable whose `saved_form` this is. `graph` may be the one from before the passes."""
+    def restore(self, saved: Any, options: PlanOptions) -> Executable:
+        """The executable whose `saved_form` this is."""
         raise NotImplementedError
 
     def empty(self, shape: tuple[int, ...], dtype: np.dtype) -> Any:

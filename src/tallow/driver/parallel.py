@@ -17,15 +17,15 @@ _MOST_THREADS = 8  # The Python between the releases leaves no room for more.
 
 
 def for_each(work: Callable[[Item], object], items: Iterable[Item], threads: int) -> None:
-    """The caller is one of the threads. An error, a timeout or Ctrl-C stops them all between items."""
+    """The caller takes the first item. An error, a timeout or Ctrl-C stops them all between items."""
     waiting = deque(items)
     errors: list[BaseException] = []
 
-    def drain() -> None:
+    def drain(taken: list[Item]) -> None:
         try:
             while not errors:
                 try:
-                    item = waiting.popleft()
+                    item = taken.pop() if taken else waiting.popleft()
                 except IndexError:
                     return
                 checkpoint()
@@ -33,14 +33,14 @@ def for_each(work: Callable[[Item], object], items: Iterable[Item], threads: int
         except BaseException as error:
             errors.append(error)
 
-    helpers = []
+    helpers, first = [], [waiting.popleft()] if waiting else []
     try:
         with contextlib.suppress(RuntimeError):  # The system allows no more threads, or Python is ending.
-            for _ in range(min(threads, len(waiting), _MOST_THREADS) - 1):
-                helper = threading.Thread(target=contextvars.copy_context().run, args=(drain,))
+            for _ in range(min(threads - 1, len(waiting), _MOST_THREADS - 1)):
+                helper = threading.Thread(target=contextvars.copy_context().run, args=(drain, []))
                 helper.start()
                 helpers.append(helper)
-        drain()
+        drain(first)
     finally:
         waiting.clear()
         for helper in helpers:

@@ -6,31 +6,33 @@ import functools
 import hashlib
 import os
 import time
-from collections.abc import Iterable
 
 import tallow
 
 _PACKAGE = os.path.dirname(tallow.__file__)
 
 
-def digest_now(paths: Iterable[str]) -> str | None:
-    """None if a source is missing or has changed under this process, as it then proves nothing."""
-    digests = []
+def _read(path: str) -> bytes | None:
     try:
-        for path in paths:
-            with open(path, "rb", buffering=0) as file:
-                content = file.read()
-                if tallow._IMPORTED_AT < os.fstat(file.fileno()).st_mtime <= time.time():
-                    return None
-                digests.append(hashlib.sha256(content).digest())
+        with open(path, "rb", buffering=0) as file:
+            content, modified = file.read(), os.fstat(file.fileno()).st_mtime
     except OSError:
         return None
-    return hashlib.sha256(b"".join(digests)).hexdigest() if digests else None
+    return None if tallow._IMPORTED_AT < modified <= time.time() else hashlib.sha256(content).digest()
+
+
+_read_once = functools.cache(_read)
 
 
 @functools.cache
 def digest(*paths: str) -> str | None:
-    return digest_now(paths)
+    """None if a source is missing or has changed under this process, as it then proves nothing."""
+    digests = list(map(_read_once, paths))
+    return hashlib.sha256(b"".join(filter(None, digests))).hexdigest() if digests and all(digests) else None
+
+
+def are_unchanged(*paths: str) -> bool:
+    return all(_read(path) == _read_once(path) for path in paths)
 
 
 @functools.cache

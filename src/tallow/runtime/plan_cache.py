@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tallow.driver import kernel_cache, parallel, settings, sources, trace
+from tallow.driver import kernel_cache, parallel, sources, trace
 from tallow.driver.device import Device, Executable, PlanOptions
 from tallow.ir.program import Program, Stage, StageBuilder, TensorInfo
 from tallow.runtime import plan_pickling
@@ -58,16 +58,18 @@ class SavedProgram:
 
 
 class PlanSlot:
-    """The place in the cache for the model whose whole content is `data`."""
+    """The place in the cache for the model whose whole content is `data`, with that `digest_of`."""
 
-    def __init__(self, data: memoryview, label: str, device: Device, options: PlanOptions) -> None:
+    def __init__(
+        self, data: memoryview, digest: bytes, label: str, device: Device, options: PlanOptions
+    ) -> None:
         self._data, self._description = data, f"the plan of {label}"
         self._key: str | None = None
         self.plan: Any = None  # What `Device.restore` takes, once `read` has found it.
         self._identify = functools.partial(device.plan_identity, options)
-        self._identity = identity = self._identify() if settings.caches_plans() else None
+        self._identity = identity = self._identify()
         if identity is not None and (code := sources.digest(*sources.files_under(*_PLANNING_CODE))):
-            parts = (_digest(data, options.threads), code, identity, options, sys.version, np.__version__)
+            parts = (digest, code, identity, options, sys.version, np.__version__)
             self._key = hashlib.sha256(repr(parts).encode()).hexdigest()[:40]
 
     def read(self, open_program: Callable[[], Program]) -> Program | None:
@@ -90,7 +92,7 @@ class PlanSlot:
         if self._key is None or stage.host or stage.following or len(stage.graph.nodes) < FEWEST_NODES:
             return
         files, began = sources.files_under(*_PLANNING_CODE), time.perf_counter()
-        if sources.digest_now(files) != sources.digest(*files) or self._identify() != self._identity:
+        if not sources.are_unchanged(*files) or self._identify() != self._identity:
             return  # What made this plan is no longer what the key stands for.
         declared = program.inputs, program.overridable, program.outputs, getattr(program, "metadata", None)
         try:
@@ -102,7 +104,7 @@ class PlanSlot:
             kernel_cache.write(self._key, self._description, content, kernel_cache.PLAN)
 
 
-def _digest(data: memoryview, threads: int) -> bytes:
+def digest_of(data: memoryview, threads: int) -> bytes:
     starts = range(0, data.nbytes, _CHUNK)
     digests = dict.fromkeys(starts, b"")
 

@@ -45,10 +45,10 @@ class _Pickler(pickle.Pickler):
             self._array_bytes += thing.nbytes
             if self._array_bytes > MOST_ARRAY_BYTES:
                 raise pickle.PicklingError("too many of its weights are not in the file as they are used")
-        elif kind is types.FunctionType and "<" in thing.__qualname__:
-            cells = [cell.cell_contents for cell in thing.__closure__ or ()]
-            home = thing.__globals__["__name__"]
-            return _closure, (home, thing.__code__, cells, thing.__defaults__, thing.__kwdefaults__)
+        elif kind is types.FunctionType and (
+            "<" in thing.__qualname__ or "__name__" not in thing.__globals__
+        ):
+            return _function, _parts_of(thing)
         elif kind is types.CodeType:
             return marshal.loads, (marshal.dumps(thing),)
         elif kind is SizeFacts:
@@ -74,8 +74,18 @@ def _in_model(shape: tuple, dtype: np.dtype, offset: int, strides: tuple, *, mod
     return np.ndarray(shape, dtype, model, offset, strides)
 
 
-def _closure(home: str, code: types.CodeType, cells: list, defaults: Any, keyword_defaults: Any) -> Any:
-    scope = vars(importlib.import_module(home))
+def _parts_of(function: types.FunctionType) -> tuple[Any, ...]:
+    """A lambda, a closure, or a generated function whose globals belong to no module."""
+    code, scope = function.__code__, function.__globals__
+    home = scope.get("__name__") or {name: scope[name] for name in code.co_names if name in scope}
+    cells = [cell.cell_contents for cell in function.__closure__ or ()]
+    return home, code, cells, function.__defaults__, function.__kwdefaults__
+
+
+def _function(
+    home: str | dict, code: types.CodeType, cells: list, defaults: Any, keyword_defaults: Any
+) -> Any:
+    scope = vars(importlib.import_module(home)) if isinstance(home, str) else home
     function = types.FunctionType(code, scope, None, defaults, tuple(map(types.CellType, cells)))
     function.__kwdefaults__ = keyword_defaults
     return function

@@ -61,9 +61,7 @@ class PlannedGraph:
             if planned := self._executables.get(chosen):
                 return planned
             if chosen is None and self.saved is not None:
-                planned = self._executables.put(
-                    None, self._device.restore(self.graph, self.saved, self._options)
-                )
+                planned = self._executables.put(None, self._device.restore(self.saved, self._options))
                 counters.count(plans_loaded=1)
                 return planned
             from tallow.passes import optimize

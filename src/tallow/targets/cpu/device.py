@@ -12,9 +12,10 @@ from tallow.driver.pending import Ticket
 from tallow.ir.errors import DeviceError
 from tallow.ir.graph import Graph
 from tallow.targets.cpu.executor import compiler
-from tallow.targets.cpu.executor.executable import CpuExecutable, GuardedOnBothSides
+from tallow.targets.cpu.executor.executable import CpuExecutable, GuardedOnBothSides, Lowered
 from tallow.targets.cpu.executor.queue import Queue
 from tallow.targets.cpu.executor.teams import Teams
+from tallow.targets.cpu.executor.template import Template
 from tallow.targets.cpu.isa import Isa, available_isas, chosen_isa, host_features
 from tallow.targets.cpu.steps import Schedule
 
@@ -59,16 +60,14 @@ class CpuDevice(Device):
     def plan_identity(self, options: PlanOptions) -> Any:
         return _isa(options.isa), sorted(host_features()), system.cache_sizes()
 
-    def restore(self, graph: Graph, saved: Any, options: PlanOptions) -> Executable:
-        schedule, isa = saved
-        return self.adopt(graph, schedule, options._replace(isa=isa))
-
     def adopt(self, graph: Graph, schedule: Schedule, options: PlanOptions) -> Executable:
         """Compiles a finished schedule. Of `graph` only the inputs, outputs and hints matter."""
+        template = Template(graph, schedule, isolate=bool(options.guard))
+        return self.restore(Lowered(schedule, template, _isa(options.isa)), options)
 
+    def restore(self, saved: Lowered, options: PlanOptions) -> Executable:
         def compiled(guard: str | None) -> CpuExecutable:
-            chosen = options._replace(guard=guard)
-            return CpuExecutable(graph, schedule, _isa(options.isa), chosen, self.teams(), self._queue)
+            return CpuExecutable(saved, options._replace(guard=guard), self.teams(), self._queue)
 
         if options.guard == "both":
             return GuardedOnBothSides(compiled("before"), compiled("after"))

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 
 from tallow.driver import pool
 from tallow.driver.device import Executable, PlanOptions
 from tallow.ir.errors import ShapeError
-from tallow.ir.graph import Graph
 from tallow.ir.sizes import evaluator
 from tallow.ops.interpreter import run_reference
 from tallow.targets.cpu.executor import jit
@@ -28,20 +28,26 @@ _LARGEST_SIZE = 1 << 62
 _SMALLER = "use a smaller batch or smaller inputs"
 
 
+class Lowered(NamedTuple):
+    """A plan as it is saved: all but the machine code and the packed weights."""
+
+    schedule: Schedule
+    template: Template
+    isa: Isa
+
+
 class CpuExecutable(Executable):
-    def __init__(
-        self, graph: Graph, schedule: Schedule, isa: Isa, options: PlanOptions, teams: Teams, queue: Queue
-    ) -> None:
+    def __init__(self, lowered: Lowered, options: PlanOptions, teams: Teams, queue: Queue) -> None:
         super().__init__()
+        self._lowered = lowered
+        schedule, template, isa = lowered
         self._guarded: Callable[[int], np.ndarray] | None = None
         if options.guard:
             self._guarded = functools.partial(pool.guarded_bytes, at_end=options.guard == "after")
         kernels = [step.kernel for step in schedule.steps if isinstance(step, KernelStep)]
-        functions = jit.addresses_of(kernels, isa, options.threads)
-        template = Template(graph, schedule, functions, isolate=bool(options.guard))
+        self._functions = np.array(jit.addresses_of(kernels, isa, options.threads), np.int64)
         self.plan = Plan(schedule, template, Weights(self._guarded), teams, queue, self._guarded)
-        self._isa, self._threads = isa, options.threads
-        self._dtypes = [value.dtype for value in graph.outputs]
+        self._threads = options.threads
         self._addresses = np.zeros(len(template.constants.listed), np.int64)
         bases_size = 8 * (FIRST_ARRAY_BASE + template.array_count)
         self._bases_size = bases_size + -bases_size % pool.ALIGNMENT
@@ -62,7 +68,7 @@ class CpuExecutable(Executable):
         scratch_size = int(scratch_sizes[jobs > 0].max(initial=0))
         offsets, arena_size = template.arena.lay_out(values[template.temporary_sizes].clip(0, _LARGEST_SIZE))
         shapes = [tuple([listed[index] for index in shape]) for shape in template.output_shapes]
-        outputs = list(zip(shapes, self._dtypes, strict=True))
+        outputs = list(zip(shapes, template.output_dtypes, strict=True))
         separate_sizes = values[template.separate_sizes].tolist()
 
         others = sum(separate_sizes) + sum(values[template.table_sizes].tolist())
@@ -70,6 +76,7 @@ class CpuExecutable(Executable):
         if most_jobs > _MOST_JOBS:
             raise ShapeError(f"these inputs split a step into {most_jobs:,} jobs", remedy=_SMALLER)
 
+        words[template.function_words] = self._functions
         offsets = offsets + self._bases_size
         words[template.temporaries.words] += offsets[template.temporaries.which]
         words[Table.SHARED], words[Table.THREADS] = self.plan.teams.address, threads
@@ -79,8 +86,8 @@ class CpuExecutable(Executable):
         layout = Layout(sizes, words, jobs, offsets, outputs, separate_sizes, scratch_sizes, tables)
         return (GuardedBinding if self._guarded else CpuBinding)(self.plan, layout)
 
-    def saved_form(self) -> tuple[Schedule, str]:
-        return self.plan.schedule, self._isa.name
+    def saved_form(self) -> Lowered:
+        return self._lowered
 
     def _place_constants(self, words: np.ndarray, jobs: np.ndarray) -> None:
         uses, addresses = self.plan.template.constants, self._addresses
@@ -112,7 +119,7 @@ class GuardedOnBothSides(Executable):
         super().__init__()
         self._before, self._after = before, after
 
-    def saved_form(self) -> tuple[Schedule, str]:
+    def saved_form(self) -> Lowered:
         return self._after.saved_form()
 
     def _bind(self, sizes: tuple[int, ...]) -> CpuBinding:

@@ -38,6 +38,7 @@ class Uses:
     def finish(self) -> None:
         self.listed = list(self.items)
         self.which, self.words, self.steps = np.array(self._uses, np.intp).reshape(-1, 3).T.copy()
+        self._uses = []
 
     def needed(self, jobs: np.ndarray) -> np.ndarray:
         """Whether a step with jobs uses each item."""
@@ -50,11 +51,11 @@ class Template:
     """A call's arrays are its inputs, its outputs, the `separate` temporaries, and packed `frozen` inputs.
 
     Temporaries are separate if they hold Python objects, which bytes can't, or if told to `isolate`.
+    A template holds no address, so another process can use it.
     """
 
-    def __init__(self, graph: Graph, schedule: Schedule, functions: Sequence[int], *, isolate: bool) -> None:
-        """`functions` are the addresses of the steps' kernels, in order."""
-        self._graph, self._schedule = graph, schedule
+    def __init__(self, graph: Graph, schedule: Schedule, *, isolate: bool) -> None:
+        self._input_count, self._schedule = len(graph.inputs), schedule
         self._sizes: dict[Dim, int] = {}
         self.separate: dict[Buffer, np.dtype] = {}
         self.temporaries, self.constants, self.tables, self.frozen = Uses(), Uses(), Uses(), Uses()
@@ -66,13 +67,15 @@ class Template:
         self.temporaries.items = {buffer: index for index, buffer in enumerate(lives)}
 
         self._words: list[Dim] = [0] * (Table.SIZE + len(schedule.steps) * Step.SIZE)
-        unplaced = iter(functions)
         for index, step in enumerate(schedule.steps):
-            self._add_step(index, step, unplaced)
+            self._add_step(index, step)
         for uses in (self.temporaries, self.constants, self.tables, self.frozen):
             uses.finish()
         self.array_count = self._first_separate + len(self.separate) + len(self.frozen.listed)
         self._words[Table.STEPS], self._words[Table.ARRAYS] = len(schedule.steps), self.array_count
+
+        kernel_steps = np.flatnonzero([isinstance(step, KernelStep) for step in schedule.steps])
+        self.function_words = Table.SIZE + kernel_steps * Step.SIZE + Step.FUNCTION
 
         holes = [at for at, word in enumerate(self._words) if isinstance(word, Sym)]
         self._holes = np.array(holes, np.intp)
@@ -84,8 +87,10 @@ class Template:
         self.table_sizes = self._indices([buffer.size for buffer in schedule.tables])
         self.scratch_sizes = self._indices([getattr(step, "scratch", 0) for step in schedule.steps])
         self.output_shapes = [self._indices(value.shape).tolist() for value in graph.outputs]
+        self.output_dtypes = [value.dtype for value in graph.outputs]
         self.variables = variables_of(graph)
         self.evaluate = compile_sizes(self.variables, list(self._sizes))
+        del self._words, self._sizes
 
         hint = evaluator(
             {symbol: graph.facts.hints.get(symbol, _SIZE_WITHOUT_HINT) for symbol in self.variables}
@@ -113,15 +118,14 @@ class Template:
         if buffer.kind == "input":
             return buffer.position
         if buffer.kind == "output":
-            return len(self._graph.inputs) + buffer.position
+            return self._input_count + buffer.position
         return self._separate_positions.get(buffer)
 
-    def _add_step(self, index: int, step: KernelStep | HostStep, functions: Iterator[int]) -> None:
+    def _add_step(self, index: int, step: KernelStep | HostStep) -> None:
         at = Table.SIZE + index * Step.SIZE
         if isinstance(step, HostStep):
             self._words[at + Step.JOBS] = 1
             return
-        self._words[at + Step.FUNCTION] = next(functions)
         self._words[at + Step.ARGUMENTS], self._words[at + Step.JOBS] = len(self._words), step.jobs
         for argument in step.arguments:
             self._words += self._argument_words(argument, len(self._words) + 1, index)
