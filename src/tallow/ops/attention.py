@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
@@ -25,7 +24,6 @@ from tallow.ops.reductions import Reduce, Softmax
 ZeroRows = Literal["none", "masked", "undefined"]
 
 
-@dataclass(frozen=True)
 class Attention(Composite):
     """`softmax(scores(q @ k.T, *operands)) @ v`, on inputs of one rank and dtype whose batches broadcast.
 

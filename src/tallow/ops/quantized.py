@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 import numpy as np
 
 from tallow.ir.facts import SizeFacts
@@ -53,7 +51,6 @@ def rounded_into(x: Term, zero: Term, low: float, high: float) -> Term:
     return where(moved > low, where(moved < high, moved, high), low)
 
 
-@dataclass(frozen=True)
 class DynamicQuantize(Composite):
     """float32 as uint8 over its own range, widened to hold zero, with that scale and zero point.
 
