@@ -1,4 +1,4 @@
-"""Seeded layers whose batches broadcast, and whose inputs are views, in ways that no exporter would choose."""
+"""Seeded layers whose batches broadcast, and whose inputs are views, as no exporter would write them."""
 
 import math
 import random
