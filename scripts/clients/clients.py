@@ -122,7 +122,7 @@ def write_speech(path: Path) -> None:
 
 class Client(NamedTuple):
     start: Callable[[], Prepare]
-    tolerance: float = 1e-4  # Of an array's largest element.
+    tolerance: float = 1e-4  # The distance between two vectors, as a share of their length.
 
 
 CLIENTS = {
@@ -130,7 +130,8 @@ CLIENTS = {
     "silero-vad": Client(silero_vad),
     "magika": Client(magika),
     "minilm": Client(functools.partial(minilm, "onnx/model.onnx")),
-    # A difference in the last bit moves a value to the next of 256 levels, and that spreads.
-    "minilm-quantised": Client(functools.partial(minilm, "onnx/model_quantized.onnx"), 1e-1),
+    # A difference in the last bit moves a value to the next of 256 levels, and that spreads:
+    # onnxruntime is 0.11 from itself with its optimisations off. This is a cosine of 0.99.
+    "minilm-quantised": Client(functools.partial(minilm, "onnx/model_quantized.onnx"), 0.14),
     "piper": Client(piper, 1e-3),
 }

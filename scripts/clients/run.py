@@ -46,7 +46,8 @@ def largest_error(ours: Any, theirs: Any) -> float:
     if isinstance(theirs, np.ndarray):
         if ours.shape != theirs.shape:
             return np.inf
-        return float(np.nan_to_num(np.abs(ours - theirs).max() / np.abs(theirs).max(), nan=np.inf))
+        distances = np.linalg.norm(ours - theirs, axis=-1) / np.linalg.norm(theirs, axis=-1)
+        return float(np.nan_to_num(distances.max(), nan=np.inf))
     if isinstance(theirs, list):  # An empty result would prove nothing.
         return max(map(largest_error, ours, theirs)) if len(ours) == len(theirs) > 0 else np.inf
     return 0 if ours == theirs else np.inf

@@ -19,6 +19,7 @@ from tallow.onnx.files import Source, open_source
 from tallow.ops.interpreter import Interpreter
 
 ONNXRUNTIME, REFERENCES = "onnxruntime", "references"
+RANDOM_OPS = ("Random", "Bernoulli", "Multinomial")
 # Of a tensor's largest element, by the float's bytes. The oracle may round 16-bit floats after every node.
 TOLERANCES = {1: 0.0, 2: 1e-2, 4: 1e-4, 8: 1e-4}
 
@@ -37,6 +38,10 @@ class Culprit(NamedTuple):
     origin: Origin
     comparison: Comparison
     only_when_fused: bool  # It agrees once every node's output is kept, which prevents fusion.
+
+    @property
+    def is_random(self) -> bool:
+        return self.origin.kind.startswith(RANDOM_OPS)
 
 
 def has_onnxruntime() -> bool:
@@ -127,14 +132,16 @@ class Checker:
                 found = (compare(name, actual[name], expected[name], self._tolerance) for name in wanted)
                 return (comparison for comparison in found if comparison.departure)
 
-            if found := next(departures(names), None):
+            departing = {comparison.name: comparison for comparison in departures(names)}
+            muted = _muted_noise({name: makers[name] for name in departing}, outputs)
+            if found := next((departing[name] for name in departing if name not in muted), None):
                 return culprit(found, False)
             # A tensor that is asked for alone is computed with all the fusions that lead up to it.
             suspects = [name for name in names if name in departed][:1]
             while suspects:
                 probe = suspects[len(suspects) // 2]
                 ancestry = _ancestry(makers, [probe])
-                if departure := next(departures([probe]), None):
+                if probe not in muted and (departure := next(departures([probe]), None)):
                     found, suspects = departure, ancestry[:-1]
                 else:
                     cleared = set(ancestry)
@@ -162,6 +169,15 @@ class Checker:
         except Exception as error:  # Its errors share no base.
             remedy = f"compare with the NumPy references: --against {REFERENCES}"
             raise OracleError(f"onnxruntime can't run this model: {error}", remedy=remedy) from error
+
+
+def _muted_noise(departing: Mapping[str, onnx.NodeProto], outputs: Sequence[str]) -> set[str]:
+    """What departs through random numbers that die out before the outputs, as when they are scaled by 0."""
+    noise: set[str] = set()
+    for name, node in departing.items():
+        if node.op_type.startswith(RANDOM_OPS) or noise.intersection(_reads(node)):
+            noise.add(name)
+    return noise.difference(_ancestry(departing, outputs))
 
 
 def _ancestry(makers: Mapping[str, onnx.NodeProto], names: Sequence[str]) -> list[str]:

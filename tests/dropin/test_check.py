@@ -61,6 +61,13 @@ def test_a_fault_that_only_fusion_shows_is_found(save, monkeypatch):
     assert status == 1 and "node 'third' (Tanh)" in text and "only when it is fused" in text
 
 
+@pytest.mark.parametrize("scale, status", [(0.0, 0), (1.0, 1)])
+def test_random_numbers_are_blamed_only_if_they_reach_an_output(save, scale, status):
+    nodes = f"s = Constant<value_float = {scale}>() a = RandomNormalLike(x) c = Mul(a, s) y = Add(c, x)"
+    found, text = check(save(f"g (float[9] x) => (float[9] y) {{ {nodes} }}"), "--every-node")
+    assert found == status == ("node 'a' (RandomNormalLike)" in text and "random numbers" in text)
+
+
 def test_external_weights_reach_both_runtimes(path):
     model = onnx.load(path)
     model.graph.initializer[0].CopyFrom(onnx.numpy_helper.from_array(np.ones(3, np.float32), "scale"))

@@ -14,8 +14,6 @@ from tallow.cli.terminal import printable, say, say_table
 if TYPE_CHECKING:
     from tallow.checking import Culprit
 
-_RANDOM = ("Random", "Bernoulli", "Multinomial")
-
 
 @click.command("check")
 @options.model
@@ -86,5 +84,5 @@ def _name(culprit: Culprit) -> None:
     say(printable(f"  {culprit.comparison.departure}"))
     if culprit.only_when_fused:
         say("It departs only when it is fused with the nodes before it.")
-    if culprit.origin.kind.startswith(_RANDOM):
+    if culprit.is_random:
         say("This op draws random numbers, which differ between runtimes.")
