@@ -96,6 +96,14 @@ def test_a_dense_block_copies_nothing():
     assert not any("copy" in algorithm for algorithm in check.algorithms)
 
 
+def test_every_candidate_can_write_into_a_join_along_the_height():
+    def build(g, x):
+        return inside(g, g.concat([conv(g, x, 32, (5, 5)), conv(g, x, 32, (1, 1))], 2))
+
+    check = Check(build, images(32), tolerance=2 * TOLERANCE).on_images([(2, 1, 1), (2, 23, 29)])
+    assert {"implicit GEMM", "winograd 4x4"} <= check.algorithms
+
+
 def test_the_switch_keeps_to_direct_convolution():
     check = Check(lambda g, x: conv(g, x, 32), images(32), winograd=False).at(n=1, h=20, w=20)
     assert not any("winograd" in algorithm for algorithm in check.algorithms)

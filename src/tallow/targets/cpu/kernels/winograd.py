@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from tallow.targets.cpu.codegen.builder import PTR, U8, Val
@@ -29,7 +28,6 @@ def scratch_bytes(points: int, tiles: int, depth: int, width: int, operands: int
     return 4 * (width + _SKEW + planes) + 8 * tiles * (operands + 2)
 
 
-@dataclass(frozen=True)
 class Winograd(Kernel):
     """A job takes a block of tiles through a range of panels, so that what it transforms stays in L2.
 
@@ -192,19 +190,23 @@ class _Emitter:
         k, job, spec, width = self.k, self.job, self.spec, self.width
         point = place.i * self.tile[1].points + place.j
         plane = self.inputs + (point * self.input_plane + place.slot * LINE)
+        is_last = place.slot + height >= self.slots
+        next_block = k.select(is_last, self.inputs + (point + 1) * self.input_plane, plane + height * LINE)
         unroll = STEP if height == spec.rows else 1
         self._fetch_outputs(height, place)
         state = [filters, cursor, *block.zeros(job, height * spec.vectors)]
         with k.loop(0, self.steps, LINE, state, nonempty=True) as group:
             self._fetch_inputs(height, place, group.index)
             tiles = plane + group.index * self.slots
-            count = k.min(self.steps - group.index, LINE)
+            count, following = k.min(self.steps - group.index, LINE), tiles + self.slots * LINE
+            following = k.select(group.index + LINE < self.steps, following, next_block)
             with k.loop(0, count, unroll, group.carried, nonempty=True) as lane:
                 weights, cursor, *totals = lane.carried
                 for step in range(unroll):
                     scalars = [tiles + lane.index + (row * LINE + step) for row in range(height)]
                     vectors = block.side_by_side(job, weights + step * width, spec.vectors)
                     totals = block.accumulate(job, totals, scalars, vectors)
+                    (following + (lane.index + step) * LINE).prefetch()
                     lines = -(-(step + 1) * width // LINE) - -(-step * width // LINE)
                     cursor = block.prefetch_ahead(cursor, self.fetch_step, lines)
                 lane.carried = [weights + unroll * width, cursor, *totals]

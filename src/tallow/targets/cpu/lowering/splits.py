@@ -14,7 +14,7 @@ from tallow.ir.sizes import Dim, call, product
 from tallow.targets.cpu.steps import Argument
 
 SMALLEST_JOB = 6000  # Below this, handing work to another core costs more than it saves.
-LARGEST_JOB = 200_000_000  # A timeout or Ctrl-C takes effect between jobs.
+LARGEST_JOB = 50_000_000  # A timeout or Ctrl-C takes effect between jobs.
 MOST_JOBS = 1 << 20
 JOBS_PER_THREAD = 4  # Enough for a fast thread to take over from a slow one.
 MEMORY_BYTES_PER_CYCLE = 6

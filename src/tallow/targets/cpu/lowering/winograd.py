@@ -13,8 +13,8 @@ from tallow.passes import strides
 from tallow.targets.cpu.kernels.winograd import STEP, Winograd, scratch_bytes, tile_quantum
 from tallow.targets.cpu.kernels.winograd_tilings import UPSAMPLED, Tile, Tiling, pack_filters
 from tallow.targets.cpu.lowering.context import Context, Task, strided
-from tallow.targets.cpu.lowering.epilogues import arranged_input, destination
-from tallow.targets.cpu.lowering.images import pair, picture
+from tallow.targets.cpu.lowering.epilogues import arranged_input, destination, fits
+from tallow.targets.cpu.lowering.images import pair, picture, pixel_rows
 from tallow.targets.cpu.lowering.matmul import best_block, uses_bfloat
 from tallow.targets.cpu.lowering.splits import MEMORY_BYTES_PER_CYCLE, ceil_div, decide, job_count, round_up
 from tallow.targets.cpu.steps import Packed, Zeros
@@ -157,6 +157,8 @@ def lower_winograd(context: Context, task: Task, op: Conv) -> Dim:
         return 1
 
     order = strides.channels_last(x.rank)
+    if flags[0] != 0:  # The direct sum writes to the same place, and is more particular about it.
+        context.layout.place(task.output, order, lambda home: fits(pixel_rows, home))
     image = arranged_input(context, context.layout[x], order, picture)
     output = destination(context, task, order, picture)
     ragged = layer.depth % isa.lanes != 0, layer.outputs % isa.lanes != 0
