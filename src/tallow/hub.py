@@ -38,7 +38,7 @@ def local_source(source: Any) -> Any:
 
 def external_files(model: str | Path) -> list[str]:
     """The files in an ONNX model's folder that it names as holding weights, found without parsing it."""
-    if Path(model).suffix.lower() != ".onnx":
+    if Path(model).suffix.lower() != ".onnx" or not Path(model).is_file():
         return []
     data, names = Path(model).read_bytes(), set()
     for entry in _LOCATION_ENTRY.finditer(data):

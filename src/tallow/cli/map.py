@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, replace
 from pathlib import Path
 
@@ -53,10 +54,12 @@ def command(
     sources, strays = find_sources(inputs, [*suffixes.PICTURES, *suffixes.ARRAYS], out)
     path = Path(hub.local_source(model)).absolute()
     job = Mapping(str(path), preprocessing, batch_size, outputs.split(",") if outputs else None, device)
-    worker = job.start(threads)
+    with ThreadPoolExecutor(1) as pool:
+        digest = pool.submit(model_digest, path)
+        worker = job.start(threads)
     deciding = {
         "command": "map",
-        "model": model_digest(path),
+        "model": digest.result(),
         "outputs": job.outputs,
         **asdict(preprocessing),
     }

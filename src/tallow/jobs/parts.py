@@ -147,7 +147,7 @@ class PartWriter:
     def _row(self, source: str, result: Feeds | TallowError) -> pa.RecordBatch:
         if isinstance(result, TallowError):
             raise result
-        columns = {SOURCE: pa.array([os.fsencode(source).decode(errors="backslashreplace")])}
+        columns = {SOURCE: _text(os.fsencode(source).decode(errors="backslashreplace"))}
         for name, value in result.items():
             columns[f"{name}_output" if name == SOURCE else name] = _cell(name, value)
         row = pa.record_batch(columns)
@@ -166,8 +166,26 @@ def _cell(name: str, value: Any) -> pa.Array:
         raise InputError(f"Parquet can't hold the output {name!r}", remedy="choose others with --outputs")
     is_narrow = value.dtype.kind == "V" or (value.dtype.kind == "f" and value.itemsize < 4)
     flat = (value.astype(np.float32) if is_narrow else value).ravel()
-    cell = pa.array(flat, pa.string() if value.dtype.hasobject else None)
+    cell = (
+        _numbers(flat)
+        if flat.dtype.kind in "fiu"
+        else pa.array(flat, pa.string() if flat.dtype.hasobject else None)
+    )
     for axis in reversed(range(value.ndim)):
         count = int(np.prod(value.shape[:axis]))
-        cell = pa.ListArray.from_arrays(np.arange(count + 1, dtype=np.int32) * value.shape[axis], cell)
+        cell = pa.ListArray.from_arrays(
+            _numbers(np.arange(count + 1, dtype=np.int32) * value.shape[axis]), cell
+        )
     return cell
+
+
+def _numbers(flat: np.ndarray) -> pa.Array:
+    """`pa.array` would import pandas, wherever that is installed."""
+    return pa.Array.from_buffers(pa.from_numpy_dtype(flat.dtype), len(flat), [None, pa.py_buffer(flat)])
+
+
+def _text(text: str) -> pa.Array:
+    data = text.encode()
+    return pa.StringArray.from_buffers(
+        1, pa.py_buffer(np.array([0, len(data)], np.int32)), pa.py_buffer(data)
+    )

@@ -59,7 +59,8 @@ class Preprocessing:
         if max(len(mean), len(std)) > len(planes):
             raise InputError("the model takes grey pictures", remedy="give one mean and one std")
         if takes.dtype.kind == "f":
-            planes = (planes / white - mean) / std
+            planes *= 1 / (white * std)
+            planes -= mean / std
         elif mean.any() or (std != 1).any():
             raise InputError("the model takes pixels as they are, in uint8", remedy="leave out mean and std")
         else:

@@ -24,6 +24,13 @@ class Span(NamedTuple):
     stop: int
 
 
+Layout = tuple[list[Span], list[Span]]  # Rows and columns.
+
+
+def _pixels_read(layout: Layout) -> int:
+    return math.prod(sum(span.read.stop - span.read.start for span in axis) for axis in layout)
+
+
 def spans(length: int, side: int, overlap: int, multiple: int) -> list[Span]:
     """Tiles of at most `side` that cover `length`, each with `overlap` of context beyond what it writes."""
     if length <= side:
@@ -53,19 +60,35 @@ class Tiler:
         """`memory` bounds the network's working memory, unless `side` is given; 0 is no tiling."""
         self.network, self._memory, self._side, self._overlap = network, memory, side, overlap
 
-    def _layout(self, height: int, width: int) -> tuple[list[Span], list[Span]]:
-        network = self.network
-        fixed = [side for side in (network.takes.height, network.takes.width) if side]
-        if not fixed and (self._side == 0 or max(height, width) <= (self._side or _ALWAYS_WHOLE)):
-            return spans(height, height, 0, 1), spans(width, width, 0, 1)
-        reach = network.reach if self._overlap is None else self._overlap
-        side = self._side or min(
-            math.isqrt(self._memory // network.bytes_per_pixel), max(_ROOMY_SIDE, 24 * reach)
-        )
-        side = side if self._side else max(32, side // 16 * 16)
-        overlap = min(reach, min(fixed or [side]) // 5) if self._overlap is None else reach
-        rows = spans(height, network.takes.height or side, overlap, network.multiple)
-        return rows, spans(width, network.takes.width or side, overlap, network.multiple)
+    def _layout(self, height: int, width: int) -> Layout:
+        network, takes = self.network, self.network.takes
+        whole = spans(height, height, 0, 1), spans(width, width, 0, 1)
+        if takes.height or takes.width or self._side:
+            side = self._side or _ROOMY_SIDE
+            tall, wide = takes.height or side, takes.width or side
+            if height <= tall and width <= wide:
+                return whole
+            return self._grid(height, width, tall, wide, min(tall, wide))
+        if self._side == 0 or height * width <= _ALWAYS_WHOLE**2:
+            return whole
+        side = max(_ALWAYS_WHOLE, math.isqrt(self._memory // network.bytes_per_pixel) // 16 * 16)
+        if height * width > _ROOMY_SIDE**2:
+            side = min(side, max(_ROOMY_SIDE, 24 * self._reach))
+        if height * width <= side**2:
+            return whole
+        # Of the tiles that have this area, those that repeat the least work.
+        heights = range(side * 3 // 4, side * 3 // 2, 8)
+        shapes = [(tall, side**2 // min(tall, height)) for tall in heights]
+        return min((self._grid(height, width, *shape, side) for shape in shapes), key=_pixels_read)
+
+    @property
+    def _reach(self) -> int:
+        return self.network.reach if self._overlap is None else self._overlap
+
+    def _grid(self, height: int, width: int, tall: int, wide: int, side: int) -> Layout:
+        overlap = min(self._reach, side // 5) if self._overlap is None else self._overlap
+        multiple = self.network.multiple
+        return spans(height, tall, overlap, multiple), spans(width, wide, overlap, multiple)
 
     def enlarge(
         self, colour: np.ndarray, advance: Callable[[float], None] = lambda share: None
