@@ -126,7 +126,7 @@ class Device(ABC):
         """Room on this device for an output: an ndarray or a `DeviceArray`."""
         return pool.empty(shape, dtype)
 
-    def keep(self, array: np.ndarray) -> Any:
+    def keep(self, array: Any) -> Any:
         """The form in which this device best keeps an array that will never change."""
         return array
 

@@ -74,9 +74,16 @@ class StageBuilder(Protocol):
 
 
 class Program(Protocol):
-    inputs: Sequence[TensorInfo]  # These must be fed.
-    overridable: Sequence[TensorInfo]  # These have defaults that a feed replaces.
-    outputs: Sequence[TensorInfo]
+    @property
+    def inputs(self) -> Sequence[TensorInfo]:
+        """These must be fed."""
+
+    @property
+    def overridable(self) -> Sequence[TensorInfo]:
+        """These have defaults that a feed replaces."""
+
+    @property
+    def outputs(self) -> Sequence[TensorInfo]: ...
 
     @property
     def entry(self) -> StageBuilder: ...
