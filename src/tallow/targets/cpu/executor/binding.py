@@ -61,7 +61,7 @@ class CpuBinding(Binding):
         self._evaluate: Callable[[Any], Any] | None = None
         self._host_steps: dict[int, tuple] = {}
         self.trace_buffer: Any = None  # The ctypes type of a traced call's times.
-        self._reports: list[tuple[trace.Phase, str, tuple]] | None = None
+        self._reports: list[tuple[trace.Phase, str, trace.StepReport]] | None = None
 
     def run(self, inputs: Arrays, out: Arrays | None = None, interrupt: Interrupt | None = None) -> Arrays:
         if interrupt or trace.listeners or not self._is_plain:
@@ -121,14 +121,16 @@ class CpuBinding(Binding):
             )
         return self._evaluate(size)
 
-    def step_reports(self) -> list[tuple[trace.Phase, str, tuple]]:
-        """Each step's phase, name, and the fields of its StepReport but the last."""
+    def step_reports(self) -> list[tuple[trace.Phase, str, trace.StepReport]]:
+        """Each step's phase, name, and report without its workers."""
         if self._reports is None:
-            reports: list[tuple[trace.Phase, str, tuple]] = []
+            reports: list[tuple[trace.Phase, str, trace.StepReport]] = []
             for index, step in enumerate(self.plan.schedule.steps):
                 work, jobs = step.work, int(self.layout.jobs[index])
                 flops, traffic = self.evaluate((work.flops, work.traffic))
-                detail = (index, work.algorithm, work.origins, flops, traffic, work.declined, jobs)
+                detail = trace.StepReport(
+                    index, work.algorithm, work.origins, flops, traffic, work.declined, jobs, ()
+                )
                 if isinstance(step, HostStep):
                     reports.append(("host steps", step.op.name, detail))
                 else:

@@ -158,6 +158,5 @@ def _step_spans(binding: CpuBinding, times: Any, thread: int, tag: object) -> It
         if end:
             pairs = enumerate(zip(rest[::2], rest[1::2], strict=True))
             workers = tuple([(worker, *pair) for worker, pair in pairs if pair[1]]) or ((0, begin, end),)
-            fields = (*detail, workers)
-            step = trace.StepReport(*fields)._replace(threads=min(team, detail[-1]))
+            step = detail._replace(workers=workers, threads=min(team, detail.jobs))
             yield trace.Span(phase, name, begin, end, thread, tag, step)
