@@ -18,7 +18,7 @@ from tallow.targets.wgpu.wgsl.builder import Shader
 BARRIER = "workgroupBarrier();"
 SEEDS = itertools.count()
 CASES = {
-    "tiled": (lambda g, a, b: g.apply(MatMul(), a, b), (32, 64), (64, 32)),
+    "tiled": (lambda g, a, b: g.apply(MatMul(), a, b), (32, 96), (96, 32)),
     "thin": (lambda g, a, b: g.apply(MatMul(), a, b), (1, 256), (256, 32)),
     "transpose": (lambda g, x: g.transpose(x, (1, 0)), (32, 32)),
     "softmax": (lambda g, x: g.apply(Softmax(1), g.pointwise(lambda x, y: x * y, x, x)), (1, 1000)),
@@ -58,7 +58,7 @@ def test_results_do_not_depend_on_the_order_of_threads(monkeypatch, name):
     assert run_edited(monkeypatch, name, backwards=False) == run_edited(monkeypatch, name, backwards=True) > 0
 
 
-@pytest.mark.parametrize("name", ["tiled", "thin", "transpose"])
+@pytest.mark.parametrize("name", [pytest.param("tiled", marks=pytest.mark.slow), "thin", "transpose"])
 def test_a_missing_barrier_would_show(gpu, monkeypatch, name):
     if "llvmpipe" not in gpu.description:
         pytest.skip("only lavapipe's order of threads is known")

@@ -87,6 +87,19 @@ def test_a_blocking_run_times_out_behind_another_call(gpu, classifier):
         assert isinstance(waiting.exception(), tallow.TimedOutError)
 
 
+def test_after_ctrl_c_the_callers_array_is_left_alone(gpu, classifier, monkeypatch):
+    def interrupt(batch):
+        raise KeyboardInterrupt
+
+    x, out = image(), np.zeros((1, 5), np.float32)
+    classifier.run({"x": x})
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(gpu.session.stream, "_wait", interrupt)
+        classifier.run({"x": x}, out={"y": out})
+    np.testing.assert_allclose(classifier.run({"x": x})["y"], classify(x), atol=1e-5)
+    assert not out.any()
+
+
 def test_threads_that_run_and_submit_at_once_get_their_own_results(classifier):
     start = threading.Barrier(4)
 

@@ -13,10 +13,11 @@ class Tile(NamedTuple):
     depth: int
     thread_rows: int
     thread_columns: int
+    slices: int = 1  # Sets of threads that share out the depth, and add up their sums at the end.
 
     @property
     def threads(self) -> int:
-        return self.rows // self.thread_rows * (self.columns // self.thread_columns)
+        return self.rows // self.thread_rows * (self.columns // self.thread_columns) * self.slices
 
     @property
     def shared_bytes(self) -> int:
@@ -57,7 +58,7 @@ class Profile(NamedTuple):
 
 LAUNCH_SECONDS = 4e-6
 WIDTHS = (4, 16, 32, 64, 128)
-SMALL_TILE = Tile(32, 32, 16, 4, 4)
+SMALL_TILE = Tile(32, 32, 32, 4, 4, slices=4)
 
 # What tuning tries for each width. All fit the least limits.
 CANDIDATES: dict[int, tuple[Tile, ...]] = {

@@ -89,6 +89,8 @@ class GpuArray(DeviceArray):
         target = pool.empty(self.shape, self.dtype) if into is None else into
 
         def deliver(data: Any) -> None:
+            if self.error and into is not None:  # The call was interrupted, and `into` is the caller's again.
+                return
             np.copyto(target, np.frombuffer(data, STORED[self.dtype]).reshape(self.shape), "unsafe")
             if into is None:
                 self.host = target

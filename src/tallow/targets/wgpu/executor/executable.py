@@ -10,7 +10,7 @@ import numpy as np
 
 from tallow.driver import pool, trace
 from tallow.driver.device import Arrays, Binding, Executable, PlanOptions, variables_of
-from tallow.driver.interrupt import Interrupt
+from tallow.driver.interrupt import Interrupt, cancelled_error
 from tallow.driver.pending import Ticket
 from tallow.driver.resident import DeviceArray
 from tallow.ir.errors import TallowError
@@ -89,8 +89,12 @@ class GpuBinding(Binding):
         if any(isinstance(array, GpuArray) and array.is_unwritten for array in inputs):
             self._device.synchronize()
         with self._device.session.held(interrupt) as stream:
-            self._start(stream, inputs, outputs, interrupt or Interrupt(), errors.append)
-            stream.settle()
+            conclude = self._start(stream, inputs, outputs, interrupt or Interrupt(), errors.append)
+            try:
+                stream.settle()
+            except KeyboardInterrupt:
+                conclude(cancelled_error())
+                raise
         if errors[0]:
             raise errors[0]
         if interrupt:
@@ -119,7 +123,7 @@ class GpuBinding(Binding):
         outputs: Sequence[Any],
         interrupt: Interrupt,
         finish: Finish,
-    ) -> None:
+    ) -> Finish:
         """Records the call. The stream keeps its arrays, and calls `finish` with its error or None."""
         device, checks = self._device, list[Callable[[], None]]()
         results = [GpuArray(device, shape, dtype) for shape, dtype in self._results]
@@ -157,3 +161,4 @@ class GpuBinding(Binding):
             conclude(device.session.translated(error))
             raise
         stream.when_done(conclude)
+        return conclude

@@ -82,7 +82,7 @@ def _is_crosswise(view: View) -> bool:
 
 
 def tiled_product(name: str, work: Product, tile: Tile) -> Shader:
-    """Both sides pass through workgroup memory, in slices that are fetched while the last is multiplied."""
+    """Both sides pass through workgroup memory, in bands that are fetched while the last is multiplied."""
     k = Shader(name, tile.threads)
     k.groups = product(work.tiles(tile))
     depth_quads, column_quads = tile.depth // 4, tile.columns // 4
@@ -115,7 +115,10 @@ def tiled_product(name: str, work: Product, tile: Tile) -> Shader:
 
     # What it sums. Its rows and quads are spread out, so that neighbouring threads read neighbours.
     high, wide = tile.rows // tile.thread_rows, tile.columns // tile.thread_columns
-    y, x = _spread(k, "thread", high, wide, first_is_fast=False)
+    part, member = _spread(k, "thread", tile.slices, high * wide, first_is_fast=False)
+    if tile.slices == 1:
+        part = "0u"
+    y, x = _spread(k, member, high, wide, first_is_fast=False)
     own_rows = [f"{y} + {more}u" for more in range(0, tile.rows, high)]
     own_quads = [f"{x} + {more}u" for more in range(0, column_quads, wide)]
     sums = [[k.var("sum", "vec4<f32>()") for _ in own_quads] for _ in own_rows]
@@ -128,7 +131,7 @@ def tiled_product(name: str, work: Product, tile: Tile) -> Shader:
             )
             for at, column in fetched_cells
         ]
-        with k.loop("step", f"select({depth_quads}u, 0u, {done} == 0u)") as step:
+        with k.loop("step", f"select({depth_quads}u, 0u, {done} == 0u)", part, f"{tile.slices}u") as step:
             a = [k.let("a", f"{lefts}[{step} * {pitch}u + {each}]") for each in own_rows]
             for lane in LANES:
                 start = f"({step} * 4u + {lane}u) * {column_quads}u"
@@ -136,7 +139,7 @@ def tiled_product(name: str, work: Product, tile: Tile) -> Shader:
                 for factor, row_sums in zip(a, sums, strict=True):
                     for other, total in zip(b, row_sums, strict=True):
                         k.line(f"{total} = fma(vec4({factor}[{lane}]), {other}, {total});")
-        k.barrier()  # Everyone has read the last slice.
+        k.barrier()  # Everyone has read the last band.
         for each, value in zip(fetched_rows, next_lefts, strict=True):
             k.line(f"{lefts}[{quad} * {pitch}u + {each}] = {value};")
         with k.block(f"if thread < {right_count}u"):
@@ -144,6 +147,9 @@ def tiled_product(name: str, work: Product, tile: Tile) -> Shader:
                 k.line(f"{rights}[{at} * {column_quads}u + {column}] = {value};")
         k.barrier()  # Everyone has written this one.
 
+    if tile.slices > 1:
+        assert tile.threads <= depth_quads * pitch
+        _add_slices(k, lefts, [total for row_sums in sums for total in row_sums], tile.slices)
     write, columns = work.output.writer(k), k.size(work.output.columns)
     for each, row_sums in zip(own_rows, sums, strict=True):
         row = k.let("row", f"{top} + {each}")
@@ -152,6 +158,19 @@ def tiled_product(name: str, work: Product, tile: Tile) -> Shader:
             with k.block(f"if ({row} < {sides.rows}) & ({column} < {columns})"):
                 k.line(f"{write}({sides.whole_row(row)}, {column}, {total});")
     return k
+
+
+def _add_slices(k: Shader, room: str, sums: list[str], slices: int) -> None:
+    """Leaves the whole sums with the first slice of the threads. The others return."""
+    each = k.threads // slices
+    for index, total in enumerate(sums):
+        if index:
+            k.barrier()
+        k.line(f"{room}[thread] = {total};")
+        k.barrier()
+        others = " + ".join(f"{room}[thread + {more}u]" for more in range(each, k.threads, each))
+        k.line(f"if thread < {each}u {{ {total} += {others}; }}")
+    k.line(f"if thread >= {each}u {{ return; }}")
 
 
 def thin_product(name: str, work: Product) -> Shader:
