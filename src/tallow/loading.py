@@ -8,7 +8,7 @@ import time
 from typing import Any
 
 from tallow import onnx
-from tallow.driver import parallel, registry, settings, trace
+from tallow.driver import parallel, registry, settings, system, trace
 from tallow.driver.device import Device
 from tallow.hub import local_source
 from tallow.onnx.files import Source
@@ -32,7 +32,7 @@ def load(
     `winograd=False` keeps to direct convolution.
     """
     began = time.perf_counter()
-    with trace.span("load"):
+    with trace.span("load"), system.delaying_fork():
         options = plan_options(threads, winograd=winograd, precision=precision)
         file, digest, chosen = _read_beside_device(local_source(source), device, options.threads)
         open_program = functools.partial(onnx.open_program, file)

@@ -64,6 +64,24 @@ def test_warm_asks_for_a_shape_only_if_it_must_run_the_model(tmp_path):
     assert command("warm", tmp_path / "staged.onnx", "--shape", "x=4").exit_code == 0
 
 
+FORK_WHILE_PLANNING = """
+import os, signal, sys, time, numpy, tallow
+model, feeds = tallow.load(sys.argv[1]), {"x": numpy.ones((1, 3, 9, 9), "float32")}
+pending = model.submit(feeds)
+while "tallow.passes.pipeline" not in sys.modules:  # The queue's thread is then in the middle of imports.
+    time.sleep(1e-4)
+if os.fork() == 0:
+    signal.alarm(120)
+    os._exit(model.run(feeds)["y"].size)
+print(os.waitstatus_to_exitcode(os.wait()[1]), pending.result()["y"].size)
+"""
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs fork")
+def test_a_child_forked_while_another_thread_plans_can_run_the_model(model_path):
+    assert python("-c", FORK_WHILE_PLANNING, model_path).stdout.split() == ["5", "5"]
+
+
 def test_the_devices_command_lists_the_cpu():
     assert command("devices").output.split()[0] == "cpu"
 

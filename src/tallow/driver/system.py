@@ -12,7 +12,7 @@ import struct
 import sys
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -253,11 +253,32 @@ def after_fork(reset: Callable[[], None]) -> None:
         os.register_at_fork(after_in_child=reset)
 
 
-def hold_across_fork(lock: Any) -> None:
-    """Makes a fork wait for a `fork_safe_lock` that protects state which a child could not repair."""
-    if hasattr(os, "register_at_fork"):
-        os.register_at_fork(before=lock.acquire, after_in_parent=lock.release)
+_LONGEST_FORK_DELAY = 60  # Seconds.
+_fork_gate = threading.Condition()
+_delaying: dict[object, int] = {}  # Each `delaying_fork` in progress, with its thread.
 
+
+@contextlib.contextmanager
+def delaying_fork() -> Iterator[None]:
+    """Other threads' forks wait for this work, as it takes locks that a child can't open: imports', LLVM's."""
+    token = object()
+    try:
+        with _fork_gate:
+            _delaying[token] = threading.get_ident()
+        yield
+    finally:
+        with _fork_gate:
+            _delaying.pop(token, None)
+            _fork_gate.notify_all()
+
+
+def _close_fork_gate() -> None:
+    _fork_gate.acquire()
+    _fork_gate.wait_for(lambda: set(_delaying.values()) <= {threading.get_ident()}, _LONGEST_FORK_DELAY)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_close_fork_gate, after_in_parent=_fork_gate.release)
 
 _locks: weakref.WeakSet[Any] = weakref.WeakSet()
 
@@ -269,7 +290,8 @@ def fork_safe_lock(make: Callable[[], Any] = threading.RLock) -> Any:
 
 
 def _open_locks() -> None:
-    for lock in _locks:
+    _delaying.clear()
+    for lock in (*_locks, _fork_gate):
         lock._at_fork_reinit()
 
 

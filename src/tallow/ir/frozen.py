@@ -3,13 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
-import os
 import threading
 from typing import Any, Self, dataclass_transform
 
 _lock = threading.RLock()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
 
 @dataclass_transform(frozen_default=True)

@@ -21,7 +21,6 @@ _GENERATING_CODE = ("ir", "targets/cpu")
 Name = tuple[type, str, str]  # A kernel's type, its repr and its ISA.
 
 _lock = system.fork_safe_lock()
-system.hold_across_fork(_lock)  # LLVM has locks of its own.
 _addresses: dict[Name, int] = {}
 
 
@@ -36,7 +35,7 @@ class _Missing(NamedTuple):
 
 def assembly(kernel: Kernel, isa: Isa) -> str:
     """The kernel's machine code as text, for tuning."""
-    with _lock:
+    with _lock, system.delaying_fork():
         return compiler.assembly(kernel.source(compiler.SYMBOL, isa), isa)
 
 
@@ -105,7 +104,7 @@ def addresses_of(kernels: Sequence[Kernel], isa: Isa, threads: int = 1) -> list[
     """Where each kernel's code is, for the rest of the process's life."""
     names = [(type(kernel), repr(kernel), isa.name) for kernel in kernels]
     if new := {name: kernel for name, kernel in zip(names, kernels, strict=True) if name not in _addresses}:
-        with _lock:
+        with _lock, system.delaying_fork():
             compiler.prepare()
             tried = [_load(kernel, name, isa) for name, kernel in new.items() if name not in _addresses]
             if longest_first := sorted(filter(None, tried), key=lambda missing: -len(missing.source)):
