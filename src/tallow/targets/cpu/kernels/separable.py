@@ -110,7 +110,7 @@ class _Emitter:
 
         kernel, stage = self.spec.depthwise, self.depthwise
         result = self._in_scratch(self.filtered, self.output_width) if self.project else from_row(self.result)
-        arguments = [
+        arguments: list[Val | int] = [
             *(*image, self.width, self.channels, rows, self.output_width),
             *(self.window, self.stride, self.dilation, above, self.before, rows, self.slab, stage.weights),
             *result,

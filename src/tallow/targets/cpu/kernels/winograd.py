@@ -202,11 +202,13 @@ class _Emitter:
             following = k.select(group.index + LINE < self.steps, following, next_block)
             with k.loop(0, count, unroll, group.carried, nonempty=True) as lane:
                 weights, cursor, *totals = lane.carried
+                tile_lines = -(-height * unroll // LINE)  # Of the next line of channels, drawn into L1.
+                for line in range(tile_lines):
+                    (following + lane.index * (tile_lines * LINE // unroll) + line * LINE).prefetch()
                 for step in range(unroll):
                     scalars = [tiles + lane.index + (row * LINE + step) for row in range(height)]
                     vectors = block.side_by_side(job, weights + step * width, spec.vectors)
                     totals = block.accumulate(job, totals, scalars, vectors)
-                    (following + (lane.index + step) * LINE).prefetch()
                     lines = -(-(step + 1) * width // LINE) - -(-step * width // LINE)
                     cursor = block.prefetch_ahead(cursor, self.fetch_step, lines)
                 lane.carried = [weights + unroll * width, cursor, *totals]
