@@ -260,7 +260,7 @@ _delaying: dict[object, int] = {}  # Each `delaying_fork` in progress, with its 
 
 @contextlib.contextmanager
 def delaying_fork() -> Iterator[None]:
-    """Other threads' forks wait for this work, as it takes locks that a child can't open: imports', LLVM's."""
+    """Other threads' forks wait for this work, whose locks (imports', LLVM's) a child could not open."""
     token = object()
     try:
         with _fork_gate:
