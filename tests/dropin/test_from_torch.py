@@ -48,6 +48,28 @@ def test_inputs_and_outputs_keep_their_names(by_keyword):
         assert_same(array, module(ids, mask, 2.0)[name])
 
 
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
+@pytest.mark.parametrize("function", [lambda x: x.reshape(len(x), -1), lambda x: x / int(x.shape[0])])
+def test_a_batch_size_that_the_module_fixes_is_not_passed_off_as_dynamic(function):
+    class Fixed(nn.Module):
+        def forward(self, x):
+            return function(x)
+
+    x = torch.randn(1, 3, 2)
+    with pytest.warns(UserWarning, match="only for the batch size of its examples, 1"):
+        model = tallow.from_torch(Fixed(), x)
+    assert_same(model.run({"x": x})["output"], function(x))
+    with pytest.raises(tallow.ShapeError):
+        model.run({"x": torch.randn(4, 3, 2)})
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
+def test_a_transformer_layer():
+    module, x = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True).eval(), torch.randn(5, 3, 8)
+    assert_same(tallow.from_torch(module, x[:1]).run({"src": x})["output"], module(x))
+    assert torch.backends.mha.get_fastpath_enabled()
+
+
 def test_what_cannot_be_exported_is_explained():
     with pytest.raises(tallow.InputError, match=r"torch\.nn\.Module"):
         tallow.from_torch(np.tanh, torch.ones(1))
