@@ -21,7 +21,7 @@ def progress_bar(total: int) -> Iterator[Advance]:
         return
     from rich import console, progress
 
-    columns = [
+    columns: list[progress.ProgressColumn | str] = [
         progress.BarColumn(),
         progress.TaskProgressColumn(),
         progress.MofNCompleteColumn(),

@@ -5,6 +5,7 @@ from __future__ import annotations
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, replace
 from pathlib import Path
+from typing import Any
 
 import click
 
@@ -17,7 +18,7 @@ from tallow.jobs.mapping import BATCH_SIZE
 from tallow.jobs.preprocessing import Preprocessing
 from tallow.jobs.sources import find_sources
 
-_COUNT = {"type": click.IntRange(1), "metavar": "N", "show_default": True}
+_COUNT: dict[str, Any] = {"type": click.IntRange(1), "metavar": "N", "show_default": True}
 
 
 @click.command("map")

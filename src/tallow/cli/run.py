@@ -99,7 +99,7 @@ def _read(
 
 def _flattened(results: dict[str, Any]) -> dict[str, np.ndarray]:
     """Arrays that NumPy can load again without pickle. A sequence becomes NAME/0, NAME/1 and so on."""
-    arrays = {}
+    arrays: dict[str, np.ndarray] = {}
     for name, value in results.items():
         if isinstance(value, list):
             arrays |= _flattened({f"{name}/{at}": element for at, element in enumerate(value)})
@@ -114,7 +114,7 @@ def _flattened(results: dict[str, Any]) -> dict[str, np.ndarray]:
 def _save(out: Path, arrays: dict[str, np.ndarray]) -> None:
     with whole_file(out) as file:
         if out.suffix.lower() == ".npy" and len(arrays) == 1:
-            return np.save(file, *arrays.values())
+            return np.save(file, next(iter(arrays.values())))
         # `numpy.savez` would take outputs called "file" or "allow_pickle" for its own arguments.
         with zipfile.ZipFile(file, "w") as archive:
             for name, array in arrays.items():

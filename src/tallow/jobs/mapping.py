@@ -49,23 +49,18 @@ class Mapper:
         raised: list[Exception] = []
         pool = ThreadPoolExecutor(self._readers, "tallow-map")
         try:
-            yield from self._batcher.results(self._prepared(items, pool, raised))
+            yield from self._batcher.results(self._prepared(_snapshots(items, raised), pool))
         finally:
             pool.shutdown(cancel_futures=True)
         if raised:
             raise raised[0]
 
-    def _prepared(
-        self, items: Iterable[Any], pool: ThreadPoolExecutor, raised: list[Exception]
-    ) -> Iterator[Result]:
+    def _prepared(self, items: Iterable[Any], pool: ThreadPoolExecutor) -> Iterator[Result]:
         waiting: deque[Future[Result]] = deque()
-        try:
-            for item in items:
-                waiting.append(pool.submit(self._prepare, _snapshot(item)))
-                if len(waiting) > self._ahead:
-                    yield waiting.popleft().result()
-        except Exception as error:
-            raised.append(error)
+        for item in items:
+            waiting.append(pool.submit(self._prepare, item))
+            if len(waiting) > self._ahead:
+                yield waiting.popleft().result()
         while waiting:
             yield waiting.popleft().result()
 
@@ -85,6 +80,13 @@ class Mapper:
             if not shape or array.ndim != len(shape) or len(array) != 1:
                 return feeds
         return {name: array[0, ...] for name, array in feeds.items()}
+
+
+def _snapshots(items: Iterable[Any], raised: list[Exception]) -> Iterator[Any]:
+    try:
+        yield from map(_snapshot, items)
+    except Exception as error:
+        raised.append(error)
 
 
 def _snapshot(item: Any) -> Any:

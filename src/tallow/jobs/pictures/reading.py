@@ -114,7 +114,7 @@ def _kept_exif(exif: Image.Exif) -> bytes:
 
 def _png_colour(info: dict[Any, Any]) -> dict[bytes, bytes]:
     chunks = {b"sRGB": bytes([info["srgb"]])} if type(info.get("srgb")) is int else {}
-    for chunk, values in ((b"gAMA", [info.get("gamma")]), (b"cHRM", info.get("chromaticity", [None]))):
+    for chunk, values in ((b"gAMA", [info.get("gamma", "")]), (b"cHRM", info.get("chromaticity", [""]))):
         if all(type(value) is float for value in values):
             chunks[chunk] = struct.pack(f">{len(values)}I", *(round(value * 1e5) for value in values))
     return chunks
