@@ -1,6 +1,8 @@
-from kernel_checks import Check, conv, images, inside
+from kernel_checks import Check, conv, images, inside, whole
 
+from tallow.driver import trace
 from tallow.ops.compose import activations
+from tallow.ops.compose.arithmetic import add
 
 
 def test_a_long_chain_of_joins_needs_no_deep_recursion():
@@ -29,3 +31,13 @@ def test_spreading_channels_over_pixels_keeps_them_last():
         return inside(g, conv(g, spread, 9, (1, 1)))
 
     assert Check(build, images(3)).on_images().algorithms == {"few input channels", "copy", "1x1 matmul"}
+
+
+def test_readers_share_one_rearranged_copy():
+    def build(g, x):
+        return inside(g, add(g, conv(g, x, 16, (5, 5)), x))
+
+    check, steps = Check(build, images(16), tolerance=1e-5).on_images(), []
+    with trace.listening(lambda span: steps.append(getattr(span.detail, "algorithm", ""))):
+        check.runners[0].run(whole(1, 16, 9, 9))
+    assert steps.count("transposing copy") == 1

@@ -56,6 +56,7 @@ class Lowering(ABC):
         # Buffers of kind "constant" without a value: each holds the result of an op without inputs.
         self.tables: dict[Buffer, tuple[Op, Origin | None]] = {}
         self.copied: set[tuple[View, View]] = set()
+        self.rearrangements: dict[tuple[View, tuple[int, ...]], View] = {}
 
     @abstractmethod
     def add_copy(self, source: View, result: View) -> None:
@@ -82,7 +83,7 @@ def copy(context: Lowering, source: View, result: View) -> None:
 
 
 def rearranged(context: Lowering, view: View, order: Sequence[int]) -> View:
-    """The same elements, dense in `order`."""
+    """The same elements, dense in `order`. Readers share one copy, so none may write to it."""
     type_, value = TensorType(view.dtype, view.shape), view.buffer.value
     if value and value.is_constant and sizes.is_static((*view.shape, *view.strides, view.offset)):
         stored = type_.with_shape(tuple(view.shape[axis] for axis in order))
@@ -90,7 +91,7 @@ def rearranged(context: Lowering, view: View, order: Sequence[int]) -> View:
             stored, source=lambda: view.read_from(np.ascontiguousarray(value.data)).transpose(order)
         )
         return constant_view(turned).permuted([list(order).index(axis) for axis in range(type_.rank)])
-    result = temporary(type_, order)
+    result = context.rearrangements.setdefault((view, tuple(order)), temporary(type_, order))
     copy(context, view, result)
     return result
 
