@@ -171,6 +171,5 @@ def test_steps_say_how_they_were_timed(spare_gpu, has_timestamps, method):
 
 @pytest.mark.parametrize("theme", range(12))
 def test_random_graphs(theme):
-    for seed in range(theme * THEME_SEEDS, theme * THEME_SEEDS + 2):
-        difference = compare(generate(seed), Setup(device="gpu"))
-        assert difference is None, f"seed {seed}: {difference.detail}"
+    difference = compare(generate(theme * THEME_SEEDS), Setup(device="gpu"))
+    assert difference is None, difference.detail

@@ -85,6 +85,15 @@ class GpuBinding(Binding):
         self._segments, self._results, self.outputs = segments, results, results[:count]
 
     def run(self, inputs: Arrays, out: Arrays | None = None, interrupt: Interrupt | None = None) -> Arrays:
+        if not trace.listeners:
+            return self._run(inputs, out, interrupt)
+        token = trace.tag.set(trace.call_tag())
+        try:
+            return self._run(inputs, out, interrupt)
+        finally:
+            trace.tag.reset(token)
+
+    def _run(self, inputs: Arrays, out: Arrays | None, interrupt: Interrupt | None) -> Arrays:
         outputs, errors = out or self._new_outputs(), []
         if any(isinstance(array, GpuArray) and array.is_unwritten for array in inputs):
             self._device.synchronize()
