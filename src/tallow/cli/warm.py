@@ -38,11 +38,11 @@ def command(
     began, before, failures = time.perf_counter(), tallow.stats(), len(kernel_cache.write_failures)
     with tallow.load(model, device, threads, winograd=winograd, precision=precision) as loaded:
         named = options.named_shapes(shapes, loaded.inputs)
-        is_complete = loaded.warm()
-        if named or tune or not is_complete:
-            loaded.run({info.name: _zeros(info, named) for info in loaded.inputs if _is_needed(info, named)})
         for line in loaded.device.tune() if tune else ():
             say(line)
+        is_complete = loaded.warm()
+        if named or not is_complete:
+            loaded.run({info.name: _zeros(info, named) for info in loaded.inputs if _is_needed(info, named)})
     if len(kernel_cache.write_failures) > failures:
         raise tallow.TallowError(
             f"the kernels could not be stored in {kernel_cache.folder()}: {kernel_cache.write_failures[-1]}",

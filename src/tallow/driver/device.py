@@ -131,7 +131,7 @@ class Device(ABC):
         return array
 
     def tune(self) -> list[str]:
-        """Times the alternatives for what has been planned, keeps the best, and says what it chose."""
+        """Times alternative kernels, keeps the best for later plans, and says what it chose."""
         return []
 
     def chosen(self) -> None:  # noqa: B027
