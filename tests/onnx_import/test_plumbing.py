@@ -55,6 +55,8 @@ def test_other_ops_on_nothing():
     agree("Conv", floats(0, 3, 5, 5), floats(2, 3, 3, 3))
     agree("Reshape", floats(0, 6), ints(0, 2, 3))
     agree("Softmax", floats(3, 0))
+    agree("Hardmax", floats(3, 0))
+    agree("LRN", floats(1, 2, 0, 3), size=3)
 
 
 @pytest.mark.parametrize("axis", [0, 1, -1])

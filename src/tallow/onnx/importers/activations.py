@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Literal
 
+from tallow.ir.facts import equal
 from tallow.ir.formula import Term, where
 from tallow.ir.graph import Value
 from tallow.ir.sizes import product
@@ -121,5 +122,7 @@ def softmax(g: Lowering, x: Value, *, axis: int | None = None) -> Value:
         x = g.reshape(x, (*shape[:axis], product(shape[axis:])))
     if kind != "Hardmax":
         return g.reshape(g.apply(Softmax(axis, log=kind == "LogSoftmax"), x), shape)
+    if g.facts.decide(equal(x.shape[axis], 0), guess=False):
+        return g.reshape(x, shape)
     positions, best = along(g, arange(g, x.shape[axis]), axis, x.rank), g.apply(ArgReduce("max", axis), x)
     return g.reshape(g.cast(g.pointwise(Term.equals, positions, best), x.dtype), shape)

@@ -70,10 +70,13 @@ def scatter_nd(
 
 def in_range(g: Lowering, numbers: Value, limit: Dim) -> Value:
     """`numbers` as int64. The call fails unless they all lie in `range(limit)`."""
-    size = g.sizes(limit)
-    return checked(
-        g, g.pointwise(lambda n, size: where(n < 0, -size - 1, n), g.cast(numbers, INT64), size), limit
-    )
+
+    def unwrapped(number: Term, size: Term) -> Term:
+        return where(
+            (number < 0) & (number >= -size), number - size, number
+        )  # Else it would count from the end.
+
+    return checked(g, g.pointwise(unwrapped, g.cast(numbers, INT64), g.sizes(limit)), limit)
 
 
 @importer("TensorScatter")

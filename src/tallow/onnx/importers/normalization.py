@@ -7,6 +7,7 @@ from typing import Literal
 
 import numpy as np
 
+from tallow.ir.facts import equal
 from tallow.ir.formula import scalar, where
 from tallow.ir.graph import Value
 from tallow.ir.sizes import product
@@ -133,6 +134,8 @@ def lp_normalization(g: Lowering, x: Value, *, axis: int = -1, p: Literal[1, 2] 
 def local_response_normalization(
     g: Lowering, x: Value, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
 ) -> Value:
+    if g.facts.decide(equal(product(x.shape[1:]), 0), guess=False):
+        return x
     squares = g.reshape(g.pointwise(lambda x: x * x, x), (x.shape[0], 1, x.shape[1], product(x.shape[2:])))
     window = Window((size, 1), (1, 1), (1, 1), ((size - 1) // 2, 0), (size // 2, 0))
     total = g.reshape(pool(g, "sum", squares, window), x.shape)
