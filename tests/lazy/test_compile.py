@@ -86,6 +86,14 @@ def test_a_changed_module_is_traced_again():
     assert fast(x).tolist() == [[-6, -6]]
 
 
+def test_so_is_one_whose_weights_were_only_read():
+    layer = nn.Linear(3, 1)
+    function, x = tallow.compile(lambda x: x @ layer.weight.T), tallow.ones(1, 3)
+    for value in (1, 2):
+        layer.weight = np.full((1, 3), value, np.float32)
+        assert function(x).item() == 3 * value
+
+
 def test_captured_tensors_are_computed_and_packed_once():
     weight = tallow.ones(3, 2) + tallow.tensor(1.0)
     function = tallow.compile(lambda x: x @ weight)

@@ -114,6 +114,17 @@ def test_so_does_a_short_loop_over_much_data(monkeypatch):
     assert total.tolist() == [100] * 256
 
 
+def test_so_does_a_loop_over_a_compiled_function(monkeypatch):
+    monkeypatch.setattr(evaluation, "MOST_PINNED_BYTES", 10_000)
+    function, total, frames = tallow.compile(tallow.sum), 0, []
+    for _ in range(100):
+        frame = tallow.tensor(np.ones(256, np.float32), device=REFERENCE)
+        total = total + function(frame)
+        frames.append(weakref.ref(frame._stored[0]))
+    assert sum(frame() is not None for frame in frames) <= 16
+    assert total.item() == 25_600
+
+
 def test_async_eval_returns_while_the_device_is_busy():
     gate = threading.Event()
     tallow.device("cpu").enqueue(lambda _: gate.wait(60))

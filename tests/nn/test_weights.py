@@ -219,7 +219,7 @@ def test_no_code_in_a_file_runs(tmp_path, zipped):
     assert not (tmp_path / "made").exists()
 
 
-@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore::DeprecationWarning")
 @pytest.mark.parametrize("rounds", [300, pytest.param(10_000, marks=pytest.mark.slow)])
 def test_mutated_files_open_or_raise_our_error(tmp_path, rounds):
     from safetensors.torch import save

@@ -55,7 +55,7 @@ class Tracing:
     def __init__(self) -> None:
         self.read_sizes = False
         self.is_repeatable = True  # False once it has drawn random numbers.
-        self.versions: dict[Scope, int] = {}  # Of the modules that it called, if no other module did.
+        self.versions: dict[Scope, int] = {}  # Of the modules that it used.
 
     def is_current(self) -> bool:
         for scope, seen in self.versions.items():  # noqa: SIM110 (a generator would slow every call)
@@ -80,11 +80,13 @@ class Cell:
         "_depth",
         "_device",
         "_frozen",
+        "_holder",
         "_step",
         "_stored",
         "_tracing",
         "_type",
     )
+    _holder: Scope  # Only set for a module's tensor.
 
     def __init__(
         self,

@@ -55,12 +55,6 @@ class _Trace:
         finally:
             current_tracing.reset(token)
             running_scope.reset(outer)
-        owners = [
-            getattr(each, "_scope", None)
-            for each in (getattr(function, "__self__", None), *trees.leaves(call))
-        ]
-        scopes = [*tracing.versions, *(scope for scope in owners if isinstance(scope, Scope))]
-        tracing.versions = {scope: scope.version for scope in scopes}
         outputs: dict[int, tuple[Tensor, _Output]] = {}
 
         def note(output: Tensor) -> _Output:
@@ -77,6 +71,9 @@ class _Trace:
             raise InputError(cause, remedy="move them to one device with .to(device)")
         _freeze_captured([*stand_ins, *roots])
         tape = Tape([*stand_ins, *roots])
+        owners = [getattr(function, "__self__", None), *trees.leaves(call)]
+        _watch(tracing, [getattr(each, "_scope", None) for each in owners])
+        _watch(tracing, [getattr(leaf, "_holder", None) for leaf in tape.leaves])
         self._captured, writers = evaluation.stored_arrays(tape.leaves[len(stand_ins) :], wait=True)
         for writer in writers:
             writer.wait()
@@ -116,6 +113,12 @@ def _queued(arguments: Sequence[Tensor]) -> tuple[list[Any], list[Queued]]:
         if argument._step:
             evaluation.start(arguments, wait=False)
     return evaluation.stored_arrays(arguments, wait=False)
+
+
+def _watch(tracing: Tracing, further: list[Any]) -> None:
+    """Notes the versions of modules as the function left them. One inside another needs no watching."""
+    scopes = {*tracing.versions, *(scope for scope in further if isinstance(scope, Scope))}
+    tracing.versions = {scope: scope.version for scope in scopes if not scope.is_inside(scopes)}
 
 
 def _freeze_captured(roots: list[Tensor]) -> None:

@@ -175,10 +175,13 @@ def _pinned_bytes(cell: Cell) -> int:
     """Of the data that only these steps keep alive, but for the largest array: one input is no pile."""
     tape = Tape([cell])
     held = set(tape.outliving())
-    types = [
-        each._type for slot, each in enumerate(tape.cells) if slot not in held and slot not in tape.sites
-    ]
-    return sum(sorted(dtype.itemsize * math.prod(shape) for dtype, shape in types)[:-1])
+    pinned = [each for slot, each in enumerate(tape.cells) if slot not in held and slot not in tape.sites]
+    return sum(sorted(map(_bytes_behind, pinned))[:-1])
+
+
+def _bytes_behind(leaf: Cell) -> int:
+    (dtype, shape), deferred = leaf._type, leaf._deferred
+    return deferred[0].input_bytes() if deferred else dtype.itemsize * math.prod(shape)
 
 
 def freeze(weight: Cell) -> None:

@@ -28,4 +28,4 @@ def prepare(outputs: Sequence[tuple[tuple[int, ...], np.dtype]]) -> None:
         if gc.isenabled():
             gc.collect(1)
             # That may have made a full collection due, which only allocations can tell, and set off.
-            [[] for _ in range(min(gc.get_threshold()[0], 5000) + 1)]
+            [[] for _ in range(min(2 * gc.get_threshold()[0], 5000))]

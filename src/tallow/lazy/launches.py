@@ -83,6 +83,10 @@ class Launch:
             self.started = (self.run(), None) if wait else self._submit()
         return self.started
 
+    def input_bytes(self) -> int:
+        pairs = zip(self._route.variant.runner.graph.inputs, self._feeds, strict=True)
+        return sum(array.nbytes for value, array in pairs if not value.frozen)
+
     def is_unstarted_and_single(self) -> bool:
         return self.started is None and len(self._route.match.outputs) == 1
 

@@ -38,6 +38,9 @@ class Scope:
     def _ancestors(self) -> list[Scope]:
         return [self, *(self.parent._ancestors() if self.parent else ())]
 
+    def is_inside(self, others: set[Scope]) -> bool:
+        return not others.isdisjoint(self._ancestors()[1:])
+
     def changed(self) -> None:
         for scope in self._enclosing():
             scope.version += 1

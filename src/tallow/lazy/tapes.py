@@ -12,6 +12,20 @@ from tallow.lazy.cells import FILLS, VIEWS, Cell, Step
 from tallow.lazy.sites import Site
 
 
+def _references_to_a_temporary() -> int:
+    """What `getrefcount(self)` gives in a method of an unnamed object, or 0 if a name adds nothing to it."""
+
+    class Probe:
+        def count(self) -> int:
+            return sys.getrefcount(self)
+
+    named = Probe()
+    return Probe().count() if Probe().count() < named.count() else 0
+
+
+TEMPORARY_REFERENCES = _references_to_a_temporary()
+
+
 class Tape:
     """Every cell gets a slot, after those that it reads.
 

@@ -18,6 +18,7 @@ from tallow.lazy.cells import Cell
 from tallow.lazy.indexing import indexed
 from tallow.lazy.recipes import arithmetic, shapes
 from tallow.lazy.recording import record
+from tallow.lazy.tapes import TEMPORARY_REFERENCES
 
 Axes = int | Sequence[int] | None
 
@@ -52,20 +53,6 @@ def _position(name: str) -> Callable[..., Tensor]:
         return record((arithmetic.position_of, name, axis, bool(keepdims)), x)
 
     return find
-
-
-def _references_to_a_temporary() -> int:
-    """What `getrefcount(self)` gives in a method of an unnamed object, or 0 if a name adds nothing to it."""
-
-    class Probe:
-        def count(self) -> int:
-            return sys.getrefcount(self)
-
-    named = Probe()
-    return Probe().count() if Probe().count() < named.count() else 0
-
-
-_TEMPORARY = _references_to_a_temporary()
 
 
 class Tensor(Cell):
@@ -122,7 +109,7 @@ class Tensor(Cell):
 
     def numpy(self) -> np.ndarray:
         """The value, as an array that is the caller's to keep and to change."""
-        is_last_use = sys.getrefcount(self) <= _TEMPORARY
+        is_last_use = sys.getrefcount(self) <= TEMPORARY_REFERENCES
         return evaluation.private_array(self, is_last_use=is_last_use)
 
     def item(self) -> Any:

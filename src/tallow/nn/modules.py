@@ -60,6 +60,8 @@ class Module:
         for name, part in parts:
             if isinstance(part, Module):
                 self._scope.adopt(part._scope, name)
+            else:
+                part._holder = self._scope
 
     def _parts(self) -> Iterator[tuple[str, Module | Tensor]]:
         for name, value in vars(self).items():
