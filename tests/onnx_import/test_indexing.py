@@ -57,6 +57,12 @@ def test_an_index_out_of_range_is_an_error_even_where_it_would_land_inside_the_t
             run(op, x, *inputs, fed=fed, **attributes)
 
 
+def test_labels_and_lengths_never_count_from_the_end():
+    for op in ("NegativeLogLikelihoodLoss", "ReverseSequence"):
+        with pytest.raises(tallow.InputError, match="out of range"):
+            run(op, floats(2, 2), ints(1, -1), fed=2)
+
+
 @pytest.mark.parametrize(
     "shape, axis", [((1,), 0), ((3, 17), 1), ((5, 17), 0), ((2, 3, 300), -2), ((2, 0), 1)]
 )

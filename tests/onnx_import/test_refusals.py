@@ -136,6 +136,21 @@ def test_work_on_a_huge_view_is_refused():
         load(model).run({"x": floats(1), "s": ints(2**25, 2**25)})
 
 
+@pytest.mark.parametrize(
+    "op, inputs, attributes",
+    [
+        ("AveragePool", [np.zeros((1, 1, 3, 3))], {"kernel_shape": [4000] * 2, "pads": [1999] * 4}),
+        ("MatMul", [np.broadcast_to(np.int32(1), (3000, 3000))] * 2, {}),
+        ("NonMaxSuppression", [floats(1, 10**5, 4), floats(1, 1, 10**5), ints(10**5), np.float32([1])], {}),
+    ],
+    ids=["pool", "matmul", "suppression"],
+)
+def test_a_timeout_stops_a_long_host_step(op, inputs, attributes):
+    model, feeds = one_node(op, inputs, fed=4, **attributes)
+    with pytest.raises(tallow.TimedOutError):
+        load(model).run(feeds, timeout=0.3)
+
+
 def chain(first, link, count, last, opset=18):
     links = " ".join(link.format(a=f"v{i}", b=f"v{i + 1}", i=i) for i in range(count))
     return parsed(

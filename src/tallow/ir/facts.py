@@ -6,6 +6,7 @@ is the wrong one for those sizes: the graph is built again with them as its hint
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
@@ -78,12 +79,15 @@ class SizeFacts:
         self.guessed = guessed
         self.guards: dict[Condition, Complaint | None] = {}  # In order; None marks an assumption.
         self.origin: Origin | None = None  # Who is asking at the moment.
-        self.hint = evaluator(self.hints)
+
+    @functools.cached_property
+    def hint(self) -> Callable[[Any], Any]:
+        return evaluator(self.hints)
 
     def add_hints(self, hints: Mapping[Sym, int]) -> None:
         """For variables that come to light while the graph is built."""
         self.hints.update(hints)
-        self.hint = evaluator(self.hints)
+        vars(self).pop("hint", None)
 
     def _holds(self, condition: Condition) -> bool:
         return bool(Condition(self.hint(condition.size), condition.relation).proven())
