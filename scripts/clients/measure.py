@@ -21,9 +21,11 @@ def main(name: str, rounds: int, destination: Path) -> None:
     if onnxruntime.__name__ != "onnxruntime":
         import tallow
 
-        work = prepare(rounds + 1)
+        # Profiling costs time, so it has rounds of its own.
+        works = [prepare(rounds + 1 + round) for round in range(rounds)]
         with tallow.profile() as profile:
-            work()
+            for work in works:
+                work()
         # Of the time inside the runtime, so that a library's own Python does not flatter it.
         inside = profile.wall - profile.phases["unaccounted"]
         report |= {"host share": profile.phases["host steps"] / inside, "profile": str(profile)}
