@@ -90,6 +90,9 @@ class FewInputs(Kernel):
         across = self.rows // lines
 
         def emit_block(pixels: int) -> None:
+            if not self.pooled:
+                following = output.row(band.image, band.top + y.index, band.left + x.index + pixels)
+                block.prefetch_block(job, output, following, pixels, column.index, width)
             corners = [band.corner(y.index + line, x.index) for line in range(lines)]
             state = [panels + column.index * band.depth, *block.zeros(job, lines * pixels * self.vectors)]
             with k.loop(0, band.depth, 1, state, nonempty=True) as tap:
