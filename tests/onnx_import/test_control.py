@@ -184,6 +184,14 @@ def test_sequence_edits(size):
     agree_on(model, *({"x": floats(6), "at": np.array(at)} for at in (0, -1, 1)))
 
 
+@pytest.mark.parametrize("size", ["3", "n"])
+@pytest.mark.parametrize("split", [np.int64(1), ints(1, 1, 1)], ids=["scalar", "list"])
+def test_a_scalar_split_of_one_may_drop_its_axis(size, split):
+    text = f"(float[{size}, 2] x) => (seq(float[]) y) {{ y = SplitToSequence <keepdims = 0> (x, split) }}"
+    (parts,) = load(parsed(text, split=split)).run({"x": floats(3, 2)}).values()
+    assert_same(parts, [row[None] if split.ndim else row for row in floats(3, 2)])
+
+
 def test_sizes_that_depend_on_data_flow_on():
     model = parsed(
         """(float[n, m] x) => (float[n, m] y, int64 count) {

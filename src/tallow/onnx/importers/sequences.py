@@ -127,7 +127,9 @@ def _lengths(size: int, split: np.ndarray | None) -> list[int]:
 def split_to_sequence(
     g: Lowering, x: Value, split: Value | None = None, *, axis: int = 0, keepdims: Flag = 1
 ) -> list[Value] | OnHost:
-    axis, drops = g.axis(axis, x.rank), split is None and not keepdims
+    axis = g.axis(axis, x.rank)
+    # The standard ignores `keepdims` beside a `split`, but PyTorch exports `unbind` with a split of 1.
+    drops = not keepdims and (split is None or (not split.rank and g.ints(split) == [1]))
 
     def run(x: np.ndarray, split: np.ndarray | None = None) -> list[np.ndarray]:
         lengths = _lengths(x.shape[axis], split)
