@@ -171,17 +171,18 @@ def test_a_forked_child_gets_an_error_and_exit_with_work_queued_is_clean():
 import os, sys, numpy as np, small_models, tallow
 model = tallow.load(small_models.sum_and_product(), "gpu")
 feeds = dict.fromkeys("ab", np.ones((9999, 3), np.float32))
-model.submit(feeds).result()
-if not os.fork():
-    try:
-        model.run(feeds)
-    except tallow.DeviceError as error:
-        print(error)
-    sys.exit()
-assert os.wait()[1] == 0
+for state in ("only found", "in use"):
+    if not os.fork():
+        try:
+            model.run(feeds)
+        except tallow.DeviceError as error:
+            print(error)
+        sys.exit()
+    assert os.wait()[1] == 0
+    model.submit(feeds).result()
 queued = [model.submit(feeds) for _ in range(200)]
 """)
-    assert "spawn" in done.stdout and "Traceback" not in done.stderr
+    assert done.stdout.count("spawn") == 2 and "Traceback" not in done.stderr
 
 
 def test_tuning_is_remembered(spare_gpu, monkeypatch, tmp_path):

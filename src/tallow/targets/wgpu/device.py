@@ -34,6 +34,17 @@ class GpuDevice(Device):
         self._opened: tuple[Session, Queue] | None = None
         self._lock = system.fork_safe_lock()
         self._owes_warning = adapters.is_software(adapter)
+        self._fork_error: DeviceError | None = None
+        system.after_fork(self._after_fork)
+
+    def _after_fork(self) -> None:
+        """The driver's threads, which it may have started just to list adapters, are gone."""
+        self._fork_error = DeviceError(
+            "a GPU that was found before a fork can't be used in the child",
+            remedy="start workers with multiprocessing's 'spawn' method, or fork before asking for a GPU",
+        )
+        if self._opened:
+            self.session.disown(self._fork_error)
 
     @property
     def description(self) -> str:
@@ -56,6 +67,8 @@ class GpuDevice(Device):
 
     def _open(self) -> tuple[Session, Queue]:
         if self._opened is None:
+            if self._fork_error:
+                raise self._fork_error
             with self._lock:
                 if self._opened is None:
                     session = Session(self.adapter, self.profile.limits)

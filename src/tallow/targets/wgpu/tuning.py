@@ -59,7 +59,7 @@ def _on_an_image(function: Callable[[GraphBuilder, Value], Value]) -> Graph:
 def _rows_per_second(device: GpuDevice, graph: Graph, profile: Profile) -> float:
     """Doubles the image's height until a run takes long enough to time."""
     plan = GpuExecutable(device, graph, PlanOptions(1, winograd=False), profile)
-    (row_bytes,) = static([4 * _IMAGE_WIDTH * max(_CHANNELS, *graph.outputs[0].shape[-1:])])
+    row_bytes = 4 * _IMAGE_WIDTH * max(_CHANNELS, *static(graph.outputs[0].shape[-1:]))
     height = 8
     while True:
         binding, x = plan.bind((height,)), device.keep(np.ones((1, height, _IMAGE_WIDTH, _CHANNELS), FLOAT32))

@@ -16,6 +16,7 @@ from tallow.driver.resident import DeviceArray
 from tallow.ir.errors import TallowError
 from tallow.ir.graph import Graph
 from tallow.ir.size_program import compile_sizes
+from tallow.ir.types import TensorType
 from tallow.ops.attention import Attention
 from tallow.passes.decompose import decompose
 from tallow.passes.fuse_epilogues import fuse_epilogues
@@ -49,7 +50,7 @@ class GpuExecutable(Executable):
         self.device, self.frozen = device, [value.frozen for value in graph.inputs]
         self.routes: list[tuple[list[int], list[int]]] = []
         self._segments: list[GpuSegment | CpuSegment] = []
-        types = {}
+        types: dict[int, TensorType] = {}
         for part, reasons, reads, writes in partition(graph, profile.limits):
             self.routes.append((reads, writes))
             types.update(zip(writes, (value.type for value in part.outputs), strict=True))
@@ -94,7 +95,8 @@ class GpuBinding(Binding):
             trace.tag.reset(token)
 
     def _run(self, inputs: Arrays, out: Arrays | None, interrupt: Interrupt | None) -> Arrays:
-        outputs, errors = out or self._new_outputs(), []
+        outputs = out or self._new_outputs()
+        errors: list[BaseException | None] = []
         if any(isinstance(array, GpuArray) and array.is_unwritten for array in inputs):
             self._device.synchronize()
         with self._device.session.held(interrupt) as stream:

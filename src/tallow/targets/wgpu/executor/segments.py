@@ -98,7 +98,9 @@ class GpuSegment:
         self._profile, self._poisons = profile, bool(options.guard)
         self._schedule = lower(graph, self._profile, winograd=options.winograd)
         self._template = Template(graph, self._schedule, variables, self._profile)
-        self._pipelines = [self._session.pipeline(step.source) for step in self._schedule.steps]
+        self._pipelines = self._session.pipelines(
+            [step.source for step in self._schedule.steps], options.threads
+        )
         self._constants: dict[Any, GpuArray] = {}
         # Bind groups name one uniform buffer, so they serve every size. It holds one layout at a time.
         self._uniforms: Lease | None = None

@@ -5,15 +5,14 @@ from __future__ import annotations
 import contextlib
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import wgpu
 
-from tallow.driver import counters, kernel_cache, system, trace
+from tallow.driver import counters, kernel_cache, parallel, system, trace
 from tallow.driver.interrupt import Interrupt
 from tallow.driver.pending import WAIT_SLICE_SECONDS
-from tallow.ir.checkpoints import checkpoint
 from tallow.ir.errors import DeviceError
 from tallow.targets.wgpu.executor import native
 from tallow.targets.wgpu.executor.memory import SMALLER, DeviceMemory, is_out_of_memory
@@ -47,12 +46,11 @@ class Session:
         self._compiling = system.fork_safe_lock(threading.Lock)
         self._pipelines: dict[str, Pipeline] = {}
         self._layouts: dict[tuple[bool, ...], tuple[Any, Any]] = {}
-        system.after_fork(self._after_fork)
 
-    def _after_fork(self) -> None:
-        remedy = "start workers with multiprocessing's 'spawn' method, or fork before the GPU's first use"
-        self._failure = "a GPU that was opened before a fork can't be used in the child", remedy
-        system.keep_forever(self)  # Freeing the driver's objects here could hang.
+    def disown(self, error: DeviceError) -> None:
+        """In a forked child, where even freeing the driver's objects could hang."""
+        self._failure = error.cause, error.remedy
+        system.keep_forever(self)
 
     def check(self) -> None:
         if self._failure:
@@ -92,38 +90,41 @@ class Session:
         finally:
             self._lock.release()
 
-    def pipeline(self, source: Source) -> Pipeline:
-        if source.text not in self._pipelines:
-            checkpoint()
+    def pipelines(self, sources: Sequence[Source], threads: int) -> list[Pipeline]:
+        """Builds those that are new, side by side."""
+        if any(source.text not in self._pipelines for source in sources):
             self.check()
-            with self._compiling, trace.span("compile", source.name):
-                if source.text not in self._pipelines:
-                    began = time.perf_counter()
-                    try:
-                        self._pipelines[source.text] = self._build(source)
-                    except wgpu.GPUError as error:
-                        raise self.translated(error) from error
-                    seconds = time.perf_counter() - began
-                    counters.count(kernels_compiled=1, compile_seconds=seconds)
-                    kernel_cache.log("compiled", f"gpu {source.name}", seconds, "new in this process")
-        return self._pipelines[source.text]
+            with self._compiling, trace.span("compile", "gpu pipelines"):
+                began = time.perf_counter()
+                new = {source.text: source for source in sources if source.text not in self._pipelines}
+                try:
+                    for source in new.values():
+                        self._add_layout(source.writes)
+                    parallel.for_each(self._build, new.values(), threads)
+                except wgpu.GPUError as error:
+                    raise self.translated(error) from error
+                counters.count(compile_seconds=time.perf_counter() - began)
+        return [self._pipelines[source.text] for source in sources]
 
-    def _build(self, source: Source) -> Pipeline:
-        gpu = self.gpu
-        if source.writes not in self._layouts:
-            kinds = ["uniform", *("storage" if written else "read-only-storage" for written in source.writes)]
+    def _add_layout(self, writes: tuple[bool, ...]) -> None:
+        if writes not in self._layouts:
+            kinds = ["uniform", *("storage" if written else "read-only-storage" for written in writes)]
             entries = [
                 {"binding": binding, "visibility": wgpu.ShaderStage.COMPUTE, "buffer": {"type": kind}}
                 for binding, kind in enumerate(kinds)
             ]
-            group = gpu.create_bind_group_layout(entries=entries)
-            self._layouts[source.writes] = group, gpu.create_pipeline_layout(bind_group_layouts=[group])
-        group, whole = self._layouts[source.writes]
-        module = gpu.create_shader_module(label=source.name, code=source.text)
-        built = gpu.create_compute_pipeline(
+            group = self.gpu.create_bind_group_layout(entries=entries)
+            self._layouts[writes] = group, self.gpu.create_pipeline_layout(bind_group_layouts=[group])
+
+    def _build(self, source: Source) -> None:
+        began, (group, whole) = time.perf_counter(), self._layouts[source.writes]
+        module = self.gpu.create_shader_module(label=source.name, code=source.text)
+        built = self.gpu.create_compute_pipeline(
             label=source.name, layout=whole, compute={"module": module, "entry_point": "main"}
         )
-        return Pipeline(built, native.handle(built), group)
+        self._pipelines[source.text] = Pipeline(built, native.handle(built), group)
+        counters.count(kernels_compiled=1)
+        kernel_cache.log("compiled", f"gpu {source.name}", time.perf_counter() - began, "new in this process")
 
 
 def _is_wgpus(error: BaseException) -> bool:

@@ -73,8 +73,10 @@ class Template:
             fillers += map(self._place, words)
             fillers += [0] * (-len(fillers) % (profile.limits.uniform_alignment // 4))
             checked = {self._place(word) for word in (step.groups, *step.words) if not isinstance(word, Bits)}
-            totals = map(self._place, (step.groups, step.turns, step.work.flops, step.work.traffic))
-            self._places.append(_Places(*totals, checked))  # type: ignore[call-arg]
+            flops, traffic = self._place(step.work.flops), self._place(step.work.traffic)
+            self._places.append(
+                _Places(self._place(step.groups), self._place(step.turns), flops, traffic, checked)
+            )
         self._fillers = np.array(fillers, np.intp)
         self.uniform_bytes = 4 * len(fillers)
         self._evaluate = compile_sizes(variables, list(self._sizes))
@@ -98,7 +100,8 @@ class Template:
         """Sizes that the adapter can't take raise."""
         values, limits = self._evaluate(*sizes), self._profile.limits
         huge = {place for place, value in enumerate(values) if abs(value) > _LARGEST_SIZE}
-        launches, arena, others = [], [0] * (max(self.slots.values(), default=-1) + 1), {}
+        launches, arena = [], [0] * (max(self.slots.values(), default=-1) + 1)
+        others: dict[int, None] = {}
         for step, (groups, turns, flops, traffic, checked) in enumerate(self._places):
             if values[groups] <= 0:
                 continue

@@ -13,16 +13,13 @@ from tallow.ir.types import FLOAT32, INT32, INT64
 UINT32 = np.dtype(np.uint32)
 PAIR = "vec2<u32>"
 
-STORED: dict[np.dtype, np.dtype] = {
-    np.dtype(name): stored
-    for stored, names in {
-        FLOAT32: "float32 float16",
-        INT32: "int32 int16 int8",
-        UINT32: "uint32 uint16 uint8 bool",
-        INT64: "int64",
-    }.items()
-    for name in names.split()
+_HELD_AS: dict[np.dtype, str] = {
+    FLOAT32: "float32 float16",
+    INT32: "int32 int16 int8",
+    UINT32: "uint32 uint16 uint8 bool",
+    INT64: "int64",
 }
+STORED = {np.dtype(name): stored for stored, names in _HELD_AS.items() for name in names.split()}
 _NAMES = {FLOAT32: "f32", INT32: "i32", UINT32: "u32", INT64: PAIR}
 
 
