@@ -1,9 +1,10 @@
 import numpy as np
+import onnx
 import pytest
 from kernel_checks import every_isa
 
 import tallow
-from sequence.checks import TypedCheck, beside_onnxruntime, noise, run_node
+from sequence.checks import TypedCheck, beside_onnxruntime, node_model, noise, run_node
 from tallow.ops.builder import constant
 from tallow.ops.compose.quantized import integer_matmul, requantize
 from tallow.ops.interpreter import interpret
@@ -32,6 +33,18 @@ def test_products_are_exact_on_every_remainder(isa):
         np.testing.assert_array_equal(check.run(a, b, a_zero, b_zero)[0], expected)
     extremes = np.full((2, 3, 999), 127, "i1"), np.zeros((2, 999, 5), "u1"), np.full((3, 1), -128, "i1")
     assert (check.run(*extremes, np.full(5, 255, "u1"))[0] == -999 * 255 * 255).all()
+
+
+@pytest.mark.parametrize("rows, columns", [(1, 1), (4, 1), (1, 3)])
+def test_a_zero_point_of_unknown_size_may_be_single(rows, columns):
+    a, b = noise(4, 5, dtype="u1"), noise(5, 3, dtype="u1")
+    zeros = [noise(size, dtype="u1") for size in (rows, columns)]
+    data, feeds = node_model("MatMulInteger", [a, b, *zeros], fed=range(4))
+    model = onnx.load_from_string(data)
+    for info in model.graph.input[2:]:
+        info.type.tensor_type.shape.dim[0].dim_param = f"{info.name}_size"
+    (y,) = tallow.load(model, threads=1).run(feeds).values()
+    np.testing.assert_array_equal(y, (a.astype("i4") - zeros[0][:, None]) @ (b.astype("i4") - zeros[1]))
 
 
 @pytest.mark.parametrize("weight", [-65, -64, 64, 65])

@@ -10,7 +10,7 @@ import numpy as np
 from tallow.ir.facts import at_least, equal
 from tallow.ir.graph import Value
 from tallow.ir.sizes import Shape, product, static
-from tallow.ir.types import FLOAT32, INT32
+from tallow.ir.types import FLOAT32, INT32, replaced
 from tallow.ops.builder import GraphBuilder, constant
 from tallow.ops.compose import windows
 from tallow.ops.compose.arithmetic import add, along, elementwise, matmul
@@ -73,11 +73,24 @@ def _moved_to(g: GraphBuilder, x: Value, dtype: np.dtype) -> Value:
     return x if x.dtype == dtype else g.pointwise(lambda x: (x.cast(UINT8) ^ 128).cast(dtype), x)
 
 
+def _fitted(g: GraphBuilder, zero: Value, x: Value, depth_axis: int) -> Value:
+    """`zero` with a literal 1 on each axis along which it repeats."""
+    if x.rank < 2:
+        return g.reshape(zero, ())
+    own = g.with_rank(zero, x.rank).shape
+    if not g.facts.decide(equal(own[depth_axis], 1), guess=True):
+        raise g.facts.error(f"the zero point {zero.type} does not fit {x.type}")
+    shapes = [replaced(shape, len(shape) + depth_axis, 1) for shape in (own, x.shape)]
+    return g.reshape(zero, g.aligned(shapes)[0])
+
+
 def integer_matmul(g: GraphBuilder, a: Value, b: Value, a_zero: Value | None, b_zero: Value | None) -> Value:
     """`numpy.matmul` of the differences from the zero points, which broadcast to their tensors."""
     a, a_zero = (_moved_to(g, x, UINT8) for x in (a, _zero_point(g, a, a_zero)))
     b, b_zero = (_moved_to(g, x, INT8) for x in (b, _zero_point(g, b, b_zero)))
-    zeros = [a_zero] if is_zero(b_zero) else [a_zero, g.cast(b_zero, INT32)]
+    zeros = [_fitted(g, a_zero, a, -1)]
+    if not is_zero(b_zero):
+        zeros.append(_fitted(g, g.cast(b_zero, INT32), b, -2))
     return matmul(g, a, b, IntegerMatMul(), *zeros)
 
 
