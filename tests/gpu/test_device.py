@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -183,6 +184,14 @@ for state in ("only found", "in use"):
 queued = [model.submit(feeds) for _ in range(200)]
 """)
     assert done.stdout.count("spawn") == 2 and "Traceback" not in done.stderr
+
+
+@pytest.mark.slow
+def test_the_benchmark_prints_both_tables():
+    script = Path(__file__).parents[2] / "benchmarks" / "gpu.py"
+    command = [sys.executable, script, "--repeat", "1", "--workloads", "tiny-cnn"]
+    printed = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    assert all(f"| {row}" in printed for row in ("matmul", "3x3 convolution", "`tiny-cnn`"))
 
 
 def test_tuning_is_remembered(spare_gpu, monkeypatch, tmp_path):
