@@ -16,33 +16,59 @@ COMMANDS = {
 }
 
 
-def kill_at_random(command, count, kills):
-    """Each run dies at some moment after it has finished another file. Returns how many were cut short."""
-    moments, cut_short = random.Random(0), 0
-    for _ in range(kills):
+DIES_AT_A_RENAME = """
+import itertools, os, sys
+from tallow.cli import main
+
+replace, renames, when = os.replace, itertools.count(1), sys.argv.pop(1)
+
+def dying(partial, path):
+    is_last = str(partial).endswith(".partial") and next(renames) == 3
+    if not is_last or when == "after":
+        replace(partial, path)
+    if is_last:
+        os.kill(os.getpid(), 9)
+
+os.replace = dying
+main()
+"""
+
+
+def assert_resumes(command, count):
+    before = finished("out")
+    assert f"{len(results('out'))} done before" in cli(*command, "-o", "out")
+    assert before.items() <= finished("out").items(), "finished work was done again"
+    cli(*command, "-o", "unbroken")
+    assert results("out") == results("unbroken") and len(results("out")) == count
+    assert not list(Path("out").rglob("*.partial"))
+
+
+@pytest.mark.parametrize("command", COMMANDS.values(), ids=COMMANDS)
+def test_a_kill_on_either_side_of_a_rename(command, model, photos):
+    photos(14)
+    for when in ("after", "before"):
+        job = subprocess.run([sys.executable, "-c", DIES_AT_A_RENAME, when, *command, "-o", "out"])
+        assert job.returncode and 0 < len(results("out")) < 14
+    assert list(Path("out").rglob("*.partial"))
+    assert_resumes(command, 14)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("command", COMMANDS.values(), ids=COMMANDS)
+def test_kills_at_random_moments(command, model, photos):
+    photos(900, 60, 80)
+    moments = random.Random(0)
+    for _ in range(20):
         before = finished("out")
-        job = subprocess.Popen(
-            [sys.executable, "-m", "tallow", *command, "-o", "out"], stdout=subprocess.DEVNULL
-        )
+        job = subprocess.Popen([sys.executable, "-m", "tallow", *command, "-o", "out"])
         while job.poll() is None and finished("out") == before:
             time.sleep(0.002)
         time.sleep(moments.uniform(0, 0.03))
         job.kill()
-        cut_short += job.wait() != 0
+        job.wait()
         assert before.items() <= finished("out").items(), "finished work was done again"
-        assert len(results("out")) <= count  # Whatever has appeared is whole.
-    return cut_short
-
-
-@pytest.mark.parametrize("count, kills", [(45, 2), pytest.param(900, 25, marks=pytest.mark.slow)])
-@pytest.mark.parametrize("name", COMMANDS)
-def test_killed_runs_end_as_an_unbroken_one_does(name, count, kills, model, photos):
-    photos(count, 60, 80)
-    cli(*COMMANDS[name], "-o", "unbroken")
-    assert kill_at_random(COMMANDS[name], count, kills) >= kills // 2
-    assert "done before" in cli(*COMMANDS[name], "-o", "out")
-    assert results("out") == results("unbroken") and len(results("out")) == count
-    assert not list(Path("out").rglob("*.partial"))
+    assert len(results("out")) < 900
+    assert_resumes(command, 900)
 
 
 @pytest.mark.skipif(not hasattr(signal, "SIGXFSZ"), reason="needs a limit on file sizes")
