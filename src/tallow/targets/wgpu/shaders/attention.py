@@ -9,6 +9,7 @@ from tallow.ir.memory import View
 from tallow.ir.sizes import ceil_div, product
 from tallow.ops.attention import Attention
 from tallow.targets.wgpu.wgsl.builder import Shader
+from tallow.targets.wgpu.wgsl.formulas import loop_turns
 from tallow.targets.wgpu.wgsl.tensors import LANES, Output, Quads, by_lane
 
 KEYS = 32  # In one slice.
@@ -38,7 +39,8 @@ def attention(op: Attention, block: Block, inputs: Sequence[View], output: Outpu
     *batch_shape, query_count, _ = inputs[0].shape
     grid = [product(batch_shape), ceil_div(query_count, block.queries)]
     k.groups = product(grid)
-    k.turns = (ceil_div(inputs[1].shape[-2], KEYS) + 1) * (2 * block.depth + block.width + 2 * WIDE + 8)
+    slice_turns = 2 * block.depth + block.width + 3 * WIDE + 8 * (1 + loop_turns(op.scores))
+    k.turns = (ceil_div(inputs[1].shape[-2], KEYS) + 1) * slice_turns
     batch, down = k.unravel("group", grid)
     at, top = k.unravel(batch, batch_shape), k.let("top", f"{down} * {block.queries}u")
     q, key, value, *operands = (Quads(k, view) for view in inputs)

@@ -14,7 +14,7 @@ from tallow.ir.types import FLOAT32
 from tallow.ops.reductions import ReduceKind, neutral_element
 from tallow.passes import strides
 from tallow.targets.wgpu.wgsl.builder import THREADS, Shader
-from tallow.targets.wgpu.wgsl.formulas import literal, operation
+from tallow.targets.wgpu.wgsl.formulas import literal, loop_turns, operation
 from tallow.targets.wgpu.wgsl.tensors import Elements
 from tallow.targets.wgpu.wgsl.types import PAIR, scalar_type
 
@@ -191,7 +191,8 @@ def normalize(lines: Lines, epsilon: float, epilogue: Formula, *, centered: bool
     """The views are the input, the result and the epilogue's operands."""
     k = Shader("normalize")
     x, result, *operands = lines.views
-    team, read, target = _Team(k, lines, 3), _reader(k, x), Elements(k, result, written=True)
+    team = _Team(k, lines, 3 + loop_turns(epilogue))
+    read, target = _reader(k, x), Elements(k, result, written=True)
     length = k.let("length", f"f32({k.size(lines.length)})")
     mean = k.let("mean", f"f_div({team.sum(read)}, {length})") if centered else "0.0"
 

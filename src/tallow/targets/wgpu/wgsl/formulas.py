@@ -112,6 +112,11 @@ def _cast(name: str, source: np.dtype, target: np.dtype) -> str:
     return f"u32(magnitude_bits({name}) != 0u)" if source.kind == "f" else f"u32({name} != 0)"
 
 
+def loop_turns(formula: Formula) -> int:
+    """The most iterations that the library's functions make for one element."""
+    return sum({"pow": 8, "fmod": 33, "mod": 33}.get(step.op, 0) for step in formula.instructions)
+
+
 def literal(value: object, dtype: np.dtype) -> str:
     return from_words([f"{word:#x}u" for word in words_of(value, dtype)], dtype)
 
