@@ -152,3 +152,121 @@ def test_a_bad_size_names_the_line_inside_the_function():
 def test_what_can_not_be_traced_is_refused(function, argument, message):
     with pytest.raises(tallow.InputError, match=message):
         tallow.compile(function)(argument)
+
+
+FACTOR = 2
+
+
+def scaled_by_a_global(x):
+    return x * FACTOR
+
+
+def test_a_changed_global_is_noticed_through_calls(monkeypatch):
+    class Scale(nn.Module):
+        def forward(self, x):
+            return scaled_by_a_global(x)
+
+    functions = [tallow.compile(each) for each in (scaled_by_a_global, nn.Sequential(Scale()))]
+    for factor in (2, 3):
+        monkeypatch.setitem(globals(), "FACTOR", factor)
+        assert [function(tallow.ones(1)).item() for function in functions] == [factor] * 2
+
+
+def test_so_is_a_variable_of_a_closure():
+    function = tallow.compile(lambda x: x * factor)
+    for value in (2, 3):
+        for factor in (value, tallow.tensor([value * 2.0])):
+            assert function(tallow.ones(1)).item() == float(factor)
+
+
+class Plain:
+    def __init__(self):
+        self.factor = 2
+
+    def __call__(self, x):
+        return x * self.factor
+
+
+def with_list():
+    module = nn.Module()
+    module.layers = [nn.LeakyReLU(-2)]
+    return module
+
+
+def tied():
+    first, second = nn.Linear(1, 1), nn.Linear(1, 1)
+    first.weight = second.weight = nn.Parameter([[2.0]])
+    return first
+
+
+CHANGES = {
+    "list": (lambda: [2], lambda x, s: x * s[0], lambda s: s.__setitem__(0, 3)),
+    "dict": (lambda: {"a": [2]}, lambda x, s: x * s["a"][-1], lambda s: s["a"].append(3)),
+    "array": (lambda: np.float32([2]), lambda x, s: x * s, lambda s: s.fill(3)),
+    "object": (Plain, lambda x, s: s(x), lambda s: setattr(s, "factor", 3)),
+    "number in a module": (
+        lambda: nn.ELU(2), lambda x, s: x * s.alpha, lambda s: setattr(s, "alpha", 3)
+    ),
+    "list in a module": (
+        with_list, lambda x, s: s.layers[-1](-x), lambda s: s.layers.append(nn.LeakyReLU(-3))
+    ),
+    "deleted attribute": (
+        lambda: nn.ELU(2), lambda x, s: x * getattr(s, "alpha", 3), lambda s: delattr(s, "alpha")
+    ),
+    "tied weight": (tied, lambda x, s: x * s.weight, lambda s: setattr(s, "weight", np.float32([[3]]))),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("make, use, change", CHANGES.values(), ids=CHANGES)
+def test_so_is_whatever_else_the_function_reaches(make, use, change):
+    state, x = make(), tallow.ones(1)
+    function, calls = counted(lambda x: use(x, state))
+    assert [function(x).item(), function(x).item()] == [2, 2]
+    change(state)
+    assert [function(x).item(), function(x).item()] == [3, 3] and len(calls) == 2
+
+
+def test_so_is_an_object_among_the_arguments():
+    function, state = tallow.compile(lambda x, state: state(x)), Plain()
+    for state.factor in (2, 3):
+        assert function(tallow.ones(1), state).item() == state.factor
+
+
+def test_what_the_function_does_not_read_costs_no_trace():
+    state = Plain()
+    function, calls = counted(state)
+    for state.other in range(3):
+        function(tallow.ones(1))
+    assert len(calls) == 1
+
+
+def test_a_pytorch_tensor_is_data():
+    source = pytest.importorskip("torch").zeros(1)
+    function, calls = counted(lambda x: tallow.tensor(x) * 2)
+    assert [function(source.add_(1)).item() for _ in range(3)] == [2, 4, 6] and len(calls) == 1
+
+
+class Stateful(nn.Module):
+    def __init__(self, update, read):
+        self.update, self.read, self.state, self.traces = update, read, None, []
+
+    def forward(self, x):
+        self.traces.append(1)
+        self.state = self.update(x, tallow.zeros(1) if self.state is None else self.state)
+        return self.read(x, self.state)
+
+
+def test_state_in_a_module_is_never_stale():
+    x = tallow.ones(1)
+    counter = tallow.compile(Stateful(lambda x, state: state + 1, lambda x, state: x * state))
+    assert [counter(x).item() for _ in range(4)] == [1, 2, 3, 4]
+
+    cache = tallow.compile(Stateful(lambda x, state: state + x, lambda x, state: state))
+    assert cache(x).item() == 1
+    with pytest.raises(tallow.InputError, match="pass state such as a cache in as an argument"):
+        cache(x)
+
+    for update in (lambda x, state: x * 2, lambda x, state: state):  # Only written, and written once.
+        module = Stateful(update, lambda x, state: x + state)
+        function = tallow.compile(module)
+        assert len({function(x).item() for _ in range(5)}) == 1 and len(module.traces) == 2

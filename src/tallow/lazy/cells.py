@@ -49,19 +49,25 @@ def kind_of(recipe: Recipe) -> str:
     return recipe[1] if len(recipe) > 1 and isinstance(recipe[1], str) else recipe[0].__name__
 
 
+class _Tally:
+    """Lets a timer tell that a function recorded work and ran none."""
+
+    __slots__ = ("recorded",)
+
+    def __init__(self) -> None:
+        self.recorded = 0
+
+
+tally = _Tally()
+
+
 class Tracing:
     """What one trace by `tallow.compile` has learnt about the function."""
 
     def __init__(self) -> None:
         self.read_sizes = False
-        self.is_repeatable = True  # False once it has drawn random numbers.
-        self.versions: dict[Scope, int] = {}  # Of the modules that it used.
-
-    def is_current(self) -> bool:
-        for scope, seen in self.versions.items():  # noqa: SIM110 (a generator would slow every call)
-            if scope.version != seen:
-                return False
-        return True
+        self.is_repeatable = True  # False once it has drawn random numbers, or kept a tensor for later.
+        self.scopes: set[Scope] = set()  # Of the modules that it called.
 
 
 current_tracing: ContextVar[Tracing | None] = ContextVar("tallow.current_tracing", default=None)

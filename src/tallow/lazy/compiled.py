@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+from abc import ABC
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
@@ -14,17 +15,28 @@ from tallow.driver.device import MOST_BINDINGS, Device
 from tallow.driver.lru import Lru
 from tallow.ir.errors import InputError, TallowError
 from tallow.lazy import evaluation, trees
-from tallow.lazy.cells import Tracing, current_tracing
+from tallow.lazy.cells import Tracing, current_tracing, tally
 from tallow.lazy.creation import tensor
 from tallow.lazy.functions import together
 from tallow.lazy.launches import Launch, Queued
 from tallow.lazy.plans import Options, Route, plans_for
-from tallow.lazy.sites import Scope, name_culprit, running_scope
+from tallow.lazy.sites import name_culprit, running_scope
+from tallow.lazy.surroundings import Surroundings, Watch, may_keep_state
 from tallow.lazy.tapes import Tape
 from tallow.lazy.tensors import Tensor
 from tallow.runtime.planned import plan_options
 
-_ARRAYS, _JUST_TENSORS = (Tensor, np.ndarray), {Tensor}
+_JUST_TENSORS = {Tensor}
+
+
+class _Array(ABC):  # noqa: B024
+    """Data, of whatever library. It is an argument of the plan, where other values are part of the trace."""
+
+    @classmethod
+    def __subclasshook__(cls, kind: type) -> bool:
+        return (hasattr(kind, "__array__") or hasattr(kind, "__dlpack__")) and not issubclass(
+            kind, np.generic
+        )
 
 
 class _Output:
@@ -48,7 +60,9 @@ class _Trace:
         self.tracing = tracing = Tracing()
         stand_ins = [Tensor(each._type, each._device, tracing=tracing) for each in arguments]
         remaining = iter(stand_ins)
-        positional, named = trees.mapped(call, _ARRAYS, lambda _: next(remaining))
+        positional, named = trees.mapped(call, _Array, lambda _: next(remaining))
+        reachable = [function, *(leaf for leaf in trees.leaves(call) if not isinstance(leaf, _Array))]
+        before = Surroundings(reachable)
         token, outer = current_tracing.set(tracing), running_scope.set(None)
         try:
             result = function(*positional, **named)
@@ -71,9 +85,10 @@ class _Trace:
             raise InputError(cause, remedy="move them to one device with .to(device)")
         _freeze_captured([*stand_ins, *roots])
         tape = Tape([*stand_ins, *roots])
-        owners = [getattr(function, "__self__", None), *trees.leaves(call)]
-        _watch(tracing, [getattr(each, "_scope", None) for each in owners])
-        _watch(tracing, [getattr(leaf, "_holder", None) for leaf in tape.leaves])
+        after = Surroundings(reachable)
+        holders = {leaf._holder for leaf in tape.leaves if hasattr(leaf, "_holder")}
+        self.watch = Watch(before, after, tracing.scopes | holders)
+        tracing.is_repeatable &= not may_keep_state(before, after)
         self._captured, writers = evaluation.stored_arrays(tape.leaves[len(stand_ins) :], wait=True)
         for writer in writers:
             writer.wait()
@@ -98,6 +113,7 @@ class _Trace:
         if route is None:
             return self._result
         arrays, writers = _queued(arguments)
+        tally.recorded += 1
         launch, outputs = Launch(route, arrays + rest, writers, self._sites), []
         for position, type_ in enumerate(types):
             outputs.append(output := Tensor(type_, route.variant.device))
@@ -113,12 +129,6 @@ def _queued(arguments: Sequence[Tensor]) -> tuple[list[Any], list[Queued]]:
         if argument._step:
             evaluation.start(arguments, wait=False)
     return evaluation.stored_arrays(arguments, wait=False)
-
-
-def _watch(tracing: Tracing, further: list[Any]) -> None:
-    """Notes the versions of modules as the function left them. One inside another needs no watching."""
-    scopes = {*tracing.versions, *(scope for scope in further if isinstance(scope, Scope))}
-    tracing.versions = {scope: scope.version for scope in scopes if not scope.is_inside(scopes)}
 
 
 def _freeze_captured(roots: list[Tensor]) -> None:
@@ -138,7 +148,7 @@ def _refuse_hidden_tensors(result: Any) -> None:
 
 def _layout(tree: Any, found: list[Any]) -> Hashable:
     """All of a call but its arrays, which are added to `found`."""
-    if isinstance(tree, _ARRAYS):
+    if isinstance(tree, _Array):
         found.append(tree)
         return None
     if isinstance(tree, tuple | list):
@@ -169,7 +179,8 @@ class Compiled:
 
     def __call__(self, *positional: Any, **named: Any) -> Any:
         if current_tracing.get():
-            return self._function(*trees.mapped(positional, np.ndarray, tensor), **named)
+            positional, named = trees.mapped((positional, named), _Array, tensor)
+            return self._function(*positional, **named)
         if not trace.listeners:
             return self._call(positional, named)
         with trace.span("dispatch"):
@@ -186,7 +197,7 @@ class Compiled:
         for argument in arguments:
             signature += argument._type, argument._device
         bound = self._bound.get(key := tuple(signature))
-        if bound is None or not bound.trace.tracing.is_current():
+        if bound is None or not bound.trace.watch.is_current():
             bound = self._traced((positional, named), layout, arguments).bind(arguments)
             if bound.trace.tracing.is_repeatable:
                 self._bound.put(key, bound)
@@ -203,7 +214,7 @@ class Compiled:
         any_size = layout, *[(each.dtype, each.ndim, each.device) for each in arguments]
         these_sizes = any_size, *[each._type for each in arguments]
         for key in (any_size, these_sizes):
-            if (traced := self._traces.get(key)) and traced.tracing.is_current():
+            if (traced := self._traces.get(key)) and traced.watch.is_current():
                 return traced
         with trace.span("plan", "trace"):
             traced = _Trace(self._function, call, arguments, self._options)
@@ -218,7 +229,8 @@ def compile(
     """Traces a function or module on its first call, and then runs it as one plan. It also decorates.
 
     The function runs again only for other dtypes, ranks or non-tensor arguments, for new sizes if it
-    read a shape, and after a module that it calls has changed. `options` are those of `tallow.load`.
+    read a shape, and after something that it reads from outside has changed. `options` are those of
+    `tallow.load`.
     """
     if function is None:
         return functools.partial(compile, threads=threads, **options)

@@ -39,7 +39,8 @@ def stored_arrays(cells: Iterable[Cell], *, wait: bool) -> tuple[list[Any], list
         if cell._stored is None:
             raise InputError(
                 "this tensor has no value: it follows from an argument that tallow.compile traced",
-                remedy="return it and read it outside the function; use tallow.where in place of `if`",
+                remedy="return it and read it outside the function. Use tallow.where in place of `if`, and "
+                "pass state such as a cache in as an argument",
             )
         array, queued = cell._stored
         arrays.append(array)

@@ -14,7 +14,7 @@ from tallow.ir.sizes import static
 from tallow.ir.types import TensorType
 from tallow.lazy import evaluation
 from tallow.lazy.arguments import MOST_AXES
-from tallow.lazy.cells import ELEMENTWISE, Cell, Operand, Recipe, kind_of
+from tallow.lazy.cells import ELEMENTWISE, Cell, Operand, Recipe, kind_of, tally
 from tallow.lazy.evaluation import FIRST_INSPECTED_DEPTH
 from tallow.lazy.sites import Site, calling_site, origin_at
 from tallow.ops.builder import GraphBuilder
@@ -44,6 +44,7 @@ def record(recipe: Recipe, first: AnyCell, *others: Operand) -> AnyCell:
                 )
         else:
             key.append(operand if operand is None or type(operand) is int else type(operand))
+    tally.recorded += 1
     operands, site = (first, *others), calling_site()
     type_ = _known_types.get(tuple(key)) or _infer(tuple(key), site)
     result = type(first)(type_, device, None, (recipe, operands, site), depth + 1, tracing)
@@ -56,6 +57,7 @@ def record_source(
     kind: type[AnyCell], type_: Type, device: Device, recipe: Recipe, *operands: np.generic | int
 ) -> AnyCell:
     """For an op that reads no tensor."""
+    tally.recorded += 1
     return kind(_possible(type_), device, None, (recipe, operands, calling_site()), 1)
 
 

@@ -17,7 +17,7 @@ from tallow.lazy.creation import tensor
 from tallow.lazy.sites import Scope, running_scope
 from tallow.lazy.tensors import Tensor
 from tallow.nn import safetensors_files
-from tallow.nn.weights import Parameter, Weights
+from tallow.nn.weights import Parameter, Weights, is_needed
 
 
 def _members(name: str, value: Any) -> Iterator[tuple[str, Module | Tensor]]:
@@ -43,10 +43,14 @@ class Module:
 
     def __setattr__(self, name: str, value: Any) -> None:
         old = vars(self).get(name)
-        if isinstance(old, Tensor) and old._frozen and isinstance(value, Tensor | np.ndarray):
+        if isinstance(old, Tensor) and old._frozen and hasattr(value, "__array__"):
             value = Parameter(value, None if isinstance(value, Tensor) else old.device)
         super().__setattr__(name, value)
         self._adopt(_members(name, value))
+        self._scope.changed()
+
+    def __delattr__(self, name: str) -> None:
+        super().__delattr__(name)
         self._scope.changed()
 
     def __getstate__(self) -> dict[str, Any]:
@@ -85,7 +89,7 @@ class Module:
     def _entering(self, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
         """For a call from outside any module. A long chain of such calls is best cut between two."""
         if tracing := current_tracing.get():
-            tracing.versions[self._scope] = self._scope.version
+            tracing.scopes.add(self._scope)
         for argument in arguments:
             if type(argument) is Tensor and argument._depth >= evaluation.MOST_DEPTH:
                 evaluation.relieve(argument)
@@ -128,7 +132,7 @@ class Module:
             for key, old in own.items()
             if strict or key in weights
         }
-        if strict and (further := [key for key in weights.unused() if key not in own]):
+        if strict and (further := [key for key in weights if key not in own and is_needed(key)]):
             cause = (
                 f"{type(self).__name__} has no place for {len(further)} of the weights, such as {further[:3]}"
             )
@@ -180,7 +184,7 @@ class ModuleList(Module):
     """Modules under the keys 0, 1, 2 and so on."""
 
     def __init__(self, modules: Iterable[Any] = ()) -> None:
-        self._names: list[str] = []
+        self._names: tuple[str, ...] = ()
         self.extend(modules)
 
     def append(self, module: Any) -> Self:
@@ -191,7 +195,7 @@ class ModuleList(Module):
             cause = f"{type(self).__name__} got a {type(module).__name__}"
             raise InputError(cause, remedy="give modules or functions; Sequential takes a list as *list")
         setattr(self, name, module)
-        self._names.append(name)
+        self._names += (name,)
         return self
 
     def extend(self, modules: Iterable[Any]) -> Self:

@@ -48,6 +48,11 @@ def normal(random: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
     return random.standard_normal(shape, FLOAT32)
 
 
+def is_needed(key: str) -> bool:
+    """False for what PyTorch saves only to go on training."""
+    return not key.endswith("num_batches_tracked")
+
+
 def _read(path: str) -> Contents:
     remedy = "check that the download is whole, or save the model's state_dict() again as safetensors"
     try:
@@ -180,8 +185,7 @@ class Weights:
 
     def unused(self) -> list[str]:
         """The keys that nothing has asked for: a sign that a network is not the checkpoint's."""
-        spare = [key for key in self if self._prefix + key not in self._taken]
-        return [key for key in spare if not key.endswith("num_batches_tracked")]
+        return [key for key in self if self._prefix + key not in self._taken and is_needed(key)]
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes what is under the prefix as a safetensors file."""
