@@ -98,7 +98,7 @@ def test_map_streams_in_order_from_a_buffer_that_is_reused():
         assert result["y"].tolist() == [number] * 3 and len(pulled) <= number + 12
 
 
-@pytest.mark.parametrize("batch, sizes", [("n", [1, 2, 2, 4, 4, 2]), ("1", [1] * 10), ("3", [3] * 7)])
+@pytest.mark.parametrize("batch, sizes", [("n", [1, 4, 4, 4, 2]), ("1", [1] * 10), ("3", [3] * 6)])
 def test_samples_are_batched_as_the_model_allows(batch, sizes, monkeypatch):
     model, seen, run = identity(f"float[{batch}, 2]"), [], tallow.Model.run
     monkeypatch.setattr(
@@ -106,7 +106,7 @@ def test_samples_are_batched_as_the_model_allows(batch, sizes, monkeypatch):
     )
     samples = np.arange(20, dtype=np.float32).reshape(10, 2)
     np.testing.assert_array_equal([result["y"] for result in model.map(samples, batch_size=4)], samples)
-    assert seen == sizes  # The first three calls of a batched run are the trial.
+    assert seen == sizes  # The first two calls of a batched run are the trial.
 
 
 @pytest.mark.parametrize(
@@ -120,10 +120,11 @@ def test_samples_are_batched_as_the_model_allows(batch, sizes, monkeypatch):
         ("a = NonZero(x)  b = Transpose(a)  y = Cast <to = 1> (b)", lambda x: np.argwhere(x[None])),
     ],
 )
-def test_models_that_mix_the_batch_get_one_sample_at_a_time(body, expected):
+@pytest.mark.parametrize("batch_size", [2, 3])
+def test_models_that_mix_the_batch_get_one_sample_at_a_time(body, expected, batch_size):
     samples = np.array([[1, 2, 4], [0, 0, 3], [5, 0, 1], [1, 1, 2]], np.float32)
     model = tallow.load(text_model(f"(float[n, 3] x) => (float[a, b] y) {{ {body} }}"))
-    for sample, result in zip(samples, model.map(samples, batch_size=3), strict=True):
+    for sample, result in zip(samples, model.map(samples, batch_size=batch_size), strict=True):
         np.testing.assert_allclose(result["y"], expected(sample), rtol=1e-6, strict=False)
         assert result["y"].shape == expected(sample).shape
 

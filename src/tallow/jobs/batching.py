@@ -54,7 +54,7 @@ class Batcher:
         try:
             if not batch or not self._lacks_batch_axis(batch[0]):
                 return [self._model.run(feeds, self._outputs) for feeds in batch]
-            if len(batch) == 1 or self._can_batch(batch[0]):
+            if len(batch) == 1 or self._can_batch(batch[0], len(batch)):
                 return self._run_stacked(batch)
         except (InputError, ModelError) as error:
             if len(batch) == 1:
@@ -89,13 +89,17 @@ class Batcher:
         declared = next(info.shape for info in self._model.outputs if info.name == name)
         return self._is_static or bool(declared and declared[0] in batch_sizes)
 
-    def _can_batch(self, sample: Feeds) -> bool:
+    def _can_batch(self, sample: Feeds, count: int) -> bool:
         """Tries, once, whether a sample's answer stays the same beside a larger sample and a smaller one."""
         if self._keeps_samples_apart is None:
             alone: Any = self._run_stacked([sample])[0]
             self._keeps_samples_apart = False  # Also if a batch is refused.
-            others = ({name: _unlike(value, sign) for name, value in sample.items()} for sign in (1, -1))
-            trials: list[Any] = [self._run_stacked([sample, other])[0] for other in others]
+            larger, smaller = (
+                {name: _unlike(each, sign) for name, each in sample.items()} for sign in (1, -1)
+            )
+            # At the batch's own size: another size may pack the weights again, for another algorithm.
+            company = [[larger], [smaller]] if count == 2 else [[larger, *[smaller] * (count - 2)]]
+            trials: list[Any] = [self._run_stacked([sample, *others])[0] for others in company]
             self._keeps_samples_apart = all(
                 _agree(alone[name], each[name]) for each in trials for name in alone
             )
