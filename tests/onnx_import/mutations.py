@@ -246,7 +246,10 @@ ON_MODELS += [drop_attribute, change_initializer, change_opset, change_op, rewir
 
 def _attempt(mutation, draft):
     # An earlier mutation may have left nothing that this one can work on.
-    with np.errstate(all="ignore"), contextlib.suppress(ValueError, TypeError, KeyError, AttributeError):
+    with (
+        np.errstate(all="ignore"),
+        contextlib.suppress(ValueError, TypeError, KeyError, AttributeError, NotImplementedError),
+    ):
         mutation(draft)
 
 
