@@ -27,6 +27,17 @@ def test_timeit_notices_a_result_that_was_already_there(square, use, is_evaluate
     assert "did no work" not in str(tallow.timeit(lambda: use(square @ square), warmup=0, repeat=2))
 
 
+def test_timeit_notices_a_result_that_is_dropped(square):
+    compiled = tallow.compile(lambda x: x @ x)
+    for function in (lambda: [square @ square].clear(), lambda: [compiled(square)].clear(), lambda: square.T):
+        assert "never evaluated" in str(tallow.timeit(function, warmup=0, repeat=2))
+
+
+def test_making_a_tensor_is_work():
+    for function in (lambda: tallow.tensor([1.0]), lambda: tallow.randn(3)):
+        assert "no work" not in str(tallow.timeit(function, warmup=0, repeat=2))
+
+
 def test_identical_blocks_are_each_charged_and_the_reader_is_not(square):
     body = nn.Sequential(*(nn.Linear(24, 24) for _ in range(4)))
     with tallow.profile() as report:

@@ -149,11 +149,17 @@ def test_other_libraries_arrays_are_forced_wherever_they_lie(clock, monkeypatch)
 
     mlx = types.SimpleNamespace(array=MlxArray, eval=lambda *arrays: clock.sleep(10 * len(arrays)))
     xpu = types.SimpleNamespace(synchronize=lambda device: clock.sleep(100))
-    cuda = types.SimpleNamespace(is_initialized=lambda: True, synchronize=lambda: clock.sleep(1000))
+    launched = []
+    cuda = types.SimpleNamespace(
+        is_initialized=lambda: True, synchronize=lambda: launched and clock.sleep(launched.pop())
+    )
     monkeypatch.setitem(sys.modules, "mlx.core", mlx)
     monkeypatch.setitem(sys.modules, "torch", types.SimpleNamespace(Tensor=TorchTensor, xpu=xpu, cuda=cuda))
     timing = tallow.timeit(
-        lambda: {"a": [JaxArray(), (MlxArray(), MlxArray())], "b": Holder(TorchTensor())}, repeat=2
+        lambda: (
+            launched.append(1000) or {"a": [JaxArray(), (MlxArray(), MlxArray())], "b": Holder(TorchTensor())}
+        ),
+        repeat=2,
     )
     assert timing.median == pytest.approx(1121) and timing.warnings == []
     kept = MlxArray()
@@ -184,3 +190,12 @@ def test_compare_waits_for_spinning_threads(clock):
         clock.sleep(0.002 if clock.now < clock.spin_until else 0.001)
 
     assert tallow.compare({"spinner": spinner, "victim": victim})["victim"].max == pytest.approx(0.001)
+
+
+def test_looking_through_a_plain_result_is_not_timed(clock):
+    class SlowToRead(list):
+        def __iter__(self):
+            clock.sleep(1)
+            return super().__iter__()
+
+    assert tallow.timeit(lambda: clock.sleep(0.001) or SlowToRead([1]), repeat=2).max == pytest.approx(0.001)

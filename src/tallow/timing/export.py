@@ -7,8 +7,8 @@ import json
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from tallow.driver.replacing import replacing
 from tallow.driver.trace import Site
-from tallow.ir.errors import InputError
 from tallow.timing import text
 from tallow.timing.ledger import Step
 from tallow.timing.timeline import HOST, QUEUE_LANE, Lane, lay_out
@@ -22,11 +22,8 @@ _MICROSECOND = 1000
 
 
 def write_text(path: Path, content: str) -> None:
-    try:
-        path.write_text(content, encoding="utf-8", errors="backslashreplace")
-    except OSError as error:
-        cause = f"can't write {str(path)!r}: {error.strerror}"
-        raise InputError(cause, remedy="choose a file in a folder that exists and is writable") from error
+    with replacing(path) as partial:
+        partial.write_text(content, encoding="utf-8", errors="backslashreplace")
 
 
 def write_json(path: Path, data: Any, indent: int | None = None) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import inspect
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -59,10 +59,34 @@ def _is_jax(value: Any) -> bool:
     return hasattr(type(value), "block_until_ready")
 
 
-def finish(result: Any) -> None:
-    """Returns once `result` has been computed and every device is idle."""
-    if type(result) not in _PLAIN and (values := unfinished_in(result)):
-        _force(values)
+def _may_be_unfinished(value: Any) -> bool:
+    torch = sys.modules.get("torch")
+    is_on_accelerator = bool(torch and isinstance(value, torch.Tensor) and value.device.type != "cpu")
+    return is_lazy(value) or is_on_accelerator or inspect.iscoroutine(value) or inspect.isgenerator(value)
+
+
+def finish(result: Any, clock: Callable[[], int]) -> int:
+    """The time at which `result` had been computed and every device was idle.
+
+    A search that finds nothing to wait for, as through a long list of numbers, comes after that.
+    """
+    synchronize()
+    idle = clock()
+    if type(result) in _PLAIN or not (values := list(filter(_may_be_unfinished, unfinished_in(result)))):
+        return idle
+    _force(values)
+    synchronize()
+    return clock()
+
+
+def recorded_ops() -> int:
+    """How many lazy operations this process has recorded."""
+    cells = sys.modules.get("tallow.lazy.cells")
+    return cells.tally.recorded if cells else 0
+
+
+def synchronize() -> None:
+    """Waits for every device."""
     registry.synchronize()
     if torch := sys.modules.get("torch"):
         _synchronize_torch(torch)
@@ -91,7 +115,7 @@ def _force(values: list[Any]) -> None:
 def _synchronize_torch_device(torch: Any, device: Any) -> None:
     if device.type == "mps":
         torch.mps.synchronize()
-    elif device.type != "cpu" and hasattr(back_end := getattr(torch, device.type, None), "synchronize"):
+    elif hasattr(back_end := getattr(torch, device.type, None), "synchronize"):
         back_end.synchronize(device)  # type: ignore[union-attr]
 
 

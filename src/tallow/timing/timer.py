@@ -22,6 +22,15 @@ _MOST_CALLS = 120_000
 _SETTLED, _STRETCH_SECONDS = 0.97, 0.02
 _NAP_SECONDS, _IDLE_SHARE = 0.005, 0.2
 
+_ALREADY_EVALUATED = (
+    "The function did no work: its result was already evaluated, so this is the time to fetch it. "
+    "Build the expression inside the function."
+)
+_NEVER_EVALUATED = (
+    "The function did no work: it recorded operations that were never evaluated, so this is the time to "
+    "record them. Return the tensors, alone or in a tuple, list or dict; to time a view, call its .numpy()."
+)
+
 
 class Subject:
     """A function being timed. With `blocking`, it is known to return only when its work is done."""
@@ -34,7 +43,7 @@ class Subject:
         self.first, self.warmed = 0.0, 0
         self.rounds: list[list[float]] = []
         self._compiled = self._planned = 0
-        self._is_idle = False
+        self._idleness = ""
         # Until the second call: whether the first ran kernels, and the lazy arrays that it returned.
         self._precedent: tuple[bool, list[Any]] | None = None
 
@@ -42,9 +51,8 @@ class Subject:
         function, finish, clock = self._function, self._finish, time.perf_counter_ns
         begin = clock()
         result = function()
-        if finish:
-            finish(result)
-        return max(clock() - begin, 1) * 1e-9, result
+        end = finish(result, clock) if finish else clock()
+        return max(end - begin, 1) * 1e-9, result
 
     def _watched_call(self) -> tuple[float, set[str], list[Any]]:
         with trace.Recording() as recording:
@@ -53,16 +61,21 @@ class Subject:
         return seconds, {span.phase for span in recording.spans()}, lazy
 
     def start(self) -> None:
-        forcing.finish(None)  # Earlier work is not this function's.
+        forcing.synchronize()  # Earlier work is not this function's.
         self.first, phases, lazy = self._watched_call()
         self._precedent = "kernels" in phases, lazy
 
     def _second_call(self, first_worked: bool, first_results: list[Any]) -> float:
+        recorded = forcing.recorded_ops()
         seconds, phases, lazy = self._watched_call()
+        if phases & {"kernels", "host steps", "load"}:
+            return seconds
         repeated = {id(each) for each in lazy} <= {id(each) for each in first_results}
         is_suspect = first_worked or bool(phases & {"dispatch", "readback"} or (lazy and repeated))
-        is_suspect |= any(map(forcing.is_tensor, lazy))
-        self._is_idle = is_suspect and not phases & {"kernels", "host steps", "load"}
+        if forcing.recorded_ops() > recorded:
+            self._idleness = _NEVER_EVALUATED
+        elif "upload" not in phases and (is_suspect or any(map(forcing.is_tensor, lazy))):
+            self._idleness = _ALREADY_EVALUATED
         return seconds
 
     def _stretch(self, seconds: float, fewest: int = 1, most: int = _MOST_CALLS) -> list[float]:
@@ -108,11 +121,8 @@ class Subject:
                 f"{counted(self._planned, 'graph')} had to be planned and compiled from cached kernels "
                 "during the timed calls. Warm up for longer, and load models outside the function."
             )
-        if self._is_idle:
-            faults.append(
-                "The function did no work: its result was already evaluated, so this is the time to "
-                "fetch it. Build the expression inside the function."
-            )
+        if self._idleness:
+            faults.append(self._idleness)
         return Timing(self.first, self.rounds, self.warmed, faults)
 
 
