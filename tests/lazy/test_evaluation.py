@@ -14,6 +14,7 @@ from tallow.lazy import evaluation
 
 
 def kernels_run(function):
+    tallow.synchronize()
     with trace.Recording() as recording:
         function()
         tallow.synchronize()
@@ -56,6 +57,25 @@ def test_slices_reshapes_and_images_of_new_sizes_need_no_new_plan():
         assert_allclose(y, np.tile(np.asarray(weight).sum((1, 2, 3)), (batch, 1)), atol=1e-5)
         counts.add(made())
     assert len(counts) == 1
+
+
+@pytest.mark.parametrize("mode, numpy_mode", [("constant", "constant"), ("replicate", "edge")])
+def test_nor_do_padding_and_pooling_that_follow_the_size(mode, numpy_mode):
+    counts = set()
+    for height, width in [(5, 9), (8, 3), (14, 16), (2, 2)]:
+        image = np.random.default_rng(0).random((2, 3, height, width), np.float32)
+        padded = tallow.pad(image, (0, -width % 8, -height % 8, 0), mode)
+        expected = np.pad(image, [(0, 0), (0, 0), (-height % 8, 0), (0, -width % 8)], numpy_mode)
+        assert_array_equal(padded.numpy(), expected)
+        pooled = tallow.avg_pool2d(padded, padded.shape[2:]) + tallow.max_pool2d(image, (height, width))
+        assert_allclose(pooled.numpy()[..., 0, 0], expected.mean((2, 3)) + image.max((2, 3)), 1e-5)
+        counts.add(made())
+    assert len(counts) == 1
+
+
+def test_a_compiled_window_that_happens_to_cover_the_image_stays_a_window():
+    function = tallow.compile(lambda x: tallow.max_pool2d(x, 2))
+    assert [function(tallow.ones(1, 1, size, size)).shape[2] for size in (2, 4)] == [1, 2]
 
 
 def test_views_copy_nothing_until_a_kernel_needs_them():

@@ -134,6 +134,23 @@ def test_tensors_as_indices():
     same(x[x > 20], GRID[GRID > 20])
     same(x[tallow.arange(2), x[:, :, 0].argmax(1)], GRID[:, 2])
     same(tallow.take(x, [3, 0], -1), GRID.take([3, 0], -1))
+    same(tallow.take(x, [13, 0]), GRID.take([13, 0]))
+    one = tallow.tensor(1)
+    same(x[:one, one] + tallow.arange(one + 3).astype("uint8"), GRID[:1, 1] + np.arange(4, dtype="uint8"))
+    assert "ab"[one] == "b" and 23 in x and 24 not in x
+
+
+def test_numpys_and_pytorchs_keywords():
+    x = on_reference(GRID)
+    same(x.sum(dim=1, keepdim=True), GRID.sum(1, keepdims=True))
+    same(tallow.argmax(x, dim=-1), GRID.argmax(-1))
+    same(tallow.concat([x, x], dim=2).flatten(start_dim=1), np.concatenate([GRID, GRID], 2).reshape(2, -1))
+    same(x.narrow(dim=1, start=1, length=2).permute(dims=(2, 0, 1)), GRID[:, 1:].transpose(2, 0, 1))
+    same(tallow.reshape(x, shape=(4, 6)).clip(a_max=9), GRID.reshape(4, 6).clip(max=9))
+    same(tallow.ones(shape=(2,)) * tallow.full(2, fill_value=np.float32(3)), np.float32([3, 3]))
+    for ambiguous in (lambda: x.max(dim=1), lambda: x.var(dim=1), lambda: x.sum(axis=0, dim=1)):
+        with pytest.raises(TypeError, match="dim"):
+            ambiguous()
 
 
 def test_views_and_parts():

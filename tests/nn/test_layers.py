@@ -61,6 +61,10 @@ ON_REFERENCES = [
     case("Linear", 10, 1, bias=False, on=(10,)),
     case("BatchNorm1d", 4, 0.1, affine=False, on=(3, 4)),
     case("LayerNorm", (7, 10), 0.1, bias=False, on=IMAGE),
+    case("BatchNorm2d", 4, 0.1, 0.5, True, True, on=IMAGE),
+    *(case(name, (7, 10), 3, on=shape) for name in ("MaxPool2d", "AvgPool2d")
+      for shape in (IMAGE, IMAGE[1:])),
+    *(case("Softmax", on=IMAGE[:rank]) for rank in (1, 2, 3, 4)),
     case("RMSNorm", 10, on=IMAGE),
     case("PReLU", on=(5,)),
     *(case("MaxPool2d", size, stride, padding, dilation, ceil_mode=True, on=IMAGE)
@@ -97,7 +101,7 @@ def test_layers_on_kernels(name, arguments, keywords, shape):
     check_layer(name, arguments, keywords, shape, "cpu")
 
 
-@pytest.mark.filterwarnings("ignore:Using padding='same'")
+@pytest.mark.filterwarnings("ignore:Using padding='same'", "ignore:Implicit dimension")
 @pytest.mark.parametrize("name, arguments, keywords, shape", ON_REFERENCES)
 def test_layers_on_references(name, arguments, keywords, shape):
     check_layer(name, arguments, keywords, shape, REFERENCE)
@@ -108,6 +112,44 @@ def test_antialiased_shrinking(mode):
     x, options = random(1, 2, 17, 23), {"size": (5, 30), "mode": mode, "antialias": True}
     expected = torch.nn.functional.interpolate(torch.from_numpy(x), **options)
     assert_allclose(tallow.interpolate(tallow.tensor(x, device=REFERENCE), **options), expected, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda F, x: F.relu(x, inplace=True),
+        lambda F, x: F.leaky_relu(x, 0.2, True),
+        lambda F, x: F.silu(x, inplace=True),
+        lambda F, x: F.batch_norm(x, x[0, :, 0, 0], x[1, :, 0, 0] ** 2, None, None, False, 0.1, 0.5),
+        lambda F, x: F.scaled_dot_product_attention(x, x[:, :2], x[:, 2:], None, 0.0, True, enable_gqa=True),
+    ],
+)
+def test_functions_take_pytorchs_arguments(call):
+    expected = call(torch.nn.functional, torch.from_numpy(random(*IMAGE)))
+    assert_allclose(call(nn.functional, tallow.tensor(random(*IMAGE), device=REFERENCE)), expected, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "call, message",
+    [
+        (lambda x: nn.BatchNorm2d(4, track_running_stats=False), "only infers"),
+        (lambda x: nn.functional.batch_norm(x, None, None, training=True), "only infers"),
+        (lambda x: nn.functional.scaled_dot_product_attention(x, x, x, dropout_p=0.1), "only infers"),
+        (lambda x: nn.BatchNorm2d(4)(x[0]), "has 3 axes"),
+        (lambda x: tallow.interpolate(x, 2, None, "bilinear", True, True), "not supported"),
+    ],
+)
+def test_what_would_differ_from_pytorch_is_refused(call, message):
+    with pytest.raises(tallow.InputError, match=message):
+        call(tallow.ones(1, 4, 4, 4))
+
+
+def test_layers_take_a_device():
+    weights = nn.Weights.fresh()
+    here, there = (nn.MultiheadAttention(2, 1, device=each, weights=weights) for each in (None, REFERENCE))
+    for ours, moved in zip(here.parameters(), there.parameters(), strict=True):
+        assert ours.device.name == "cpu" and moved.device is REFERENCE and ours.tolist() == moved.tolist()
+    assert nn.Conv2d(1, 1, 1, device=REFERENCE).device is REFERENCE
 
 
 def test_embedding():

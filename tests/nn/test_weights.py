@@ -2,7 +2,6 @@ import argparse
 import contextlib
 import io
 import json
-import mmap
 import os
 import pickle
 import random
@@ -42,21 +41,54 @@ def check(weights, expected):
         assert_array_equal(weights[key].numpy(), wanted, strict=True)
 
 
-def test_safetensors_are_mapped_and_saved_again(tmp_path):
+def test_safetensors_are_opened_and_saved_again(tmp_path):
     from safetensors.torch import load_file, save_file
 
     path = tmp_path / "m.safetensors"
     save_file(state(), path)
     weights = nn.Weights.open(path)
     check(weights, state())
-    owner = (weights / "body" / 0)["weight"]._stored[0]
-    while isinstance(owner, np.ndarray):
-        owner = owner.base
-    assert isinstance(owner.obj, mmap.mmap)
     weights.save(path)  # Over the very file that is mapped.
     check(weights, state())
     check(weights, load_file(path))
     assert os.listdir(tmp_path) == [path.name]
+
+
+@pytest.mark.parametrize("mode, is_in_place", [(0o444, True), (0o644, False)])
+def test_a_file_that_nobody_may_write_is_used_where_it_lies(tmp_path, mode, is_in_place):
+    nn.Linear(3, 2).save(path := tmp_path / "m.safetensors")
+    path.chmod(mode)
+    weights = nn.Weights.open(path)
+    pages = np.frombuffer(weights._file.pages, np.uint8)
+    assert np.shares_memory(np.asarray(weights["weight"]), pages) == is_in_place
+
+
+@pytest.mark.parametrize("size", [1, 50_000])
+def test_overwriting_the_file_neither_changes_taken_weights_nor_crashes(tmp_path, size):
+    path = tmp_path / "m.pth"
+    torch.save({"taken": torch.ones(50_000), "left": torch.ones(50_000)}, path)
+    os.utime(path, (0, 0))  # Two quick writes can share a time stamp.
+    weights = nn.Weights.open(path)
+    taken, pickled = weights["taken"], pickle.dumps(weights)
+    torch.save({"taken": torch.zeros(size), "left": torch.zeros(size)}, path)
+    assert taken.sum().item() == pickle.loads(pickled)["left"].sum().item() == 50_000
+    for read in (lambda: weights["left"], lambda: weights.save(tmp_path / "m.safetensors")):
+        with pytest.raises(tallow.ModelError, match="has been overwritten"):
+            read()
+
+
+def test_nested_dicts_and_pytorch_tensors_as_weights():
+    layer = nn.Linear(1, 1, weights=nn.Weights({"net": {"weight": [[2.0]], "bias": [1.0]}}) / "net")
+    layer.bias = torch.tensor([5.0])
+    assert layer(tallow.ones(1)).item() == 7 and layer.state_dict()["bias"].tolist() == [5]
+    with pytest.raises(tallow.InputError, match=r"'net\.name' is not a weight"):
+        nn.Weights({"net": {"name": "text"}})
+
+
+def test_a_strict_load_counts_keys_that_other_layers_took():
+    nn.Linear(1, 1, weights=(weights := nn.Weights.fresh()))
+    with pytest.raises(tallow.ModelError, match="no place for 1"):
+        nn.Linear(1, 1, bias=False).load_state_dict(weights)
 
 
 @pytest.mark.parametrize("zipped", [True, False])

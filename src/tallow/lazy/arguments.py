@@ -2,13 +2,38 @@
 
 from __future__ import annotations
 
+import functools
 import operator
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
 
 from tallow.ir.errors import InputError, ShapeError
 
 MOST_AXES = 32
 _LARGEST = 1 << 62
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def also_named(**aliases: str) -> Callable[[Function], Function]:
+    """Takes NumPy's or PyTorch's keyword for one of ours. One that maps to "*" is the last positional."""
+
+    def decorate(function: Function) -> Function:
+        @functools.wraps(function)
+        def call(*positional: Any, **named: Any) -> Any:
+            for alias in named.keys() & aliases if named else ():
+                if aliases[alias] == "*":
+                    positional += (named.pop(alias),)
+                elif aliases[alias] not in named:
+                    named[aliases[alias]] = named.pop(alias)
+            return function(*positional, **named)
+
+        return cast(Function, call)
+
+    return decorate
+
+
+or_dim = also_named(dim="axis", keepdim="keepdims")
 
 
 def whole(value: Any, what: str) -> int:

@@ -13,7 +13,7 @@ from tallow.driver.device import Device
 from tallow.ir.errors import InputError
 from tallow.ir.types import FLOAT32, FLOAT64, INT64
 from tallow.lazy import dtypes, evaluation, operands, trees
-from tallow.lazy.arguments import real, shape_of, spread, whole
+from tallow.lazy.arguments import also_named, real, shape_of, spread, whole
 from tallow.lazy.cells import current_tracing
 from tallow.lazy.recipes import shapes
 from tallow.lazy.recording import record, record_source
@@ -21,6 +21,8 @@ from tallow.lazy.tensors import Tensor
 
 Where = str | Device | None
 Shape = int | Sequence[int]
+
+_or_named_shape = also_named(shape="*", size="*")
 
 
 def tensor(data: Any, dtype: Any = None, device: Where = None) -> Tensor:
@@ -43,9 +45,9 @@ def holding(array: np.ndarray, device: Device) -> Tensor:
     return Tensor((array.dtype, array.shape), device, (device.keep(pool.dense(array)), None))
 
 
-def full(shape: Shape, value: Any, dtype: Any = None, device: Where = None) -> Tensor:
-    dtype = dtypes.host_array(value, None).dtype if dtype is None else dtypes.checked(dtype)
-    number, shape = dtypes.number(value, dtype), shape_of(shape)
+def full(shape: Shape, fill_value: Any, dtype: Any = None, device: Where = None) -> Tensor:
+    dtype = dtypes.host_array(fill_value, None).dtype if dtype is None else dtypes.checked(dtype)
+    number, shape = dtypes.number(fill_value, dtype), shape_of(shape)
     return record_source(Tensor, (dtype, shape), registry.device(device), (shapes.full,), number, *shape)
 
 
@@ -56,20 +58,22 @@ def _shape_and_dtype(given: tuple[Any, ...], dtype: Any) -> tuple[Any, Any]:
     return spread(given), FLOAT32 if dtype is None else dtype
 
 
+@_or_named_shape
 def ones(*shape: Any, dtype: Any = None, device: Where = None) -> Tensor:
     shape, dtype = _shape_and_dtype(shape, dtype)
     return full(shape, 1, dtype, device)
 
 
+@_or_named_shape
 def zeros(*shape: Any, dtype: Any = None, device: Where = None) -> Tensor:
     shape, dtype = _shape_and_dtype(shape, dtype)
     return full(shape, 0, dtype, device)
 
 
-def full_like(x: Any, value: Any, dtype: Any = None) -> Tensor:
+def full_like(x: Any, fill_value: Any, dtype: Any = None) -> Tensor:
     x = as_tensor(x)
     return record(
-        (shapes.full_like,), x, dtypes.number(value, x.dtype if dtype is None else dtypes.checked(dtype))
+        (shapes.full_like,), x, dtypes.number(fill_value, x.dtype if dtype is None else dtypes.checked(dtype))
     )
 
 
@@ -86,7 +90,7 @@ def arange(
 ) -> Tensor:
     """int64 for whole numbers, and otherwise float32."""
     given = (0, start, step) if stop is None else (start, stop, step)
-    is_whole = all(isinstance(each, int | np.integer) for each in given)
+    is_whole = all(isinstance(each, int) or np.asarray(each).dtype.kind in "iu" for each in given)
     first, last, step = ((whole if is_whole else real)(each, "an argument of arange") for each in given)
     if not step or not math.isfinite((last - first) / step):
         raise InputError(
@@ -101,6 +105,7 @@ def arange(
     return record_source(Tensor, (dtype, (count,)), registry.device(device), recipe, *numbers, count)
 
 
+@_or_named_shape
 def randn(*shape: Any, dtype: Any = None, device: Where = None, seed: Any = None) -> Tensor:
     """Standard normal numbers, drawn at once by NumPy. `seed` is an int or a `numpy.random.Generator`."""
     shape, dtype = _shape_and_dtype(shape, dtype)
@@ -111,7 +116,8 @@ def randn(*shape: Any, dtype: Any = None, device: Where = None, seed: Any = None
         tracing.is_repeatable = False
     pool.check_fits([(shape, dtype)])
     drawn = pool.empty(shape, FLOAT64 if dtype == FLOAT64 else FLOAT32)
-    np.random.default_rng(seed).standard_normal(dtype=drawn.dtype, out=drawn)
+    with trace.span("host steps", "randn"):
+        np.random.default_rng(seed).standard_normal(dtype=drawn.dtype, out=drawn)
     return holding(drawn.astype(dtype, copy=False), registry.device(device))
 
 

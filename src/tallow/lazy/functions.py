@@ -9,7 +9,7 @@ import numpy as np
 
 from tallow.ir.errors import InputError
 from tallow.lazy import dtypes, operands
-from tallow.lazy.arguments import axis_of, whole
+from tallow.lazy.arguments import also_named, axis_of, or_dim, whole
 from tallow.lazy.creation import as_tensor, tensor
 from tallow.lazy.recipes import arithmetic, shapes
 from tallow.lazy.recording import record
@@ -78,26 +78,30 @@ def _parts(name: str, given: Iterable[Any]) -> tuple[list[Tensor], np.dtype]:
     return parts, found.pop() if len(found) == 1 else np.result_type(*found)
 
 
+@or_dim
 def concat(tensors: Iterable[Any], axis: int = 0) -> Tensor:
     parts, dtype = _parts("concat", tensors)
     return record((shapes.concat, axis_of(axis, len(parts[0]._type[1])), dtype), *parts)
 
 
+@or_dim
 def stack(tensors: Iterable[Any], axis: int = 0) -> Tensor:
     parts, dtype = _parts("stack", tensors)
     return record((shapes.stack, axis_of(axis, parts[0].ndim + 1), dtype), *parts)
 
 
-def take(x: Any, indices: Any, axis: int = 0) -> Tensor:
-    """A negative index counts from the end."""
-    x = as_tensor(x)
-    result: Tensor = x[(*[slice(None)] * axis_of(axis, x.ndim), indices)]
+def take(x: Any, indices: Any, axis: int | None = None) -> Tensor:
+    """Without an axis, from the flattened `x`. A negative index counts from the end."""
+    x = as_tensor(x).flatten() if axis is None else as_tensor(x)
+    result: Tensor = x[(*[slice(None)] * axis_of(axis or 0, x.ndim), indices)]
     return result
 
 
+@also_named(k="diagonal")
 def tril(x: Any, diagonal: int = 0) -> Tensor:
     return record((shapes.triangle, "tril"), as_tensor(x), np.int64(whole(diagonal, "the diagonal")))
 
 
+@also_named(k="diagonal")
 def triu(x: Any, diagonal: int = 0) -> Tensor:
     return record((shapes.triangle, "triu"), as_tensor(x), np.int64(whole(diagonal, "the diagonal")))

@@ -80,13 +80,29 @@ def conv_transpose2d(
     return convolve((recipes.conv_transpose2d, geometry), input, weight, bias)
 
 
+def _is_whole_image(x: Tensor, sizes: tuple[int, ...]) -> bool:
+    """A trace that has read no size must hold for all of them."""
+    is_sized = not x._tracing or x._tracing.read_sizes
+    return (
+        is_sized
+        and x.dtype.kind == "f"
+        and x.ndim - len(sizes) in (1, 2)
+        and all(sizes)
+        and x.shape[-len(sizes) :] == sizes
+    )
+
+
 def _pool(name: str, x: Any, sizes: Any, stride: Any, padding: Any, dilation: Any, *flags: bool) -> Tensor:
     space = int(name[-2])
     named = {"kernel_size": sizes, "stride": sizes if stride is None else stride, "dilation": dilation}
     padding = per_axis(padding, space, "the padding")
     sizes, stride, dilation = (per_axis(value, space, what) for what, value in named.items())
+    x = as_tensor(x)
+    # A window that follows the image's size would compile a kernel for each.
+    if not any(padding) and set(dilation) == {1} and min(stride) > 0 and _is_whole_image(x, sizes):
+        return (x.max if name.startswith("max") else x.mean)(range(-space, 0), True)
     window = Window(sizes, stride, dilation, padding, padding)
-    return record((recipes.pool, name, window, *map(bool, flags)), as_tensor(x))
+    return record((recipes.pool, name, window, *map(bool, flags)), x)
 
 
 def max_pool1d(
@@ -139,6 +155,8 @@ def interpolate(
         raise InputError(
             "interpolate got both or neither of size and scale_factor", remedy="give one of them"
         )
+    if antialias and align_corners:
+        raise InputError("antialias with align_corners is not supported", remedy="leave one of them out")
     factors = None if scale_factor is None else _factors(scale_factor, space)
     sizes = () if size is None else shape_of(per_axis(size, space, "the size"))
     if mode == "area":
@@ -167,8 +185,8 @@ def _factors(given: Any, space: int) -> tuple[float, ...]:
 def pad(input: Any, pad: Sequence[int], mode: str = "constant", value: float | None = None) -> Tensor:
     """`pad` is (before, after) for the last axis, then for the one before it. A negative amount crops."""
     x, widths = as_tensor(input), tuple([whole(width, "the padding") for width in listed(pad)])
-    recipe = shapes.pad, widths, PAD_MODES[one_of(mode, PAD_MODES, "the mode")]
-    return record(recipe, x, dtypes.number(value or 0, x.dtype))
+    recipe = shapes.pad, "pad", PAD_MODES[one_of(mode, PAD_MODES, "the mode")]
+    return record(recipe, x, dtypes.number(value or 0, x.dtype), *widths)
 
 
 def pixel_shuffle(input: Any, upscale_factor: int) -> Tensor:
@@ -194,15 +212,16 @@ def embedding(input: Any, weight: Any) -> Tensor:
     return result
 
 
+def refuse_training(is_asked_for: Any, argument: str) -> None:
+    if is_asked_for:
+        raise InputError(f"{argument} is for training, and tallow only infers", remedy="leave it out")
+
+
 def batch_norm(
-    input: Any,
-    running_mean: Any,
-    running_var: Any,
-    weight: Any = None,
-    bias: Any = None,
-    *,
-    eps: float = 1e-5,
-) -> Tensor:
+    input: Any, running_mean: Any, running_var: Any, weight: Any = None, bias: Any = None,
+    training: bool = False, momentum: float = 0.1, eps: float = 1e-5,
+) -> Tensor:  # fmt: skip
+    refuse_training(training, "training=True")
     return record(
         (recipes.batch_norm, real(eps, "eps")), *together(input, running_mean, running_var, weight, bias)
     )
@@ -234,18 +253,14 @@ def rms_norm(input: Any, normalized_shape: Sizes, weight: Any = None, eps: float
 
 
 def scaled_dot_product_attention(
-    query: Any,
-    key: Any,
-    value: Any,
-    attn_mask: Any = None,
-    *,
-    is_causal: bool = False,
-    scale: float | None = None,
-) -> Tensor:
+    query: Any, key: Any, value: Any, attn_mask: Any = None, dropout_p: float = 0.0, is_causal: bool = False,
+    *, scale: float | None = None, enable_gqa: bool = False,
+) -> Tensor:  # fmt: skip
     """Over [..., heads, length, size]. `key` and `value` may have fewer heads.
 
     A bool mask is true where a query sees a key, and a float mask is added to the scores.
     """
+    refuse_training(dropout_p, "dropout_p")
     options = scale if scale is None else real(scale, "the scale"), bool(is_causal), "output"
     masks = [] if attn_mask is None else [attn_mask]
     return record((recipes.attention, options), *together(query, key, value, *masks))
@@ -257,20 +272,27 @@ def _activation(name: str, x: Any, *numbers: float) -> Tensor:
     return record((arithmetic.activation, name), x, *[dtypes.number(number, dtype) for number in numbers])
 
 
-def _plain(name: str) -> Callable[[Any], Tensor]:
-    return lambda input: _activation(name, input)
+def _plain(name: str) -> Callable[..., Tensor]:
+    """Here and below, `inplace` is taken so that PyTorch code runs. Only the result has the new values."""
+    return lambda input, inplace=False: _activation(name, input)
 
 
-silu, mish, softplus, hardswish, hardsigmoid = map(
-    _plain, ("silu", "mish", "softplus", "hard_swish", "hard_sigmoid")
-)
+silu, mish, hardswish, hardsigmoid = map(_plain, ("silu", "mish", "hard_swish", "hard_sigmoid"))
 
 
-def leaky_relu(input: Any, negative_slope: float = 0.01) -> Tensor:
+def softplus(input: Any) -> Tensor:
+    return _activation("softplus", input)
+
+
+def relu(input: Any, inplace: bool = False) -> Tensor:
+    return as_tensor(input).relu()
+
+
+def leaky_relu(input: Any, negative_slope: float = 0.01, inplace: bool = False) -> Tensor:
     return _activation("leaky_relu", input, negative_slope)
 
 
-def elu(input: Any, alpha: float = 1.0) -> Tensor:
+def elu(input: Any, alpha: float = 1.0, inplace: bool = False) -> Tensor:
     return _activation("elu", input, alpha)
 
 
@@ -279,15 +301,21 @@ def gelu(input: Any, approximate: str = "none") -> Tensor:
     return _activation("gelu" if is_exact else "gelu_tanh", input)
 
 
-def softmax(input: Any, dim: int = -1) -> Tensor:
-    return as_tensor(input).softmax(dim)
+def _with_dim(input: Any, dim: int | None) -> tuple[Tensor, int]:
+    """PyTorch's choice where none is given."""
+    x = as_tensor(input)
+    return x, int(x.ndim not in (1, 3)) if dim is None else dim
 
 
-def log_softmax(input: Any, dim: int = -1) -> Tensor:
-    return as_tensor(input).log_softmax(dim)
+def softmax(input: Any, dim: int | None = None) -> Tensor:
+    return Tensor.softmax(*_with_dim(input, dim))
 
 
-def relu6(input: Any) -> Tensor:
+def log_softmax(input: Any, dim: int | None = None) -> Tensor:
+    return Tensor.log_softmax(*_with_dim(input, dim))
+
+
+def relu6(input: Any, inplace: bool = False) -> Tensor:
     return as_tensor(input).clip(0, 6)
 
 

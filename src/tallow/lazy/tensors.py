@@ -13,7 +13,18 @@ from tallow.driver import registry
 from tallow.driver.device import Device
 from tallow.ir.errors import InputError, ShapeError
 from tallow.lazy import dtypes, evaluation, operands, trees
-from tallow.lazy.arguments import axes_of, axis_of, listed, open_shape, positive, shape_of, spread, whole
+from tallow.lazy.arguments import (
+    also_named,
+    axes_of,
+    axis_of,
+    listed,
+    open_shape,
+    or_dim,
+    positive,
+    shape_of,
+    spread,
+    whole,
+)
 from tallow.lazy.cells import Cell
 from tallow.lazy.indexing import indexed
 from tallow.lazy.recipes import arithmetic, shapes
@@ -44,7 +55,9 @@ def _reduction(kind: str) -> Callable[..., Tensor]:
     def reduce(x: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
         return record((arithmetic.reduce, kind, tuple(sorted(axes_of(axis, x.ndim))), bool(keepdims)), x)
 
-    return reduce
+    reduce.__name__ = reduce.__qualname__ = kind
+    # With `dim`, PyTorch's max and min give positions too. Code that unpacks them must not run.
+    return reduce if kind in ("max", "min") else or_dim(reduce)
 
 
 def _position(name: str) -> Callable[..., Tensor]:
@@ -52,7 +65,8 @@ def _position(name: str) -> Callable[..., Tensor]:
         axis = None if axis is None else axis_of(axis, x.ndim)
         return record((arithmetic.position_of, name, axis, bool(keepdims)), x)
 
-    return find
+    find.__name__ = find.__qualname__ = name
+    return or_dim(find)
 
 
 class Tensor(Cell):
@@ -144,6 +158,14 @@ class Tensor(Cell):
     def __int__(self) -> int:
         return int(self.item())
 
+    def __index__(self) -> int:
+        if self.ndim or self.dtype.kind not in "iu":
+            raise TypeError("only an integer tensor without axes is an index")
+        return int(self)
+
+    def __contains__(self, value: Any) -> bool:
+        return bool(operands.binary("equal", self, value).any())
+
     def __float__(self) -> float:
         return float(self.item())
 
@@ -217,6 +239,7 @@ class Tensor(Cell):
         dtype = dtypes.checked(dtype)
         return self if dtype == self.dtype else record((arithmetic.astype, dtype), self)
 
+    @also_named(a_min="min", a_max="max")
     def clip(self, min: Any = None, max: Any = None) -> Tensor:
         """Where the bounds cross, `max` wins."""
         bounds, kind = (min, max), self.dtype.kind
@@ -242,9 +265,11 @@ class Tensor(Cell):
     def relu(self) -> Tensor:
         return record((arithmetic.activation, "relu"), self)
 
+    @or_dim
     def softmax(self, axis: int = -1) -> Tensor:
         return record((arithmetic.softmax, "softmax", axis_of(axis, self.ndim)), self)
 
+    @or_dim
     def log_softmax(self, axis: int = -1) -> Tensor:
         return record((arithmetic.softmax, "log_softmax", axis_of(axis, self.ndim)), self)
 
@@ -259,10 +284,12 @@ class Tensor(Cell):
     def __iter__(self) -> Iterator[Tensor]:
         return (self[index] for index in range(len(self)))
 
+    @also_named(shape="*")
     def reshape(self, *shape: Any) -> Tensor:
         """One size may be -1."""
         return record((shapes.reshape,), self, *open_shape(spread(shape)))
 
+    @also_named(start_dim="start", end_dim="end")
     def flatten(self, start: int = 0, end: int = -1) -> Tensor:
         """Joins the axes from `start` to `end`, both included."""
         first, last = (axis_of(axis, self.ndim or 1) for axis in (start, end))
@@ -270,18 +297,22 @@ class Tensor(Cell):
             raise ShapeError(f"axis {start} comes after axis {end}", remedy="give the earlier axis first")
         return record((shapes.flatten, first, last), self)
 
+    @or_dim
     def unflatten(self, axis: int, sizes: Sequence[int]) -> Tensor:
         """Splits one axis into several. One of `sizes` may be -1."""
         return record((shapes.unflatten, axis_of(axis, self.ndim)), self, *open_shape(sizes))
 
+    @or_dim
     def squeeze(self, axis: Axes = None) -> Tensor:
         if axis is None:
             axis = [each for each, size in enumerate(self.shape) if size == 1]
         return record((shapes.squeeze, axes_of(axis, self.ndim)), self)
 
+    @or_dim
     def unsqueeze(self, axis: int) -> Tensor:
         return record((shapes.unsqueeze, axis_of(axis, self.ndim + 1)), self)
 
+    @also_named(dims="*", axes="*")
     def permute(self, *order: Any) -> Tensor:
         return record((shapes.permute, axes_of(spread(order), self.ndim)), self)
 
@@ -300,25 +331,30 @@ class Tensor(Cell):
     def T(self) -> Tensor:
         return self.transpose()
 
+    @also_named(shape="*")
     def broadcast_to(self, *shape: Any) -> Tensor:
         """A size of -1 stays as it is."""
         sizes = shape_of(spread(shape), lowest=-1)
         return record((shapes.broadcast_to,), self, *[None if size < 0 else size for size in sizes])
 
+    @or_dim
     def narrow(self, axis: int, start: int, length: int) -> Tensor:
         return record(
             (shapes.narrow, axis_of(axis, self.ndim)), self, whole(start, "start"), *shape_of([length])
         )
 
+    @also_named(dims="axis")
     def flip(self, axis: Axes = None) -> Tensor:
         axes = axes_of(axis, self.ndim)
         return self[tuple(slice(None, None, -1 if each in axes else None) for each in range(self.ndim))]
 
+    @or_dim
     def chunk(self, count: int, axis: int = 0) -> list[Tensor]:
         """`count` parts of one size, but for the last ones if the axis does not divide."""
         axis, count = axis_of(axis, self.ndim), positive(count, "the count")
         return [record((shapes.chunk, axis, index, count), self) for index in range(count)]
 
+    @or_dim
     def split(self, sizes: int | Sequence[int], axis: int = 0) -> list[Tensor]:
         """Parts of these sizes, or of this size and what is left."""
         total = self.shape[axis_of(axis, self.ndim)]

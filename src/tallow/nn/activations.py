@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 
 from tallow.lazy import functions, layers
 from tallow.lazy.arguments import positive
+from tallow.lazy.creation import Where
 from tallow.lazy.tensors import Tensor
 from tallow.nn.modules import Module
 from tallow.nn.weights import Weights, or_fresh
@@ -85,26 +86,31 @@ class GELU(Module):
 
 class PReLU(Module):
     def __init__(
-        self, num_parameters: int = 1, init: float = 0.25, *, weights: Weights | None = None
+        self,
+        num_parameters: int = 1,
+        init: float = 0.25,
+        *,
+        device: Where = None,
+        weights: Weights | None = None,
     ) -> None:
         self.num_parameters = positive(num_parameters, "num_parameters")
-        self.weight = or_fresh(weights).get("weight", [num_parameters], init)
+        self.weight = or_fresh(weights, device).get("weight", [num_parameters], init)
 
     def forward(self, x: Tensor) -> Tensor:
         return layers.prelu(x, self.weight)
 
 
 class Softmax(Module):
-    def __init__(self, dim: int = -1) -> None:
+    def __init__(self, dim: int | None = None) -> None:
         self.dim = dim
 
     def forward(self, x: Tensor) -> Tensor:
-        return functions.softmax(x, self.dim)
+        return layers.softmax(x, self.dim)
 
 
 class LogSoftmax(Softmax):
     def forward(self, x: Tensor) -> Tensor:
-        return functions.log_softmax(x, self.dim)
+        return layers.log_softmax(x, self.dim)
 
 
 class Identity(Module):

@@ -8,6 +8,7 @@ from typing import ClassVar
 from tallow.ir.errors import InputError
 from tallow.lazy import layers
 from tallow.lazy.arguments import one_of, per_axis, positive
+from tallow.lazy.creation import Where
 from tallow.lazy.layers import Sizes
 from tallow.lazy.recipes import layers as recipes
 from tallow.lazy.tensors import Tensor
@@ -31,8 +32,8 @@ class _Convolution(Module):
             cause = f"{inputs} and {outputs} channels don't both divide into {groups} groups"
             raise InputError(cause, remedy="make both multiples of groups")
 
-    def _take(self, weights: Weights | None, first: int, second: int, bias: bool) -> None:
-        weights, shape = or_fresh(weights), (first, second // self.groups, *self.kernel_size)
+    def _take(self, weights: Weights, first: int, second: int, bias: bool) -> None:
+        shape = first, second // self.groups, *self.kernel_size
         initial = uniform(math.prod(shape[1:]))
         self.weight = weights.get("weight", shape, initial)
         self.bias = weights.get("bias", [self.out_channels], initial) if bias else None
@@ -42,7 +43,7 @@ class _Forward(_Convolution):
     def __init__(
         self, in_channels: int, out_channels: int, kernel_size: Sizes, stride: Sizes = 1,
         padding: Sizes | str = 0, dilation: Sizes = 1, groups: int = 1, bias: bool = True,
-        padding_mode: str = "zeros", *, weights: Weights | None = None,
+        padding_mode: str = "zeros", *, device: Where = None, weights: Weights | None = None,
     ) -> None:  # fmt: skip
         self._set_up(in_channels, out_channels, kernel_size, groups)
         self.stride, self.padding, self.dilation, _ = layers.conv_geometry(
@@ -51,7 +52,7 @@ class _Forward(_Convolution):
         self.padding_mode = one_of(
             padding_mode, ("zeros", "reflect", "replicate", "circular"), "padding_mode"
         )
-        self._take(weights, out_channels, in_channels, bias)
+        self._take(or_fresh(weights, device), out_channels, in_channels, bias)
 
     def forward(self, x: Tensor) -> Tensor:
         padding = self.padding
@@ -82,8 +83,9 @@ class ConvTranspose2d(_Convolution):
     def __init__(
         self, in_channels: int, out_channels: int, kernel_size: Sizes, stride: Sizes = 1, padding: Sizes = 0,
         output_padding: Sizes = 0, groups: int = 1, bias: bool = True, dilation: Sizes = 1,
-        *, weights: Weights | None = None,
+        padding_mode: str = "zeros", *, device: Where = None, weights: Weights | None = None,
     ) -> None:  # fmt: skip
+        one_of(padding_mode, ("zeros",), "padding_mode")
         self._set_up(in_channels, out_channels, kernel_size, groups)
         self.stride, self.padding, self.output_padding, self.dilation = (
             stride,
@@ -91,7 +93,7 @@ class ConvTranspose2d(_Convolution):
             output_padding,
             dilation,
         )
-        self._take(weights, in_channels, out_channels, bias)
+        self._take(or_fresh(weights, device), in_channels, out_channels, bias)
 
     def forward(self, x: Tensor) -> Tensor:
         geometry = self.stride, self.padding, self.output_padding, self.groups, self.dilation

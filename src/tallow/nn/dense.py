@@ -9,6 +9,7 @@ import numpy as np
 from tallow.ir.errors import InputError, ShapeError
 from tallow.lazy import layers
 from tallow.lazy.arguments import positive
+from tallow.lazy.creation import Where
 from tallow.lazy.functions import together
 from tallow.lazy.recipes import layers as recipes
 from tallow.lazy.recording import record
@@ -19,11 +20,17 @@ from tallow.nn.weights import Weights, normal, or_fresh, uniform
 
 class Linear(Module):
     def __init__(
-        self, in_features: int, out_features: int, bias: bool = True, *, weights: Weights | None = None
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        *,
+        device: Where = None,
+        weights: Weights | None = None,
     ) -> None:
         self.in_features = positive(in_features, "in_features")
         self.out_features = positive(out_features, "out_features")
-        weights, initial = or_fresh(weights), uniform(in_features)
+        weights, initial = or_fresh(weights, device), uniform(in_features)
         self.weight = weights.get("weight", (out_features, in_features), initial)
         self.bias = weights.get("bias", [out_features], initial) if bias else None
 
@@ -34,7 +41,7 @@ class Linear(Module):
 class Embedding(Module):
     def __init__(
         self, num_embeddings: int, embedding_dim: int, padding_idx: int | None = None,
-        *, weights: Weights | None = None,
+        *, device: Where = None, weights: Weights | None = None,
     ) -> None:  # fmt: skip
         self.num_embeddings, self.embedding_dim, self.padding_idx = num_embeddings, embedding_dim, padding_idx
         if padding_idx is not None and not -num_embeddings <= padding_idx < num_embeddings:
@@ -46,7 +53,7 @@ class Embedding(Module):
                 table[padding_idx] = 0
             return table
 
-        self.weight = or_fresh(weights).get("weight", (num_embeddings, embedding_dim), initial)
+        self.weight = or_fresh(weights, device).get("weight", (num_embeddings, embedding_dim), initial)
 
     def forward(self, indices: Tensor) -> Tensor:
         return layers.embedding(indices, self.weight)
@@ -58,10 +65,10 @@ class MultiheadAttention(Module):
     def __init__(
         self, embed_dim: int, num_heads: int, dropout: float = 0.0, bias: bool = True,
         *, kdim: int | None = None, vdim: int | None = None, batch_first: bool = False,
-        weights: Weights | None = None,
+        device: Where = None, weights: Weights | None = None,
     ) -> None:  # fmt: skip
         self.embed_dim, self.num_heads = positive(embed_dim, "embed_dim"), positive(num_heads, "num_heads")
-        self.batch_first, weights = batch_first, or_fresh(weights)
+        self.batch_first, weights = batch_first, or_fresh(weights, device)
         if embed_dim % num_heads:
             cause = f"{embed_dim} features don't divide into {num_heads} heads"
             raise InputError(cause, remedy="make embed_dim a multiple of num_heads")

@@ -1,6 +1,6 @@
 """The layers as functions, under the names of `torch.nn.functional`."""
 
-from tallow.lazy.functions import relu, sigmoid, tanh
+from tallow.lazy.functions import sigmoid, tanh
 from tallow.lazy.layers import (
     adaptive_avg_pool2d,
     avg_pool1d,
@@ -27,6 +27,7 @@ from tallow.lazy.layers import (
     pixel_shuffle,
     pixel_unshuffle,
     prelu,
+    relu,
     relu6,
     rms_norm,
     scaled_dot_product_attention,

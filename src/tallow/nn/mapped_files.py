@@ -5,12 +5,15 @@ from __future__ import annotations
 import math
 import mmap
 import os
-from collections.abc import Sequence
+import stat
+import weakref
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from tallow.ir.errors import InputError
+from tallow.driver import pool
+from tallow.ir.errors import InputError, ModelError
 
 # Far above what real checkpoints need.
 MOST_HEADER_BYTES = 16 << 20
@@ -21,6 +24,7 @@ MOST_REPEATED_ELEMENTS = 1 << 20  # Of a tensor that is larger than its storage,
 
 # NumPy has no bfloat16, and the package that adds it takes most of a second to import.
 BFLOAT16 = np.dtype([("bfloat16", "<u2")])
+_WRITABLE = stat.S_IWUSR | stat.S_IWGRP | stat.S_IWOTH
 
 
 class Malformed(Exception):
@@ -32,16 +36,47 @@ class Contents(NamedTuple):
     groups: Sequence[str] = ()  # The outermost keys that hold nested dicts of tensors.
 
 
-def map_file(path: str) -> mmap.mmap:
-    try:
+class MappedFile:
+    """Another program may overwrite the file in place, as `torch.save` does.
+
+    Its views would then change under us, or kill the process where the file has become shorter.
+    """
+
+    def __init__(self, path: str) -> None:
+        self._path = path
         if not os.path.isfile(path):
             raise InputError(f"there is no file {path!r}", remedy="give a .safetensors or .pth file")
-        with open(path, "rb") as file:
-            if os.fstat(file.fileno()).st_size < 10:
+        try:
+            self._descriptor = os.open(path, os.O_RDONLY)
+            weakref.finalize(self, os.close, self._descriptor).atexit = False
+            self._status = os.fstat(self._descriptor)
+            if self._status.st_size < 10:
                 raise Malformed("it is too short to hold weights")
-            return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-    except OSError as error:
-        raise InputError(f"can't read {path!r}: {error.strerror}", remedy="check its permissions") from None
+            self.pages = mmap.mmap(self._descriptor, 0, access=mmap.ACCESS_READ)
+        except OSError as error:
+            cause = f"can't read {path!r}: {error.strerror}"
+            raise InputError(cause, remedy="check its permissions") from None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Views are pickled by value, and then need no file."""
+        self._check_unchanged()
+        return type(None), ()
+
+    def _check_unchanged(self) -> None:
+        now = os.fstat(self._descriptor)
+        if (now.st_size, now.st_mtime_ns) != (self._status.st_size, self._status.st_mtime_ns):
+            raise ModelError(
+                f"{self._path!r} has been overwritten since it was opened", remedy="open it again"
+            )
+
+    def detached(self, view: np.ndarray, convert: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
+        """`convert(view)` in memory of its own, unless nobody has the permission to write the file."""
+        self._check_unchanged()
+        array = convert(view)
+        if self._status.st_mode & _WRITABLE and np.may_share_memory(array, view):
+            array = pool.copy_of(array)
+        self._check_unchanged()
+        return array
 
 
 def naturals(given: Any, what: str) -> tuple[int, ...]:

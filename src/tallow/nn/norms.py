@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
-from tallow.ir.errors import InputError
+from typing import ClassVar
+
+from tallow.ir.errors import InputError, ShapeError
 from tallow.lazy import layers
 from tallow.lazy.arguments import positive, shape_of
+from tallow.lazy.creation import Where, as_tensor
 from tallow.lazy.layers import Sizes
 from tallow.lazy.tensors import Tensor
 from tallow.nn.modules import Module
@@ -14,34 +17,43 @@ from tallow.nn.weights import Weights, or_fresh
 class _BatchNorm(Module):
     """Always uses its running statistics."""
 
+    _ranks: ClassVar[tuple[int, ...]]
+
     def __init__(
         self, num_features: int, eps: float = 1e-5, momentum: float | None = 0.1, affine: bool = True,
-        *, weights: Weights | None = None,
+        track_running_stats: bool = True, *, device: Where = None, weights: Weights | None = None,
     ) -> None:  # fmt: skip
-        self.num_features, self.eps, weights = positive(num_features, "num_features"), eps, or_fresh(weights)
+        layers.refuse_training(not track_running_stats, "track_running_stats=False")
+        self.num_features, self.eps = positive(num_features, "num_features"), eps
+        weights = or_fresh(weights, device)
         self.weight = weights.get("weight", [num_features], 1) if affine else None
         self.bias = weights.get("bias", [num_features], 0) if affine else None
         self.running_mean = weights.get("running_mean", [num_features], 0)
         self.running_var = weights.get("running_var", [num_features], 1)
 
     def forward(self, x: Tensor) -> Tensor:
+        x = as_tensor(x)
+        if x.ndim not in self._ranks:  # Convolutions take a sample without a batch axis, and pass it on.
+            remedy = f"give it {' or '.join(map(str, self._ranks))}, with the batch first"
+            raise ShapeError(f"the input of {type(self).__name__} has {x.ndim} axes", remedy=remedy)
         return layers.batch_norm(x, self.running_mean, self.running_var, self.weight, self.bias, eps=self.eps)
 
 
 class BatchNorm1d(_BatchNorm):
-    pass
+    _ranks = (2, 3)
 
 
 class BatchNorm2d(_BatchNorm):
-    pass
+    _ranks = (4,)
 
 
 class LayerNorm(Module):
     def __init__(
         self, normalized_shape: Sizes, eps: float = 1e-5, elementwise_affine: bool = True, bias: bool = True,
-        *, weights: Weights | None = None,
+        *, device: Where = None, weights: Weights | None = None,
     ) -> None:  # fmt: skip
-        self.normalized_shape, self.eps, weights = shape_of(normalized_shape), eps, or_fresh(weights)
+        self.normalized_shape, self.eps = shape_of(normalized_shape), eps
+        weights = or_fresh(weights, device)
         self.weight = weights.get("weight", self.normalized_shape, 1) if elementwise_affine else None
         self.bias = weights.get("bias", self.normalized_shape, 0) if elementwise_affine and bias else None
 
@@ -52,11 +64,11 @@ class LayerNorm(Module):
 class RMSNorm(Module):
     def __init__(
         self, normalized_shape: Sizes, eps: float | None = None, elementwise_affine: bool = True,
-        *, weights: Weights | None = None,
+        *, device: Where = None, weights: Weights | None = None,
     ) -> None:  # fmt: skip
         self.normalized_shape, self.eps = shape_of(normalized_shape), eps
         self.weight = (
-            or_fresh(weights).get("weight", self.normalized_shape, 1) if elementwise_affine else None
+            or_fresh(weights, device).get("weight", self.normalized_shape, 1) if elementwise_affine else None
         )
 
     def forward(self, x: Tensor) -> Tensor:
@@ -66,10 +78,11 @@ class RMSNorm(Module):
 class GroupNorm(Module):
     def __init__(
         self, num_groups: int, num_channels: int, eps: float = 1e-5, affine: bool = True,
-        *, weights: Weights | None = None,
+        *, device: Where = None, weights: Weights | None = None,
     ) -> None:  # fmt: skip
         self.num_groups = positive(num_groups, "num_groups")
-        self.num_channels, self.eps, weights = positive(num_channels, "num_channels"), eps, or_fresh(weights)
+        self.num_channels, self.eps = positive(num_channels, "num_channels"), eps
+        weights = or_fresh(weights, device)
         if num_channels % num_groups:
             cause = f"{num_channels} channels don't divide into {num_groups} groups"
             raise InputError(cause, remedy="make num_channels a multiple of num_groups")

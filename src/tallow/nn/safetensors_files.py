@@ -9,13 +9,13 @@ import json
 import math
 import mmap
 import os
-import secrets
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from tallow.driver.replacing import replacing
 from tallow.ir.errors import InputError
 from tallow.nn.mapped_files import (
     BFLOAT16,
@@ -68,7 +68,7 @@ def _array(file: mmap.mmap, base: int, key: str, entry: Any) -> np.ndarray:
 
 
 def write(path: str | os.PathLike[str], tensors: Mapping[str, Any]) -> None:
-    """The file appears by a rename, so weights that are mapped from an old one of that name stay whole."""
+    """The file appears by a rename, so weights that were opened from an old one of that name stay whole."""
     from safetensors import SafetensorError
     from safetensors.numpy import save_file
 
@@ -77,18 +77,10 @@ def write(path: str | os.PathLike[str], tensors: Mapping[str, Any]) -> None:
         cause = f"weights are saved as safetensors, which {target.name!r} would belie"
         raise InputError(cause, remedy=f"name the file {target.stem + '.safetensors'!r}")
     arrays = {key: np.asarray(value, order="C") for key, value in tensors.items()}
-    partial = target.parent / f".{secrets.token_hex(8)}.partial"
-    try:
-        partial.touch(exist_ok=False)
+    with replacing(target) as partial:
+        if not partial.is_file():  # The package would rename its own file over a device.
+            raise OSError("it is not a regular file")
         try:
-            mode = partial.stat().st_mode  # The package would leave it readable by its owner alone.
             save_file(arrays, partial, {"format": "pt"})
-            partial.chmod(mode)
-            os.replace(partial, target)
-        finally:
-            partial.unlink(missing_ok=True)
-    except (OSError, SafetensorError) as error:
-        cause = f"can't write {str(target)!r}: {getattr(error, 'strerror', error)}"
-        raise InputError(
-            cause, remedy="check that its folder exists, can be written to and has room"
-        ) from None
+        except SafetensorError as error:
+            raise OSError(error) from None

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import difflib
 import math
+import mmap
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
@@ -21,7 +22,7 @@ from tallow.lazy.creation import Where, holding, tensor
 from tallow.lazy.evaluation import freeze
 from tallow.lazy.tensors import Tensor
 from tallow.nn import pytorch_files, safetensors_files
-from tallow.nn.mapped_files import BFLOAT16, Contents, Malformed, map_file
+from tallow.nn.mapped_files import BFLOAT16, Contents, Malformed, MappedFile
 
 # A number to fill with, or a function of a random generator and a shape.
 Initial: TypeAlias = float | Callable[[np.random.Generator, tuple[int, ...]], np.ndarray]
@@ -53,19 +54,26 @@ def is_needed(key: str) -> bool:
     return not key.endswith("num_batches_tracked")
 
 
-def _read(path: str) -> Contents:
-    remedy = "check that the download is whole, or save the model's state_dict() again as safetensors"
-    try:
-        file = map_file(path)
-        if file[:4] == b"PK\3\4":
-            return pytorch_files.read_zip(file)
-        if file[8:9] == b"{":
-            return safetensors_files.read(file)
-        if file[0] == 0x80:
-            return pytorch_files.read_old(file)
-        raise Malformed("it is neither a safetensors file nor a PyTorch checkpoint")
-    except Malformed as error:
-        raise ModelError(f"can't read weights from {path!r}: {error}", remedy=remedy) from None
+def _read(file: mmap.mmap) -> Contents:
+    if file[:4] == b"PK\3\4":
+        return pytorch_files.read_zip(file)
+    if file[8:9] == b"{":
+        return safetensors_files.read(file)
+    if file[0] == 0x80:
+        return pytorch_files.read_old(file)
+    raise Malformed("it is neither a safetensors file nor a PyTorch checkpoint")
+
+
+def _copied(tensors: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, np.ndarray]]:
+    for name, each in tensors.items():
+        key = f"{prefix}{name}"
+        if isinstance(each, Mapping):
+            yield from _copied(each, f"{key}.")
+            continue
+        try:
+            yield key, pool.copy_of(dtypes.host_array(each, None))
+        except InputError as error:
+            raise InputError(f"{key!r} is not a weight: {error.cause}", remedy="leave it out") from None
 
 
 def _computable(array: np.ndarray) -> np.ndarray:
@@ -87,9 +95,8 @@ class Weights:
         if not isinstance(tensors, Mapping):
             cause = f"weights can't be made from a {type(tensors).__name__}"
             raise InputError(cause, remedy="give a dict of arrays, or use Weights.open(path)")
-        self._arrays = {
-            str(key): pool.copy_of(dtypes.host_array(each, None)) for key, each in tensors.items()
-        }
+        self._arrays = dict(_copied(tensors))
+        self._file: MappedFile | None = None
         self._taken: dict[str, Tensor] = {}
         self._source, self._prefix = "the weights", ""
         self._groups: Sequence[str] = ()  # The file's, in the view that `open` returns.
@@ -105,9 +112,14 @@ class Weights:
         if not isinstance(path, str | os.PathLike):
             raise InputError(f"the path is a {type(path).__name__}", remedy="give the name of a file")
         weights = cls({}, device=device)
-        with trace.span("load", "weights"):
-            weights._arrays, groups = _read(os.fspath(path))
         weights._source = repr(os.fspath(path))
+        try:
+            with trace.span("load", "weights"):
+                weights._file = MappedFile(os.fspath(path))
+                weights._arrays, groups = _read(weights._file.pages)
+        except Malformed as error:
+            remedy = "check that the download is whole, or save the model's state_dict() again as safetensors"
+            raise ModelError(f"can't read weights from {weights._source}: {error}", remedy=remedy) from None
         if key is not None:
             if not len(weights / key):
                 tops = ", ".join(map(repr, list(dict.fromkeys(k.split(".")[0] for k in weights))[:20]))
@@ -180,8 +192,11 @@ class Weights:
             self._arrays[key] = pool.copy_of(np.broadcast_to(np.asarray(made, FLOAT32), wanted))
         array = self._array(key, wanted)
         if key not in self._taken:
-            self._taken[key] = Parameter(holding(_computable(array), self.device))
-        return self._taken[key]
+            self._taken[key] = Parameter(holding(self._value(array), self.device))
+        return self._taken[key].to(self.device)
+
+    def _value(self, array: np.ndarray) -> np.ndarray:
+        return self._file.detached(array, _computable) if self._file else _computable(array)
 
     def unused(self) -> list[str]:
         """The keys that nothing has asked for: a sign that a network is not the checkpoint's."""
@@ -189,7 +204,7 @@ class Weights:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes what is under the prefix as a safetensors file."""
-        safetensors_files.write(path, {key: _computable(self._arrays[self._prefix + key]) for key in self})
+        safetensors_files.write(path, {key: self._value(self._arrays[self._prefix + key]) for key in self})
 
     def _array(self, key: str, wanted: tuple[int, ...] | None) -> np.ndarray:
         array = self._arrays.get(key)
@@ -215,8 +230,12 @@ class Weights:
         return f"The nearest keys are {listed}" if nearest else "There are no other keys"
 
 
-def or_fresh(weights: Weights | None) -> Weights:
+def or_fresh(weights: Weights | None, device: Where) -> Weights:
+    """A layer's source of weights, from its arguments."""
     if weights is not None and not isinstance(weights, Weights):
         cause = f"weights is a {type(weights).__name__}"
         raise InputError(cause, remedy="give nn.Weights.open(path) or nn.Weights(dict), narrowed with /")
-    return weights or Weights.fresh()
+    weights = copy.copy(weights) if weights else Weights.fresh()
+    if device is not None:
+        weights.device = registry.device(device)
+    return weights

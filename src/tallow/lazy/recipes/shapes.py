@@ -205,7 +205,7 @@ def stack(g: GraphBuilder, axis: int, dtype: np.dtype, *parts: Value) -> Value:
     return concat(g, axis, dtype, *(unsqueeze(g, axis, part) for part in parts))
 
 
-def pad(g: GraphBuilder, widths: tuple[int, ...], mode: Any, x: Value, number: Value) -> Value:
+def pad(g: GraphBuilder, name: str, mode: Any, x: Value, number: Value, *widths: Dim) -> Value:
     """`widths` are before and after, from the last axis backwards."""
     if len(widths) % 2 or len(widths) > 2 * x.rank:
         cause = f"the padding {list(widths)} does not fit {x.rank} axes"
