@@ -125,5 +125,7 @@ class Teams:
             for crew in self._crews:
                 if self._replace(crew.address, 0, id(token)):
                     crew.drop_memory()
-        finally:
             self.release(id(token))
+        except BaseException:  # Not `finally`, which Ctrl-C could cut short itself.
+            self.release(id(token))
+            raise
