@@ -160,3 +160,15 @@ def test_the_command_refuses_clearly(model_file, arguments, message):
     assert message in cli(
         "explain", model_file, *[word.format(model=model_file) for word in arguments], status=1
     )
+
+
+def test_work_that_ran_before_a_block_is_not_charged_to_it(model_file):
+    model = tallow.load(model_file, threads=1)
+    model.run(FEEDS)
+    with tallow.profile() as outer:
+        pending = model.submit(FEEDS)
+        while not pending.done():
+            time.sleep(0.001)
+        with tallow.profile() as inner:
+            pending.result()
+    assert outer.steps and not inner.steps

@@ -36,7 +36,7 @@ def find(report: Report) -> list[str]:
         _kernels,
     )
     found = sorted((each for rule in rules for each in rule(report)), key=lambda each: -each[0])
-    if not report.steps:
+    if not report.steps and not report.waits:  # Work that was queued before the block is not recorded.
         found.insert(0, (0, "No kernel ran. A lazy tensor does no work until it is evaluated or read."))
     return [text for _, text in found[:_MOST_FINDINGS]]
 

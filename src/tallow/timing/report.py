@@ -53,7 +53,8 @@ class Report:
         from tallow.timing import ledger
 
         self._check_finished()
-        spans = self._recording.spans()
+        # A queued call reports when it is noticed, which may be long after it ran.
+        spans = [span for span in self._recording.spans() if span.end >= self._begin]
         if self._call:
             thread, called, returned = self._call
             spans = [span for span in spans if ledger.outer_tag(span.tag) is self._only]
