@@ -173,7 +173,8 @@ def test_bad_options_are_refused(options):
         tallow.load(sum_and_product(), **options)
 
 
-def test_close_frees_the_weights_at_once_and_spares_results_and_queued_calls():
+def test_close_frees_the_weights_at_once_and_spares_results_and_queued_calls(monkeypatch):
+    monkeypatch.delenv("TALLOW_GUARD", raising=False)  # Guarded weights are not the pool's.
     weight = np.ones((512, 512), np.float32)
     proto = model_of(
         [("MatMul", "x w", "y", {})], [declared("x", [1, 512])], [declared("y", [1, 512])], w=weight
