@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import _thread
 import atexit
 import contextvars
 import ctypes
@@ -97,7 +98,8 @@ class Queue:
         system.keep_forever(self._words)
         self._calls: dict[int, QueuedCall] = {}  # By their number, from `_retired` on.
         self._retired = self._bytes = 0
-        self._thread: threading.Thread | None = None
+        self._thread: int | None = None
+        self._server: threading.Thread | None = None
         self._started = threading.Event()
         self._post: Callable[[int, int], Any] = self._post_before_start
         self._await: Callable[..., int] | None = None
@@ -130,7 +132,7 @@ class Queue:
             while (ticket := self._calls.get(self._retired)) and ticket.is_finished():
                 self._retired, self._bytes = self._retired + 1, self._bytes - ticket.size
                 del self._calls[self._retired - 1]
-                ticket.retire((self._thread and self._thread.ident) or 0)
+                ticket.retire(self._thread or 0)
 
     def synchronize(self) -> None:
         if last := self._calls.get(self._words[Ring.POSTED] - 1):
@@ -147,11 +149,10 @@ class Queue:
     # The queue's thread. It compiles its own code, so that not even the first submit waits for that.
 
     def _start(self) -> None:
-        self._thread = threading.Thread(target=self._serve, name="tallow queue", daemon=True)
         try:
-            self._thread.start()
+            # `Thread.start` waits for the new thread, and then for milliseconds to get the GIL back.
+            self._thread = _thread.start_new_thread(self._serve, ())
         except RuntimeError as error:
-            self._thread = None
             raise DeviceError(
                 f"can't start the queue: {error}", remedy="use run() in place of submit()"
             ) from None
@@ -161,6 +162,11 @@ class Queue:
         self._words[Ring.POSTED] += 1
 
     def _serve(self) -> None:
+        with self._lock:
+            if self._server is not None:  # Ctrl-C lost the news that one had been started.
+                return
+            self._server = threading.current_thread()
+        self._server.name = "tallow queue"
         try:
             self._words[Ring.SHARED] = self._teams().address
             self._words[Ring.SLEEPER + Sleeper.LOCK] = system.new_native_lock()
