@@ -87,7 +87,8 @@ def new_sizes(folder: Path) -> Iterator[str]:
 def submitting(folder: Path) -> Iterator[str]:
     model, feeds = loaded(folder, "rrdb")
     run, alone, in_flight = statistics.median(call_times(model, feeds)), [], []
-    for _ in range(8):
+    for _ in range(12):
+        model.run(feeds)  # Its helpers still spin, so the queue's thread finds no idle core.
         first, *rest = [timed(model.submit, feeds)[0] for _ in range(4)]
         tallow.synchronize()
         alone.append(first)

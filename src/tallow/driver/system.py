@@ -243,6 +243,14 @@ def math_function(name: str) -> int:
     return 0
 
 
+def never_preempt() -> None:
+    """From now on, waking this thread does not take the core from the thread that woke it. Linux only."""
+    if sys.platform == "linux":
+        with contextlib.suppress(OSError):
+            if os.sched_getscheduler(0) == os.SCHED_OTHER:
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
+
 def keep_forever(thing: object) -> None:
     """Parked threads use `thing` until the process ends, which is after Python has freed its modules."""
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(thing))

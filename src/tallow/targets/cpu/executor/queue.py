@@ -167,6 +167,7 @@ class Queue:
                 return
             self._server = threading.current_thread()
         self._server.name = "tallow queue"
+        system.never_preempt()  # Or a submit with no core idle would stand still for a time slice.
         try:
             self._words[Ring.SHARED] = self._teams().address
             self._words[Ring.SLEEPER + Sleeper.LOCK] = system.new_native_lock()
