@@ -56,3 +56,15 @@ def test_joining_changes_no_bit(monkeypatch):
         (y,) = check.run(x)
         results["depthwise" in check.algorithms] = y.tobytes()
     assert results[True] == results[False]
+
+
+def test_an_epilogue_rounds_alike_wherever_a_band_ends(monkeypatch):
+    def build(g, x, a, b):
+        y = conv(g, conv(g, conv(g, x, 64), 64, groups=64), 16, (1, 1), bias=False)
+        return inside(g, g.pointwise(lambda y, a, b: y + a * b, y, a, b))
+
+    with_l2(monkeypatch, 32 << 10)
+    check, random = Check(build, images(3), (1, 16, 1, 1), (1, 16, 1, 1)), np.random.default_rng(0)
+    x, a, b = (random.standard_normal(shape, np.float32) for shape in [(1, 3, 37, 23), *[(1, 16, 1, 1)] * 2])
+    check.run(x / 1000, a, b)
+    assert "depthwise + 1x1" in check.algorithms

@@ -49,10 +49,12 @@ F32, F64, PTR = Type("f", 32), Type("f", 64), Type("p", 64)
 
 Operand: TypeAlias = Union["Val", int, float]
 
+# Only `Builder.fma` fuses. Left to LLVM, `x * x - x * y` is not zero where x equals y, and two copies of one
+# epilogue may round differently.
 _ARITHMETIC = {  # The instruction for floats, for signed integers, and for the rest.
-    "+": ("fadd contract", "add", "add"),
-    "-": ("fsub contract", "sub", "sub"),
-    "*": ("fmul contract", "mul", "mul"),
+    "+": ("fadd", "add", "add"),
+    "-": ("fsub", "sub", "sub"),
+    "*": ("fmul", "mul", "mul"),
     "/": ("fdiv", "sdiv", "udiv"),
     "//": ("", "udiv", "udiv"),
     "%": ("", "urem", "urem"),
