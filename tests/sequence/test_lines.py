@@ -101,3 +101,9 @@ def test_interpolation_clamps_its_positions():
         shapes=SHAPES[:4],
         tolerance=1e-6,
     )
+
+
+def test_all_of_no_booleans_is_a_true_of_one():
+    check = TypedCheck(lambda g, x: g.apply(Reduce("min", (1,)), x), ("?", 2, "n"))
+    (result,) = check.run(np.zeros((2, 0), bool))
+    assert result.tobytes() == bytes([1, 1])

@@ -7,9 +7,10 @@ from tallow.ir.memory import View
 from tallow.ir.types import replaced
 from tallow.ops.attention import Attention
 from tallow.passes import strides
+from tallow.targets.cpu.codegen.formulas import can_render
 from tallow.targets.cpu.kernels.attention import QUERY_VECTORS, AttendBlocks, AttendRows
 from tallow.targets.cpu.kernels.operands import Epilogue, Mode
-from tallow.targets.cpu.lowering.context import Context, Task, require_dtype, strided
+from tallow.targets.cpu.lowering.context import Context, NoKernel, Task, require_dtype, strided
 from tallow.targets.cpu.lowering.elementwise import rearranged
 from tallow.targets.cpu.lowering.splits import grid
 from tallow.targets.cpu.steps import Argument
@@ -32,6 +33,8 @@ def _is_few(queries: int, lanes: int) -> int:
 
 def lower_attention(context: Context, task: Task, op: Attention) -> None:
     require_dtype(task.output.dtype)
+    if not can_render(op.scores, context.isa):
+        raise NoKernel("its scores pass through a dtype that has no kernel")
     shape, rank, lanes = task.output.shape, task.output.rank, context.isa.lanes
     q, k, v = (_with_dense_rows(context, context.layout[value]) for value in task.inputs[:3])
     (queries, width), keys, depth = shape[-2:], k.shape[-2], q.shape[-1]

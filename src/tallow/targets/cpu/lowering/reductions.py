@@ -10,7 +10,7 @@ import numpy as np
 from tallow.ir import sizes
 from tallow.ir.memory import View
 from tallow.ir.sizes import Dim
-from tallow.ir.types import FLOAT32, FLOAT64
+from tallow.ir.types import BOOL, FLOAT32, FLOAT64
 from tallow.ops.builder import constant
 from tallow.ops.reductions import ArgReduce, Normalize, Reduce, Softmax
 from tallow.passes import strides
@@ -84,8 +84,7 @@ def _lines(context: Context, task: Task, axes: Sequence[int]) -> Lines:
 
 def lower_reduce(context: Context, task: Task, op: Reduce) -> None:
     dtype = task.output.dtype
-    dtype = np.dtype(np.uint8) if dtype.kind == "b" and op.kind in ("max", "min") else dtype
-    require_dtype(dtype, NUMBERS)
+    require_dtype(dtype, (*NUMBERS, BOOL) if op.kind in ("max", "min") else NUMBERS)
     lines = _lines(context, task, op.axes)
     result, (jobs, rest) = lines.place(context, task), lines.work(context, 3)
     kernel = ReduceLines(dtype, lines.outer, lines.across, op.kind)

@@ -5,16 +5,19 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from tallow.ir.graph import Graph, Node, Op
+from tallow.ir.graph import Graph, Node, Op, Value
+from tallow.ir.types import TensorType
 from tallow.ops.attention import Attention
 from tallow.ops.linear import MatMul, Resample
 from tallow.ops.movement import Gather
-from tallow.ops.pointwise import Pointwise
+from tallow.ops.pointwise import Fused, Pointwise
 from tallow.ops.quantized import DynamicQuantize, IntegerMatMul
 from tallow.ops.recurrent import Recurrence
 from tallow.ops.reductions import ArgReduce, Normalize, Reduce, Softmax
 from tallow.ops.scans import Accumulate, Scatter
 from tallow.ops.windows import Conv, Pool
+from tallow.passes.rewriting import rewrite
+from tallow.targets.cpu.codegen.formulas import can_render
 from tallow.targets.cpu.isa import Isa
 from tallow.targets.cpu.lowering import channelwise, convolution, elementwise, matmul, movement, reductions
 from tallow.targets.cpu.lowering.attention import lower_attention
@@ -50,6 +53,7 @@ RULES: dict[type[Op], Callable[[Context, Task, Any], None]] = {
 
 
 def lower(graph: Graph, isa: Isa, *, threads: int, winograd: bool = True, precision: str = "f32") -> Schedule:
+    graph.nodes = [part for node in graph.nodes for part in _renderable_parts(node, isa)]
     context = Context(graph, isa, threads, winograd, precision)
     tasks = absorb_neighbours(context, [Task.of(node) for node in graph.nodes])
     chains, lowered = find_chains(context, tasks), {}
@@ -61,6 +65,17 @@ def lower(graph: Graph, isa: Isa, *, threads: int, winograd: bool = True, precis
             join(context, chains[task.node], lowered)
     fill_outputs(context, graph)
     return context.schedule
+
+
+def _renderable_parts(node: Node, isa: Isa) -> list[Node]:
+    """An epilogue that passes through a dtype with no kernel, such as float8, becomes a step of its own."""
+    op = node.op
+    if not isinstance(op, Fused) or can_render(op.epilogue, isa):
+        return [node]
+    result = Value(TensorType(op.epilogue.inputs[0], node.output.shape))
+    core = Node(op.core, node.inputs[: op.arity], [result], node.origins)
+    rewrite(node, Pointwise(op.epilogue), [result, *node.inputs[op.arity :]])
+    return [core, node]
 
 
 def _lower_task(context: Context, task: Task, node: Node) -> None:
