@@ -3,6 +3,7 @@ import pytest
 from kernel_checks import IMAGES, Check, conv, every_isa, images, whole
 
 from tallow.ops.compose import activations
+from tallow.ops.compose.arithmetic import add
 from tallow.ops.windows import Pool
 
 LARGER = [(n, h + 4, w + 4) for n, h, w in IMAGES]
@@ -16,6 +17,7 @@ LARGER = [(n, h + 4, w + 4) for n, h, w in IMAGES]
         (19, {"stride": 2}),
         (3, {"window": (7, 7)}),
         (35, {"window": (2, 5), "dilation": 2, "stride": (3, 1), "pad": ((2, 8), (1, 3))}),
+        (17, {"window": (2, 37), "pad": ((1, 18), (0, 18))}),
     ],
     ids=str,
 )
@@ -24,6 +26,20 @@ def test_depthwise(isa, channels, layer):
         return activations.clip(g, conv(g, x, channels, groups=channels, **layer), 0, 6)
 
     assert "depthwise" in Check(build, images(channels), isa=isa).on_images().algorithms
+
+
+@every_isa
+def test_depthwise_on_a_volume(isa):
+    layer = {"stride": (2, 1, 2), "dilation": (2, 1, 1), "pad": ((3, 1, 0), (2, 0, 2))}
+
+    def build(g, x):
+        y = conv(g, x, 19, (3, 2, 3), groups=19, **layer)
+        return add(g, y, g.slice(conv(g, x, 19, (3, 2, 3), groups=19, bias=False, **layer), 1, 0, 1))
+
+    check = Check(build, ("n", 19, "d", "h", "w"), isa=isa)
+    for index, (n, h, w) in enumerate(IMAGES):
+        check.at(n=n, d=index % 6, h=h, w=w)
+    assert "depthwise" in check.algorithms
 
 
 @every_isa
@@ -53,9 +69,18 @@ def test_pooling(isa, pool):
 
 
 @every_isa
-def test_pooling_a_volume(isa):
-    pool = Pool((2, 1, 2), (1, 1, 1), (1, 0, 0), (0, 1, 1), "mean", (2, 3, 2))
+@pytest.mark.parametrize("window", [(2, 3, 2), (4, 3, 3)], ids=["at once", "axis by axis"])
+def test_pooling_a_volume(isa, window):
+    pool = Pool((2, 1, 2), (1, 1, 1), (1, 0, 0), (0, 1, 1), "mean", window)
     Check(lambda g, x: g.apply(pool, x), ("n", 5, 4, "h", "w"), tolerance=1e-6, isa=isa).on_images(LARGER)
+
+
+@every_isa
+@pytest.mark.parametrize("kind", ["max", "mean"])
+def test_pooling_one_channel_runs_vectors_along_the_pixels(isa, kind):
+    pool = Pool((1, 2), (2, 1), (2, 2), (1, 0), kind, (3, 5))
+    check = Check(lambda g, x: g.apply(pool, x), images(1), tolerance=1e-6, isa=isa).on_images(LARGER)
+    assert "transposing copy" in check.algorithms
 
 
 @every_isa

@@ -2,7 +2,7 @@ import pytest
 from kernel_checks import Check, every_isa, whole
 
 from tallow.ops.builder import constant
-from tallow.ops.compose.arithmetic import add
+from tallow.ops.compose.arithmetic import add, swap_last
 from tallow.ops.linear import MatMul
 
 
@@ -43,3 +43,16 @@ def test_each_way_that_an_operand_repeats(isa, shape):
 
     check = Check(build, ("m", 5), shape, isa=isa).at(m=13).at(m=2)
     assert check.algorithms == {"packed matmul"}
+
+
+@every_isa
+@pytest.mark.parametrize("is_column", [True, False], ids=["by a column", "a row by"])
+def test_a_matrix_and_a_vector_are_read_in_place(isa, is_column):
+    def build(g, matrix, vector, operand):
+        sides = (matrix, swap_last(g, vector)) if is_column else (vector, swap_last(g, matrix))
+        return add(g, g.apply(MatMul(), *sides), swap_last(g, operand) if is_column else operand)
+
+    check = Check(build, ("b", "m", "k"), (1, 1, "k"), ("b", 1, "m"), isa=isa)
+    for index, rows in enumerate((*range(19), 1301)):
+        check.at(b=1 + index % 2, m=rows, k=7 * index % 37)
+    assert check.algorithms == {"matrix by vector"}

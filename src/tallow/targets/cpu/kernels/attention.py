@@ -256,7 +256,7 @@ class _RowEmitter(_Emitter):
             pairs = zip(lines, totals, strict=True)
             return [k.fma((line + at).load(lanes, mask), x, total) for line, total in pairs]
 
-        products = _sum_each(cover(self.job, self.depth, lanes, multiply, block.zeros(self.job, lanes)))
+        products = block.sum_each(cover(self.job, self.depth, lanes, multiply, block.zeros(self.job, lanes)))
         operands = [
             k.splat(x.at(*place).load(), lanes)
             if mode == "scalar"
@@ -264,13 +264,3 @@ class _RowEmitter(_Emitter):
             for x, mode in zip(self.operands, self.spec.scores.modes, strict=True)
         ]
         return render(k, self.spec.scores.formula, [products, *operands])
-
-
-def _sum_each(vectors: list[Val]) -> Val:
-    """Lane i of the result is the sum of vector i."""
-    k, lanes = vectors[0].k, len(vectors)
-    even, odd = range(0, 2 * lanes, 2), range(1, 2 * lanes, 2)
-    while len(vectors) > 1:
-        pairs = zip(vectors[::2], vectors[1::2], strict=True)
-        vectors = [k.shuffle(a, b, even) + k.shuffle(a, b, odd) for a, b in pairs]
-    return vectors[0]

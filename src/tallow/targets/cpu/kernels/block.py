@@ -36,6 +36,20 @@ def side_by_side(job: Job, start: Val, count: int) -> list[Val]:
     return [start + j * job.isa.lanes for j in range(count)]
 
 
+def sum_each(vectors: list[Val]) -> Val:
+    """A vector whose lane i is the sum of the lanes of vectors[i]. Their number is a power of two."""
+    k, count = vectors[0].k, len(vectors)
+    run = vectors[0].type.lanes  # Lanes that belong to one sum.
+    while run > 1:
+        lanes, half = vectors[0].type.lanes * min(len(vectors), 2), run // 2
+        low = [lane for lane in range(lanes) if lane % run < half]
+        pairs = zip(vectors[::2], vectors[1::2] or vectors, strict=True)
+        vectors = [k.shuffle(a, b, low) + k.shuffle(a, b, [lane + half for lane in low]) for a, b in pairs]
+        run = half
+    assert vectors[0].type.lanes == count
+    return vectors[0]
+
+
 def prefetch_ahead(cursor: Val, step: Val, times: int = 1) -> Val:
     """Draws weights from memory into L2 a little at a time, under the arithmetic. `step` is in bytes."""
     for _ in range(times):

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import math
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from tallow.targets.cpu.codegen.builder import F32, I64, PTR, Val
 from tallow.targets.cpu.codegen.formulas import extreme
@@ -12,6 +13,19 @@ from tallow.targets.cpu.kernels import block
 from tallow.targets.cpu.kernels.operands import Epilogue, Output, Strided, each_unit
 
 _GROUP = 8  # Pointers that are computed together.
+
+
+class _Layers(NamedTuple):
+    """The axis z of a volume."""
+
+    size: Val
+    window: Val
+    stride: Val
+    dilation: Val
+    before: Val
+
+    def at(self, output: Val, tap: Val) -> Val:
+        return output * self.stride - self.before + tap * self.dilation
 
 
 class Channelwise(Kernel):
@@ -23,6 +37,9 @@ class Channelwise(Kernel):
     height and width; the window's height, the stride and dilation along y, the padding above and to the
     left; a band's rows and a slab's channels; for "weighted" the filters as panels of one vector; an
     `Output` over [batch, y, x]; the grid [batch, bands, runs of pixels].
+
+    A `volume` has an axis z after the batch in the tensors and the grid. After a slab's channels it takes
+    the input's size, the window, the stride, the dilation and the padding before, all along z.
     """
 
     kind: Literal["weighted", "max", "sum"]
@@ -33,6 +50,7 @@ class Channelwise(Kernel):
     epilogue: Epilogue
     ragged: bool  # Whether the channels may end in part of a vector.
     prefetches: bool = True
+    volume: bool = False
 
     @property
     def reach(self) -> list[int]:
@@ -45,59 +63,70 @@ class Channelwise(Kernel):
     def pitch(self) -> int:
         return -(-len(self.reach) // _GROUP) * _GROUP
 
-    def scratch_floats(self, window_height: int) -> int:
+    def scratch_floats(self, window_lines: int) -> int:
         """Without the row of padding, which is as long as the channels rounded up to 16."""
-        return 16 * self.pixels + 2 * self.pitch * window_height
+        return 16 * self.pixels + 2 * self.pitch * window_lines
 
     def emit(self, job: Job) -> None:
         k, lanes, reach = job.k, job.isa.lanes, self.reach
-        image, (height, width, channels, output_height, output_width) = Strided(job, 3), job.sizes(5)
+        image = Strided(job, 3 + self.volume)
+        height, width, channels, output_height, output_width = job.sizes(5)
         window_height, stride, dilation, above, before, band_rows, slab = job.sizes(7)
+        layers = _Layers(*job.sizes(5)) if self.volume else None
+        window_lines = window_height * layers.window if layers else window_height
         filters = job.address() if self.kind == "weighted" else job.scratch
-        output = Output(job, self.epilogue, 3)
+        output = Output(job, self.epilogue, 3 + self.volume)
         table = (job.scratch + 16 * self.pixels).pointing_to(I64)
-        padding = (table + window_height * self.pitch).pointing_to(F32)
+        padding = (table + window_lines * self.pitch).pointing_to(F32)
         neutral = k.lift(-math.inf if self.kind == "max" else 0, F32.times(lanes))
         with k.loop(0, channels, lanes) as group:
             (padding + group.index).store(neutral)
         padded_reach = reach + reach[-1:] * (self.pitch - len(reach))
         steps = [k.vector(padded_reach[at : at + _GROUP], I64) for at in range(0, self.pitch, _GROUP)]
-        distances = [step * (image.strides[2] * 4) for step in steps]
+        distances = [step * (image.strides[-1] * 4) for step in steps]
 
         last_tap = (window_height - 1) * dilation - above
 
-        def point_at(y: Val) -> None:
+        def point_at_picture(y: Val, picture: list[Val], rows: Val, entries: Val) -> None:
             with k.loop(0, window_height, nonempty=True) as tap:
                 line = y * stride - above + tap.index * dilation
-                start = image.at(batch, line, left).to(I64)
+                start = image.at(*picture, line, left).to(I64)
                 for index, (inside, distance) in enumerate(zip(across, distances, strict=True)):
                     pointers = k.select(inside, distance + start, padding.to(I64))
-                    pointers = k.select(line.below(height), pointers, padding.to(I64))
-                    (table + (tap.index * self.pitch + index * _GROUP)).store(pointers)
+                    pointers = k.select(line.below(rows), pointers, padding.to(I64))
+                    (entries + (tap.index * self.pitch + index * _GROUP)).store(pointers)
+
+        def point_at(y: Val) -> None:
+            if layers is None:
+                return point_at_picture(y, outer, height, table)
+            with k.loop(0, layers.window, nonempty=True) as tap:
+                z, entries = layers.at(outer[1], tap.index), table + tap.index * window_height * self.pitch
+                point_at_picture(y, [outer[0], z], k.select(z.below(layers.size), height, 0), entries)
 
         def compute(row: list[Val], channel: Val) -> None:
             remaining = channels - channel
             mask = k.first_lanes(remaining, lanes) if self.ragged else None
-            weights = filters + channel * window_height * self.window
+            weights = filters + channel * window_lines * self.window
             if self.prefetches:
                 with k.when((channel & (block.LINE - 1)).equals(0)):
                     for column in reach[-self.pixels * self.stride :]:
-                        (below + image.strides[2] * column + channel).prefetch()
-            with k.loop(0, window_height, 1, [neutral] * self.pixels, nonempty=True) as tap:
+                        (below + image.strides[-1] * column + channel).prefetch()
+            with k.loop(0, window_lines, 1, [neutral] * self.pixels, nonempty=True) as tap:
                 entries = (table + tap.index * self.pitch).pointing_to(PTR)
                 factors = block.side_by_side(job, weights + tap.index * (self.window * lanes), self.window)
                 tap.carried = self._add_line(job, tap.carried, entries, channel, mask, factors)
             self._write(job, output, tap.carried, row, pixels, channel, remaining, mask)
 
-        with each_unit(job, 3) as (batch, band, run):
+        with each_unit(job, 3 + self.volume) as (*outer, band, run):
+            newest = [outer[0], layers.at(outer[1], layers.window - 1)] if layers else outer
             x, top = run * self.pixels, band * band_rows
             left, pixels = x * self.stride - before, k.min(output_width - x, self.pixels)
             across = [(step + left).below(width) for step in steps]
             with k.loop(0, channels, slab, nonempty=True) as part:
                 with k.loop(top, k.min(top + band_rows, output_height), nonempty=True) as y:
                     point_at(y.index)
-                    row = output.row(batch, y.index, x)
-                    below = image.at(batch, (y.index + 1) * stride + last_tap, left)
+                    row = output.row(*outer, y.index, x)
+                    below = image.at(*newest, (y.index + 1) * stride + last_tap, left)
                     with k.loop(
                         part.index, k.min(part.index + slab, channels), lanes, nonempty=True
                     ) as group:
@@ -107,7 +136,7 @@ class Channelwise(Kernel):
         self, job: Job, totals: list[Val], entries: Val, channel: Val, mask: Val | None, weights: list[Val]
     ) -> list[Val]:
         totals, lanes = list(totals), job.isa.lanes
-        factors = [pointer.load(lanes) for pointer in weights] if self.kind == "weighted" else []
+        factor = functools.cache(lambda j: weights[j].load(lanes))  # A wide window's would not fit registers.
         for index, column in enumerate(self.reach):
             x = (entries[index] + channel).load(lanes, mask)
             for i, total in enumerate(totals):
@@ -115,7 +144,7 @@ class Channelwise(Kernel):
                 if between or not 0 <= j < self.window:
                     continue
                 if self.kind == "weighted":
-                    totals[i] = job.k.fma(x, factors[j], total)
+                    totals[i] = job.k.fma(x, factor(j), total)
                 else:
                     totals[i] = extreme("max", x, total) if self.kind == "max" else total + x
         return totals

@@ -24,22 +24,8 @@ def pack_filters(weight: np.ndarray, lanes: int) -> np.ndarray:
     return padded.reshape(outputs, -1, lanes, padded.shape[-1]).transpose(3, 1, 0, 2)
 
 
-def _sum_each(vectors: list[Val]) -> Val:
-    """A vector whose lane i is the sum of the lanes of vectors[i]. Their number is a power of two."""
-    k, count = vectors[0].k, len(vectors)
-    run = vectors[0].type.lanes  # Lanes that belong to one sum.
-    while run > 1:
-        lanes, half = vectors[0].type.lanes * min(len(vectors), 2), run // 2
-        low = [lane for lane in range(lanes) if lane % run < half]
-        pairs = zip(vectors[::2], vectors[1::2] or vectors, strict=True)
-        vectors = [k.shuffle(a, b, low) + k.shuffle(a, b, [lane + half for lane in low]) for a, b in pairs]
-        run = half
-    assert vectors[0].type.lanes == count
-    return vectors[0]
-
-
 class FewOutputs(Kernel):
-    """Writes planes, one per channel.
+    """Writes planes, one per channel. A dense vector serves as the packed filters of one output.
 
     Arguments: pixels per image, blocks per image, input channels; the packed filters; a `TapTable` or,
     for a 1x1 window, the input as a `Strided` over [batch, pixel]; an `Output` over [batch, channel],
@@ -83,9 +69,8 @@ class FewOutputs(Kernel):
                 with k.loop(0, depth, lanes, tap.carried, nonempty=True) as group:
                     mask = k.first_lanes(depth - group.index, lanes) if self.ragged_input else None
                     weights, *totals = group.carried
-                    factors = [
-                        pointer.load(lanes) for pointer in block.side_by_side(job, weights, self.outputs)
-                    ]
+                    places = block.side_by_side(job, weights, self.outputs)
+                    factors = [place.load(lanes, mask) for place in places]
                     for i, start in enumerate(lines):
                         x = (start + group.index).load(lanes, mask)
                         for j, factor in enumerate(factors):
@@ -93,6 +78,6 @@ class FewOutputs(Kernel):
                     group.carried = [weights + self.outputs * lanes, *totals]
                 tap.carried = group.carried
             for j in range(self.outputs):
-                sums = _sum_each(tap.carried[1 + j * self.pixels :][: self.pixels])
+                sums = block.sum_each(tap.carried[1 + j * self.pixels :][: self.pixels])
                 (job.scratch + (pitch * j + pixel.index)).store(sums)
         block.write_spilled(job, output, job.scratch, pitch, self.outputs, output.row(image, 0), first, count)

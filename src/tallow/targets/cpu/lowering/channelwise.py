@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -19,26 +20,26 @@ from tallow.passes import strides
 from tallow.passes.layout import dense_view, temporary
 from tallow.targets.cpu.kernels.channelwise import Channelwise
 from tallow.targets.cpu.lowering.context import Context, Task, require_dtype, strided
-from tallow.targets.cpu.lowering.elementwise import dense
 from tallow.targets.cpu.lowering.epilogues import (
+    Arrange,
     Destination,
     arranged_input,
     destination,
     destination_of,
     fits,
 )
-from tallow.targets.cpu.lowering.images import pair, picture
+from tallow.targets.cpu.lowering.images import pair, picture, pixels_last
 from tallow.targets.cpu.lowering.matmul import panels
 from tallow.targets.cpu.lowering.splits import ceil_div, grid, round_up
 from tallow.targets.cpu.steps import Argument
 
-WIDEST_WINDOW = 31  # The kernel is unrolled along x.
+WIDEST_FILTER, WIDEST_POOL = 128, 31  # The kernel is unrolled along x.
 RUN_PIXELS, BAND_ROWS = 7, 8
 
 
 def suits_depthwise(task: Task, op: Conv) -> bool:
     outputs, depth, *window = sizes.static(task.inputs[1].shape)
-    return op.groups == outputs > 1 and depth == 1 and len(window) <= 2 and window[-1] <= WIDEST_WINDOW
+    return op.groups == outputs > 1 and depth == 1 and len(window) <= 3 and window[-1] <= WIDEST_FILTER
 
 
 def run_pixels(width: Dim) -> int:
@@ -49,9 +50,9 @@ def _bands(height: int, threads: int) -> int:
     return max(round_up(ceil_div(height, BAND_ROWS), threads), 1)
 
 
-def slab_channels(kernel: Channelwise, window_height: int) -> int:
+def slab_channels(kernel: Channelwise, window_lines: int) -> int:
     """As many as keep a run's windows and weights in L1."""
-    floats = window_height * (len(kernel.reach) + kernel.window) + kernel.pixels
+    floats = window_lines * (len(kernel.reach) + kernel.window) + kernel.pixels
     return max(system.cache_sizes().l1 * 3 // 4 // (4 * floats) // 32, 1) * 32
 
 
@@ -64,41 +65,47 @@ def _step(
     filters: list[Argument],
     output: Destination,
 ) -> None:
-    """`geometry` is the (y, x) pairs of the window, stride, dilation and padding before."""
-    window, stride, dilation, before = geometry
-    images, height, width, channels = image.shape
-    lanes = context.isa.lanes
-    pixels = run_pixels(size[1])
-    kernel = Channelwise(
-        kind, window[1], stride[1], dilation[1], pixels, output.epilogue, channels % lanes != 0
-    )
-    bands = sizes.call(_bands, size[0], context.threads)
-    band_rows = sizes.ceil_div(size[0], bands)
-    cycles = sizes.ceil_div(channels, lanes) * band_rows * pixels * (window[0] * window[1] + 4)
-    grid_sizes = [images, sizes.ceil_div(size[0], band_rows), sizes.ceil_div(size[1], pixels)]
+    """`geometry` is the window, stride, dilation and padding before, each along (y, x) or (z, y, x)."""
+    *along_z, along_y, (window, stride, dilation, before) = zip(*geometry, strict=True)
+    images, *layers, height, width, channels = image.shape
+    lanes, window_lines, pixels = context.isa.lanes, math.prod(geometry[0][:-1]), run_pixels(size[-1])
+    ragged = channels % lanes != 0
+    kernel = Channelwise(kind, window, stride, dilation, pixels, output.epilogue, ragged, volume=bool(layers))
+    band_rows = sizes.ceil_div(size[-2], sizes.call(_bands, size[-2], context.threads))
+    cycles = sizes.ceil_div(channels, lanes) * band_rows * pixels * (window_lines * window + 4)
+    grid_sizes = [images, *size[:-2], sizes.ceil_div(size[-2], band_rows), sizes.ceil_div(size[-1], pixels)]
     jobs, units = grid(grid_sizes, cycles, context.threads)
-    arguments = [*strided(image, -1), height, width, channels, *size, window[0], stride[0], dilation[0]]
-    arguments += [*before, band_rows, slab_channels(kernel, window[0])]
-    scratch = 4 * (kernel.scratch_floats(window[0]) + channels + 16)
+    arguments = [*strided(image, -1), height, width, channels, *size[-2:], *along_y, before, band_rows]
+    arguments += [slab_channels(kernel, window_lines), *layers, *(part for z in along_z for part in z)]
+    scratch = 4 * (kernel.scratch_floats(window_lines) + channels + 16)
     algorithm = "depthwise" if kind == "weighted" else f"{kind} pooling"
     context.step(algorithm, kernel, [*arguments, *filters, *output.arguments, *units], jobs, scratch=scratch)
 
 
+def _per_axis(values: Sequence[Dim], default: int) -> tuple[Dim, ...]:
+    """A signal is a picture one pixel high."""
+    return pair(values, default) if len(values) == 1 else tuple(values)
+
+
 def _geometry(op: Conv | Pool, window: Sequence[int]) -> list[tuple]:
-    return [pair(window, 1), pair(op.strides, 1), pair(op.dilations, 1), pair(op.before, 0)]
+    return [*(_per_axis(part, 1) for part in (window, op.strides, op.dilations)), _per_axis(op.before, 0)]
+
+
+def _channels_last(rank: int) -> tuple[tuple[int, ...], Arrange]:
+    return strides.channels_last(rank), picture if rank <= 4 else pixels_last
 
 
 def lower_depthwise(context: Context, task: Task, op: Conv) -> None:
     x, weight = task.inputs
-    order = strides.channels_last(x.rank)
-    image = arranged_input(context, context.layout[x], order, picture)
-    image = image._replace(shape=(*image.shape[:3], weight.shape[0]))
+    order, arrange = _channels_last(x.rank)
+    image = arranged_input(context, context.layout[x], order, arrange)
+    image = image._replace(shape=(*image.shape[:-1], weight.shape[0]))
     filters = panels(
         context, context.layout[weight].permuted([*range(1, x.rank), 0]), x.rank - 1, context.isa.lanes
     )
-    output = destination(context, task, order, picture)
+    output = destination(context, task, order, arrange)
     geometry = _geometry(op, sizes.static(weight.shape[2:]))
-    _step(context, "weighted", image, pair(task.output.shape[2:], 1), geometry, filters, output)
+    _step(context, "weighted", image, _per_axis(task.output.shape[2:], 1), geometry, filters, output)
 
 
 def _shares(op_axes: tuple[tuple[int, ...], ...]) -> np.ndarray:
@@ -122,10 +129,35 @@ def _mean_factor(context: Context, task: Task, op: Pool) -> View:
     return dense_view(buffer, type_)
 
 
+class _Pass(NamedTuple):
+    """Pools one axis, as the height of the picture that `groups` make of a tensor in `order`."""
+
+    axis: int
+    order: tuple[int, ...]
+    groups: list[Sequence[int]]
+
+    def arrange(self, view: View) -> View | None:
+        return strides.grouped(view, self.groups)
+
+
+def _passes(op: Pool, channels: Dim, lanes: int) -> list[_Pass]:
+    """Maxima and sums separate. Returns no passes where one step for the whole window is better."""
+    rank = len(op.window) + 2
+    is_thin = isinstance(channels, int) and 4 * channels <= lanes
+    if is_thin and rank == 4 and min(op.window) > max(op.strides):
+        # The channels would leave vectors empty, so these run along the axis that is not being pooled.
+        return [_Pass(3, (0, 1, 3, 2), [[0], [3], [1], [2]]), _Pass(2, (0, 1, 2, 3), [[0], [2], [1], [3]])]
+    if (rank <= 4 and op.window[-1] <= WIDEST_POOL) or (rank == 5 and math.prod(op.window) <= WIDEST_POOL):
+        return []
+    return [
+        _Pass(axis, strides.channels_last(rank), [[0, *range(2, axis)], [axis], range(axis + 1, rank), [1]])
+        for axis in range(2, rank)
+    ]
+
+
 def lower_pool(context: Context, task: Task, op: Pool) -> None:
     require_dtype(task.output.dtype)
-    x, rank = context.layout[task.inputs[0]], task.output.rank
-    order = strides.channels_last(rank)
+    x, shape = context.layout[task.inputs[0]], task.output.shape
     kind: Literal["max", "sum"] = "max" if op.kind == "max" else "sum"
     epilogue, operands = task.epilogue, [context.layout[value] for value in task.operands]
     if op.kind == "mean":
@@ -136,32 +168,19 @@ def lower_pool(context: Context, task: Task, op: Pool) -> None:
         epilogue = Formula.trace(scaled, [FLOAT32, *epilogue.inputs])
         operands.insert(0, _mean_factor(context, task, op))
 
-    if rank <= 4 and op.window[-1] <= WIDEST_WINDOW:
-        image = arranged_input(context, x, order, picture)
-        result = context.layout.place(task.output, order, lambda home: fits(picture, home))
-        output = destination_of(context, result, epilogue, operands, order, picture)
-        _step(context, kind, image, pair(task.output.shape[2:], 1), _geometry(op, op.window), [], output)
-        return
-
-    # Maxima and sums separate: pool one axis at a time, as the height of a picture.
-    x = dense(context, x, order)
-    final = context.layout.place(task.output, order, lambda home: strides.is_dense(home, order))
-    for index, axis in enumerate(range(2, rank)):
-
-        def upright(view: View, axis: int = axis) -> View | None:
-            return strides.grouped(view, [[0, *range(2, axis)], [axis], range(axis + 1, rank), [1]])
-
-        if axis == rank - 1:
-            result, output = final, destination_of(context, final, epilogue, operands, order, upright)
+    passes = _passes(op, shape[1], context.isa.lanes)
+    order, arrange = (passes[-1].order, passes[-1].arrange) if passes else _channels_last(len(shape))
+    result = context.layout.place(task.output, order, lambda home: fits(arrange, home))
+    final = destination_of(context, result, epilogue, operands, order, arrange)
+    if not passes:
+        image = arranged_input(context, x, order, arrange)
+        _step(context, kind, image, _per_axis(shape[2:], 1), _geometry(op, op.window), [], final)
+    for each in passes:
+        image, at = arranged_input(context, x, each.order, each.arrange), each.axis - 2
+        if each is passes[-1]:
+            output = final
         else:
-            result = temporary(TensorType(FLOAT32, replaced(x.shape, axis, task.output.shape[axis])), order)
-            output = destination_of(context, result, identity(FLOAT32), [], order, upright)
-        image = arranged_input(context, x, order, upright)
-        geometry = [
-            (op.window[index], 1),
-            (op.strides[index], 1),
-            (op.dilations[index], 1),
-            (op.before[index], 0),
-        ]
-        _step(context, kind, image, (task.output.shape[axis], image.shape[2]), geometry, [], output)
-        x = result
+            x = temporary(TensorType(FLOAT32, replaced(x.shape, each.axis, shape[each.axis])), each.order)
+            output = destination_of(context, x, identity(FLOAT32), [], each.order, each.arrange)
+        geometry = [(op.window[at], 1), (op.strides[at], 1), (op.dilations[at], 1), (op.before[at], 0)]
+        _step(context, kind, image, (shape[each.axis], image.shape[2]), geometry, [], output)

@@ -13,12 +13,11 @@ from tallow.ir.types import FLOAT32, TensorType
 from tallow.ops.windows import Conv
 from tallow.passes import strides
 from tallow.passes.layout import temporary
-from tallow.targets.cpu.kernels import few_outputs
 from tallow.targets.cpu.kernels.bfloat import Narrow
 from tallow.targets.cpu.kernels.block import LINE
+from tallow.targets.cpu.kernels.few_outputs import pack_filters
 from tallow.targets.cpu.kernels.gemm import Gemm
-from tallow.targets.cpu.kernels.taps import table_bytes
-from tallow.targets.cpu.lowering import channelwise, few_inputs, winograd
+from tallow.targets.cpu.lowering import channelwise, few_inputs, few_outputs, winograd
 from tallow.targets.cpu.lowering.context import Context, Task, require_dtype, strided
 from tallow.targets.cpu.lowering.epilogues import arranged_input, destination
 from tallow.targets.cpu.lowering.images import pixel_rows, pixels_last
@@ -30,17 +29,20 @@ from tallow.targets.cpu.lowering.matmul import (
     panels,
     uses_bfloat,
 )
-from tallow.targets.cpu.lowering.splits import ceil_div, decide, grid, job_count, round_up
+from tallow.targets.cpu.lowering.splits import ceil_div, grid, round_up
 from tallow.targets.cpu.steps import Argument, Packed, Zeros
-
-FEW_OUTPUTS = 4
 
 
 def has_few_outputs(context: Context, task: Task, op: Conv) -> bool:
     weight = task.inputs[1]
     outputs, depth = sizes.static(weight.shape[:2])
     fixed = weight.is_constant or weight.frozen
-    return op.groups == 1 and 0 < outputs <= FEW_OUTPUTS and outputs < context.isa.lanes <= depth and fixed
+    return (
+        op.groups == 1
+        and 0 < outputs <= few_outputs.FEW_OUTPUTS
+        and outputs < context.isa.lanes <= depth
+        and fixed
+    )
 
 
 def is_matmul(task: Task, op: Conv) -> bool:
@@ -129,35 +131,16 @@ def _lower_direct(context: Context, task: Task, op: Conv, chosen: Dim, declined:
     )
 
 
-def _split_few_outputs(
-    images: int, area: int, pixel_cycles: int, taps: int, space: int, threads: int
-) -> tuple[int, ...]:
-    """Blocks per image, and scratch bytes. A block's pointer table stays in L1."""
-    if not images * area:
-        return 0, 0
-    wanted = ceil_div(job_count(images * area * pixel_cycles, threads), images)
-    blocks = min(area, max(wanted, ceil_div(area, max(1152 // taps, 16))))
-    pixels = ceil_div(area, blocks)
-    return blocks, 4 * FEW_OUTPUTS * (pixels + 16) + table_bytes(pixels, taps, space)
-
-
 def _lower_few_outputs(context: Context, task: Task, op: Conv) -> None:
     weight, rank, isa = context.layout[task.inputs[1]], task.output.rank, context.isa
     assert is_packable(weight)
     outputs, depth, *window = sizes.static(weight.shape)
-    image, taps = _image(context, task.inputs[0]), math.prod(window)
+    image = _image(context, task.inputs[0])
     flat = strides.grouped(image, [[0], range(1, rank - 1), [rank - 1]]) if is_matmul(task, op) else None
-    source, space = (strided(flat, -1), 0) if flat else (_tap_table(task, op, image), len(window))
+    source, window = (strided(flat, -1), []) if flat else (_tap_table(task, op, image), window)
     output = destination(
         context, task, range(rank), lambda view: strides.grouped(view, [[0], [1], range(2, rank)])
     )
-    pixels = next(
-        count for count in (8, 4, 2) if count <= isa.lanes and (count + 1) * outputs < isa.registers
-    )
-    kernel = few_outputs.FewOutputs(outputs, pixels, space, output.epilogue, depth % isa.lanes != 0)
-    images, area = task.output.shape[0], sizes.product(task.output.shape[2:])
-    cycles = taps * outputs * ceil_div(depth, isa.lanes)
-    blocks, scratch = decide(_split_few_outputs, 2, images, area, cycles, taps, len(window), context.threads)
-    filters = Packed(weight, few_outputs.pack_filters, (isa.lanes,))
-    arguments = [area, blocks, depth, filters, *source, *output.arguments]
-    context.step("few output channels", kernel, arguments, images * blocks, scratch=scratch)
+    shape = task.output.shape[0], outputs, sizes.product(task.output.shape[2:])
+    inputs = [Packed(weight, pack_filters, (isa.lanes,)), *source]
+    few_outputs.add_step(context, "few output channels", shape, depth, window, inputs, output)

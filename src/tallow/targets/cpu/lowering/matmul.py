@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from tallow.driver import system
 from tallow.ir import sizes
@@ -22,6 +23,7 @@ from tallow.targets.cpu.kernels.taps import table_bytes
 from tallow.targets.cpu.lowering.context import Context, Task, require_dtype, strided
 from tallow.targets.cpu.lowering.elementwise import copy
 from tallow.targets.cpu.lowering.epilogues import arranged_input, destination
+from tallow.targets.cpu.lowering.few_outputs import lower_matrix_by_vector, matrix_and_vector
 from tallow.targets.cpu.lowering.splits import MEMORY_BYTES_PER_CYCLE, ceil_div, decide, job_count, round_up
 from tallow.targets.cpu.steps import Argument, Packed
 from tallow.targets.shared.steps import is_packable as is_packable
@@ -134,34 +136,43 @@ def gemm_arguments(
     return jobs, scratch, [*batch, rows, columns, depth, *split]
 
 
+class ProductAxes(NamedTuple):
+    """Batch axes that the right side does not have are just more `rows`, where strides allow."""
+
+    batch: list[list[int]]
+    rows: list[int]
+
+    @staticmethod
+    def of(context: Context, task: Task, right: View, *by_row: View) -> ProductAxes:
+        """`by_row` are the left side and what else has its rows, broadcast to the result's batch."""
+        shape, rows = task.output.shape, [task.output.rank - 2]
+        views = [*by_row, *(strides.broadcast(context.layout[value], shape) for value in task.operands)]
+        while rows[0] and right.shape[rows[0] - 1] == 1 and strides.regrouped(views, [[rows[0] - 1, *rows]]):
+            rows.insert(0, rows[0] - 1)
+        return ProductAxes([[axis] for axis in range(rows[0]) if shape[axis] != 1], rows)
+
+    def as_left(self, view: View) -> View | None:
+        return strides.grouped(view, [*self.batch, self.rows, [self.rows[-1] + 1]])
+
+    def as_right(self, view: View) -> View | None:
+        return strides.grouped(view, [*self.batch, self.rows[-1:], [self.rows[-1] + 1]])
+
+
 def lower_matmul(context: Context, task: Task, op: MatMul) -> None:
     require_dtype(task.output.dtype)
     shape, rank = task.output.shape, task.output.rank
     a, b = (context.layout[value] for value in task.inputs)
+    if sides := matrix_and_vector(context, a, b):
+        return lower_matrix_by_vector(context, task, *sides)
     a = strides.broadcast(a, (*shape[:-1], a.shape[-1]))
-    # Batch axes that the right side does not have are just more rows.
-    operands = [strides.broadcast(context.layout[value], shape) for value in task.operands]
-    shared = [rank - 2]
-    while (
-        shared[0]
-        and b.shape[shared[0] - 1] == 1
-        and strides.regrouped([a, *operands], [[shared[0] - 1, *shared]])
-    ):
-        shared.insert(0, shared[0] - 1)
-    batch = [axis for axis in range(shared[0]) if shape[axis] != 1]
-    batch_groups = [[axis] for axis in batch]
-
-    def arrange(view: View) -> View | None:
-        return strides.grouped(view, [*batch_groups, shared, [rank - 1]])
-
-    left = arranged_input(context, a, range(rank), arrange)
-    right = strides.grouped(b, [*batch_groups, [rank - 2], [rank - 1]])
+    axes = ProductAxes.of(context, task, b, a)
+    left, right = arranged_input(context, a, range(rank), axes.as_left), axes.as_right(b)
     assert right is not None
     block_rows, vectors = best_block(context.isa.blocks, shape[-1], context.isa.lanes)
     width, (paired, declined) = vectors * context.isa.lanes, uses_bfloat(context, right)
     packed = paired_panels(right, 1, width) if paired else panels(context, right, 1, width)
-    output = destination(context, task, range(rank), arrange)
-    kernel = Gemm(block_rows, vectors, output.epilogue, len(batch), paired=paired)
+    output = destination(context, task, range(rank), axes.as_left)
+    kernel = Gemm(block_rows, vectors, output.epilogue, len(axes.batch), paired=paired)
     jobs, scratch, head = gemm_arguments(
         context, kernel, left.shape[:-2], left.shape[-2], shape[-1], left.shape[-1]
     )

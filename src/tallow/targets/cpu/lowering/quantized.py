@@ -16,7 +16,7 @@ from tallow.targets.cpu.kernels.integer_gemm import Dot, IntegerGemm, steps_per_
 from tallow.targets.cpu.lowering.context import Context, Task, strided
 from tallow.targets.cpu.lowering.elementwise import dense
 from tallow.targets.cpu.lowering.epilogues import arranged_input, destination
-from tallow.targets.cpu.lowering.matmul import best_block, is_packable
+from tallow.targets.cpu.lowering.matmul import ProductAxes, best_block, is_packable
 from tallow.targets.cpu.lowering.splits import MEMORY_BYTES_PER_CYCLE, ceil_div, decide, grid, job_count
 from tallow.targets.cpu.steps import Argument, Packed
 
@@ -104,20 +104,9 @@ def lower_integer_matmul(context: Context, task: Task, op: IntegerMatMul) -> Non
     a, b, a_zero, *b_zero = (context.layout[value] for value in task.inputs)
     depth = a.shape[-1]
     a, a_zero = strides.broadcast(a, (*shape[:-1], depth)), strides.broadcast(a_zero, (*shape[:-1], 1))
-    by_row = [a, a_zero, *(strides.broadcast(context.layout[value], shape) for value in task.operands)]
-    # Batch axes that the right side does not have are just more rows.
-    shared = [rank - 2]
-    while shared[0] and b.shape[shared[0] - 1] == 1 and strides.regrouped(by_row, [[shared[0] - 1, *shared]]):
-        shared.insert(0, shared[0] - 1)
-    batch = [[axis] for axis in range(shared[0]) if shape[axis] != 1]
-
-    def arrange(view: View) -> View | None:
-        return strides.grouped(view, [*batch, shared, [rank - 1]])
-
-    def by_batch(view: View) -> View | None:
-        return strides.grouped(view, [*batch, [rank - 2], [rank - 1]])
-
-    left, left_zero, right = arranged_input(context, a, range(rank), arrange), arrange(a_zero), by_batch(b)
+    axes = ProductAxes.of(context, task, b, a, a_zero)
+    left = arranged_input(context, a, range(rank), axes.as_left)
+    left_zero, right = axes.as_left(a_zero), axes.as_right(b)
     assert left_zero is not None and right is not None
     dot = _dot(isa, task.inputs[1])
     tile_rows, vectors = best_block(isa.blocks, shape[-1], isa.lanes)
@@ -129,10 +118,10 @@ def lower_integer_matmul(context: Context, task: Task, op: IntegerMatMul) -> Non
     arguments += strided(left_zero, -1)
     for zero in b_zero:
         columns = strides.broadcast(zero, replaced(zero.shape, rank - 1, shape[-1]))
-        arguments += strided(arranged_input(context, columns, range(rank), by_batch), -2)
-    output = destination(context, task, range(rank), arrange)
+        arguments += strided(arranged_input(context, columns, range(rank), axes.as_right), -2)
+    output = destination(context, task, range(rank), axes.as_left)
     kernel = IntegerGemm(
-        dot, tile_rows, vectors, len(batch), bool(b_zero), op.dtype == FLOAT32, output.epilogue
+        dot, tile_rows, vectors, len(axes.batch), bool(b_zero), op.dtype == FLOAT32, output.epilogue
     )
     outer, width = left.shape[:-2], vectors * isa.lanes
     words: Dim = sizes.ceil_div(depth, steps_per_word(dot))

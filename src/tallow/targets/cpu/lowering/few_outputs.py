@@ -1,0 +1,73 @@
+"""Products with so few outputs that vectors run along the sums: last layers, and a matrix by a vector."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from tallow.ir import sizes
+from tallow.ir.memory import View
+from tallow.ir.sizes import Dim
+from tallow.passes import strides
+from tallow.targets.cpu.kernels.few_outputs import FewOutputs
+from tallow.targets.cpu.kernels.taps import table_bytes
+from tallow.targets.cpu.lowering.context import Context, Task, strided
+from tallow.targets.cpu.lowering.epilogues import Destination, arranged_input, destination
+from tallow.targets.cpu.lowering.splits import ceil_div, decide, job_count
+from tallow.targets.cpu.steps import Argument
+from tallow.targets.shared.steps import is_packable
+
+FEW_OUTPUTS = 4
+
+
+def _split(images: int, area: int, pixel_cycles: int, taps: int, space: int, threads: int) -> tuple[int, ...]:
+    """Blocks per image, and scratch bytes. A block's pointer table stays in L1."""
+    if not images * area:
+        return 0, 0
+    wanted = ceil_div(job_count(images * area * pixel_cycles, threads), images)
+    blocks = min(area, max(wanted, ceil_div(area, max(1152 // taps, 16))))
+    pixels = ceil_div(area, blocks)
+    return blocks, 4 * FEW_OUTPUTS * (pixels + 16) + table_bytes(pixels, taps, space)
+
+
+def add_step(
+    context: Context,
+    algorithm: str,
+    shape: tuple[Dim, int, Dim],
+    depth: Dim,
+    window: Sequence[int],
+    inputs: list[Argument],
+    output: Destination,
+) -> None:
+    """`shape` is the result's images, channels and pixels. `inputs` are the filters and then the source.
+
+    That is a `TapTable`, unless the `window` is empty.
+    """
+    (images, outputs, area), isa, taps = shape, context.isa, math.prod(window)
+    pixels = next(n for n in (8, 4, 2) if n <= isa.lanes and (n + 1) * outputs < isa.registers)
+    kernel = FewOutputs(outputs, pixels, len(window), output.epilogue, depth % isa.lanes != 0)
+    cycles = taps * outputs * sizes.ceil_div(depth, isa.lanes)
+    blocks, scratch = decide(_split, 2, images, area, cycles, taps, len(window), context.threads)
+    arguments = [area, blocks, depth, *inputs, *output.arguments]
+    context.step(algorithm, kernel, arguments, images * blocks, scratch=scratch)
+
+
+def matrix_and_vector(context: Context, a: View, b: View) -> tuple[View, View] | None:
+    """[1, rows, depth] and the vector along its last axis, if the product is best done on those in place."""
+    rank, depth = len(a.shape), a.shape[-1]
+    if isinstance(depth, int) and depth < context.isa.lanes:
+        return None
+    turned = b.permuted([*range(rank - 2), rank - 1, rank - 2])
+    # Fixed weights on the right cost nothing to pack.
+    for matrix, vector in [(a, turned), *([] if is_packable(b) else [(turned, a)])]:
+        rows = strides.grouped(matrix, [[], range(rank - 1), [rank - 1]])
+        if rows and rows.strides[-1] == 1 and all(size == 1 for size in vector.shape[:-1]):
+            return rows, vector
+    return None
+
+
+def lower_matrix_by_vector(context: Context, task: Task, matrix: View, vector: View) -> None:
+    axes, (_, rows, depth) = range(task.output.rank), matrix.shape
+    inputs = [arranged_input(context, vector, axes, lambda view: view), *strided(matrix, -1)]
+    output = destination(context, task, axes, lambda view: strides.grouped(view, [[], [], axes]))
+    add_step(context, "matrix by vector", (1, 1, rows), depth, (), inputs, output)
