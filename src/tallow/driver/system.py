@@ -262,7 +262,7 @@ def after_fork(reset: Callable[[], None]) -> None:
 
 
 _LONGEST_FORK_DELAY = 60  # Seconds.
-_fork_gate = threading.Condition()
+_fork_gate: Any = threading.Condition()
 _delaying: dict[object, int] = {}  # Each `delaying_fork` in progress, with its thread.
 
 
