@@ -60,7 +60,8 @@ def test_joining_changes_no_bit(monkeypatch):
 
 def test_an_epilogue_rounds_alike_wherever_a_band_ends(monkeypatch):
     def build(g, x, a, b):
-        y = conv(g, conv(g, conv(g, x, 64), 64, groups=64), 16, (1, 1), bias=False)
+        y = conv(g, conv(g, x, 64, bias=False), 64, groups=64, bias=False)
+        y = conv(g, y, 16, (1, 1), bias=False)
         return inside(g, g.pointwise(lambda y, a, b: y + a * b, y, a, b))
 
     with_l2(monkeypatch, 32 << 10)
