@@ -12,7 +12,7 @@ from tallow.ops.builder import constant
 from tallow.ops.compose.norms import layer_norm
 from tallow.ops.linear import Resample
 from tallow.ops.movement import Gather
-from tallow.ops.reductions import ArgReduce, Reduce, Softmax
+from tallow.ops.reductions import ArgReduce, Normalize, Reduce, Softmax
 
 SHAPES = [(1, 1, 1), (2, 17, 3), (3, 2, 33), (16, 16, 16), (2, 1100, 5), (1, 3, 1031)]
 EMPTY = [(0, 3, 2), (3, 0, 2), (3, 2, 0)]
@@ -107,3 +107,11 @@ def test_all_of_no_booleans_is_a_true_of_one():
     check = TypedCheck(lambda g, x: g.apply(Reduce("min", (1,)), x), ("?", 2, "n"))
     (result,) = check.run(np.zeros((2, 0), bool))
     assert result.tobytes() == bytes([1, 1])
+
+
+@every_isa
+@pytest.mark.parametrize("axis", [0, 1])
+def test_a_constant_line_normalises_to_zero(isa, axis):
+    check = TypedCheck(lambda g, x: g.apply(Normalize((axis,), 1e-12), x), ("f4", "m", "n"), isa=isa)
+    (result,) = check.run(np.full((300, 768), 0.3, np.float32))
+    assert not result.any()

@@ -192,7 +192,8 @@ class NormalizeLines(LineKernel):
             job.address(),
         )
         with self.lines(job, source) as (line, load):
-            mean = line.mean(load, F32) if self.centered else None
+            # In float32 a constant line's mean is off by some ulps, which a small epsilon magnifies.
+            mean = line.mean(lambda at, mask: load(at, mask).to(F64), F64).to(F32) if self.centered else None
 
             def deviation(at: Val, mask: Val | None) -> Val:
                 return load(at, mask) if mean is None else load(at, mask) - mean
