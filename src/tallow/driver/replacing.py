@@ -10,11 +10,16 @@ from pathlib import Path
 from tallow.ir.errors import InputError
 
 
+def is_stream(path: str | os.PathLike[str]) -> bool:
+    """Whether it is a pipe or a device, which a rename would destroy."""
+    return os.path.exists(path) and not os.path.isfile(path) and not os.path.isdir(path)
+
+
 @contextlib.contextmanager
 def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
     """A path to write, which becomes `path` when the block ends. A pipe or a device is written in place."""
     try:
-        if os.path.exists(path) and not os.path.isfile(path):
+        if is_stream(path):
             yield Path(path)
             return
         target = Path(os.path.realpath(path))

@@ -5,11 +5,13 @@ from __future__ import annotations
 import contextlib
 import errno
 import hashlib
+import io
 import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import BinaryIO
 
+from tallow.driver.replacing import is_stream
 from tallow.ir.errors import InputError, TallowError
 
 PARTIAL = ".partial"
@@ -23,6 +25,11 @@ class DiskFullError(TallowError):
 @contextlib.contextmanager
 def whole_file(path: Path, scratch: Path | None = None) -> Iterator[BinaryIO]:
     """A file that becomes `path` when the block ends. Until then it lies in `scratch`, or beside `path`."""
+    if is_stream(path):
+        with writing(path), io.BytesIO() as whole:
+            yield whole
+            path.write_bytes(whole.getvalue())
+        return
     prefix = f".tallow-{hashlib.sha256(os.fsencode(path.name)).hexdigest()[:12]}-"
     partial = (scratch or path.parent) / f"{prefix}{os.urandom(6).hex()}{PARTIAL}"
     try:
