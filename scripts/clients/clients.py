@@ -131,7 +131,7 @@ CLIENTS = {
     "magika": Client(magika),
     "minilm": Client(functools.partial(minilm, "onnx/model.onnx")),
     # A difference in the last bit moves a value to the next of 256 levels, and that spreads:
-    # onnxruntime is 0.11 from itself with its optimisations off. This is a cosine of 0.99.
-    "minilm-quantised": Client(functools.partial(minilm, "onnx/model_quantized.onnx"), 0.14),
+    # onnxruntime is up to 0.14 from itself with its optimisations off. This is a cosine of 0.98.
+    "minilm-quantised": Client(functools.partial(minilm, "onnx/model_quantized.onnx"), 0.2),
     "piper": Client(piper, 1e-3),
 }

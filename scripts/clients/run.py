@@ -24,8 +24,9 @@ WITHOUT_DEPENDENCIES = {
 DEPENDENCIES = {
     "cv2": "opencv-python-headless",
     "dotenv": "python-dotenv",
+    "tokenizers": "tokenizers==0.23.3",
     "yaml": "PyYAML",
-    **{name: name for name in ("pyclipper", "shapely", "six", "tokenizers", "tqdm")},
+    **{name: name for name in ("pyclipper", "shapely", "six", "tqdm")},
 }
 MOST_HOST_SHARE = 0.05
 HEADER = " " * 18 + " onnxruntime      tallow    speed  first round  host steps  results"

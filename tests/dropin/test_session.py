@@ -222,3 +222,14 @@ def test_terminate_ends_a_running_call(save):
             session.run(None, feeds, options)
     options.terminate = False
     assert listed(session.run(None, feeds | {"go": np.array(False)}, options)) == [1]
+
+
+def test_the_webgpu_provider_is_the_gpu(path, x):
+    if len(tallow.devices()) < 2:
+        pytest.skip("there is no GPU")
+    session = shim.InferenceSession(path)
+    session.set_providers(["WebGpuExecutionProvider"])
+    assert session.get_providers() == ["WebGpuExecutionProvider", CPU]
+    with tallow.profile() as profile:
+        assert listed(session.run(["y"], {"x": x})) == [Y]
+    assert [step.device for step in profile.steps] == [tallow.device("gpu").name]
