@@ -144,7 +144,9 @@ def _results(wrapper: Any, inputs: Tensors) -> dict[str, np.ndarray]:
     return {name: y.cpu().double().numpy() for name, y in outputs.items()}
 
 
-def _agrees(model: Model, inputs: Tensors, expected: Tensors, again: Tensors) -> bool:
+def _agrees(
+    model: Model, inputs: Tensors, expected: dict[str, np.ndarray], again: dict[str, np.ndarray]
+) -> bool:
     """It looks for a wrong size and not for rounding. Outputs that are random need only their shapes."""
     try:
         actual = model.run({info.name: inputs[info.name].cpu() for info in model.inputs})
