@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+import tallow
 from tallow.driver import trace
 from tallow.ir.facts import SizeFacts
 from tallow.ir.sizes import variable
@@ -54,6 +55,7 @@ class Check:
             if isinstance(span.detail, trace.StepReport):
                 self.algorithms.add(span.detail.algorithm)
 
+        tallow.synchronize()  # Another test's queued steps would be heard too.
         with trace.listening(note):
             alone, shared = (runner.run(*inputs) for runner in self.runners)
         for one, other in zip(alone, shared, strict=True):
