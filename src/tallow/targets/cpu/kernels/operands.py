@@ -53,11 +53,13 @@ def advance(k: Builder, indices: Sequence[Val], sizes: Sequence[Val]) -> list[Va
 
 
 def share(job: Job, units: Val, jobs: Val, index: Val | None = None) -> tuple[Val, Val]:
-    """The start and stop of this job's part of `units`, split evenly."""
+    """The start and stop of this job's part of `units`.
+
+    The larger parts are spread among the smaller, so that each thread's range of jobs is even too.
+    """
     index = job.index if index is None else index
     each, extra = units // jobs, units % jobs
-    start = each * index + job.k.min(index, extra)
-    return start, start + each + (index < extra).to(start.type)
+    return each * index + extra * index // jobs, each * (index + 1) + extra * (index + 1) // jobs
 
 
 @contextmanager
