@@ -5,7 +5,7 @@ from kernel_checks import IMAGES, Check, conv, every_isa, images, inside
 from tallow.ops.compose import activations
 from tallow.ops.compose.arithmetic import add
 from tallow.ops.movement import Repeat
-from tallow.targets.cpu.lowering import winograd
+from tallow.targets.cpu.lowering import dense_blocks, winograd
 
 TOLERANCE = 1e-5
 
@@ -102,6 +102,34 @@ def test_every_candidate_can_write_into_a_join_along_the_height():
 
     check = Check(build, images(32), tolerance=2 * TOLERANCE).on_images([(2, 1, 1), (2, 23, 29)])
     assert {"implicit GEMM", "winograd 4x4"} <= check.algorithms
+
+
+@every_isa
+def test_a_dense_block_transforms_each_channel_once(isa, monkeypatch):
+    def build(g, x):
+        parts = [conv(g, x, 24)]
+        for outputs in (16, 29):
+            parts.append(activations.clip(g, conv(g, g.concat(parts, 1), outputs), -3, 3))
+        joined = g.concat(parts, 1)
+        return [conv(g, joined, 32), conv(g, joined, 32, pad=((2, 0), (0, 2))), conv(g, parts[0], 32)]
+
+    split, decisions = dense_blocks._split, []
+    monkeypatch.setattr(dense_blocks, "_split", lambda *a: decisions.append(split(*a)) or decisions[-1])
+    # The middle size is shared on one thread and not on three, which must still give the same bits.
+    sizes = [(1, 5, 7), (1, 23, 21), (0, 40, 40), (2, 37, 43)]
+    Check(build, images(3), tolerance=1e-4, isa=isa).on_images(sizes)
+    assert {decision[0] for decision in decisions} == {0, 1}
+
+
+def test_a_narrower_reader_does_not_see_the_next_channels():
+    def build(g, x):
+        x = g.transpose(x, (0, 3, 1, 2))
+        return [conv(g, x, 32), conv(g, g.slice(x, 1, 0, 18), 32)]
+
+    x = np.ones((1, 40, 40, 32), np.float32)
+    x[..., 18] = np.nan
+    wide, narrow = Check(build, ("n", "h", "w", 32)).run(x)
+    assert np.isnan(wide).all() and not np.isnan(narrow).any()
 
 
 def test_the_switch_keeps_to_direct_convolution():

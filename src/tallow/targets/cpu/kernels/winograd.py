@@ -23,6 +23,10 @@ def tile_quantum(rows: int) -> int:
     return next(rows // parts for parts in (3, 2, rows) if rows % parts == 0)
 
 
+def shared_bytes(points: int, tiles: int, room: int) -> int:
+    return 4 * points * (tiles * room + _SKEW)
+
+
 def scratch_bytes(points: int, tiles: int, depth: int, width: int, operands: int) -> int:
     planes = points * (tiles * (-(-depth // LINE) * LINE + width) + 2 * _SKEW)
     return 4 * (width + _SKEW + planes) + 8 * tiles * (operands + 2)
@@ -46,6 +50,9 @@ class Winograd(Kernel):
     ragged_input: bool  # Whether the channels end in part of a vector.
     ragged_output: bool
     pooled: bool = False  # Keeps only the maximum of each 2x2 block of results.
+    # Leaves its transformed input for later steps with the same blocks. Further arguments: where; the
+    # channels that there is room for, or 0 to use scratch after all; the channels that are there already.
+    shares: bool = False
 
     @property
     def points(self) -> int:
@@ -89,6 +96,8 @@ class _Emitter:
         panel_block, tile_block, group = unravel(job.index, [panel_blocks, tile_blocks, groups])
         first, stop = share(job, (tiles + (quantum - 1)) // quantum, tile_blocks, tile_block)
         self.slots = (stop - first) * quantum  # Slots past the last tile hold rubbish that nobody reads.
+        # The slots of the largest block. All blocks are laid out alike, so that one can fetch the next.
+        self.pitch = ((tiles + (quantum - 1)) // quantum + tile_blocks - 1) // tile_blocks * quantum
         self.tiles = k.min(self.slots, tiles - first * quantum)
         self.grid = [tiles]  # A place in it is an image and then, along y and x, a cell and a phase.
         for size, tiling, dilation in zip(self.size, spec.tile, self.dilations, strict=True):
@@ -104,12 +113,19 @@ class _Emitter:
         # Products are [point][tile][width]. Inputs are [point][line of channels][tile][channel], so
         # that a register block reads them at fixed offsets.
         self.product_plane = self.slots * self.width + _SKEW
-        self.input_plane = self.slots * ((self.depth + (LINE - 1)) & -LINE) + _SKEW
+        self.input_plane = self.pitch * ((self.depth + (LINE - 1)) & -LINE) + _SKEW
         self.discard = job.scratch
         self.products = job.scratch + -(-self.width // _SKEW) * _SKEW
         self.inputs = self.products + self.product_plane * spec.points
         self.sources = (self.inputs + self.input_plane * spec.points).pointing_to(PTR)
         self.targets = [self.sources + self.slots * (i + 1) for i in range(1 + len(spec.epilogue.modes))]
+        self.ready = k.lift(0)
+        if spec.shares:
+            kept, (room, self.ready) = job.address(), job.sizes(2)
+            self.is_kept = room > 0
+            self.input_plane = k.select(self.is_kept, self.pitch * room + _SKEW, self.input_plane)
+            kept += self.input_plane * spec.points * tile_block
+            self.inputs = k.select(self.is_kept, kept, self.inputs)
 
     def emit(self) -> None:
         self._note_places()
@@ -141,10 +157,10 @@ class _Emitter:
             line, down = self.image.at(place[0], y), y.below(self.image_size[0])
             pixels.append([k.select(down & inside, line + at, self.zeros) for at, inside in across])
 
-        with k.loop(0, self.depth, lanes, nonempty=True) as group:
+        with k.loop(self.ready, self.depth, lanes) as group:
             mask = k.first_lanes(self.depth - group.index, lanes) if self.spec.ragged_input else None
             line, within = group.index & -LINE, group.index & (LINE - 1)
-            target = self.inputs + (line * self.slots + slot * LINE + within)
+            target = self.inputs + (line * self.pitch + slot * LINE + within)
             for row in _on_both_axes(
                 [tiling.transform_input for tiling in self.tile],
                 reads,
@@ -171,6 +187,7 @@ class _Emitter:
         # All the register blocks of a point together fetch the next point's filters.
         blocks = (self.slots + (spec.rows - 1)) // spec.rows
         self.fetch_step = (blocks + (LINE_BYTES - 1)) // blocks
+        self.is_first_panel = panel.equals(self.panels[0])
         self.looks_ahead = self.is_far.differs(0) & (panel + 1).equals(self.panels[1])
         with k.loop(0, down.points) as i, k.loop(0, across.points) as j:
             point = i.index * across.points + j.index
@@ -197,8 +214,10 @@ class _Emitter:
         state = [filters, cursor, *block.zeros(job, height * spec.vectors)]
         with k.loop(0, self.steps, LINE, state, nonempty=True) as group:
             self._fetch_inputs(height, place, group.index)
-            tiles = plane + group.index * self.slots
-            count, following = k.min(self.steps - group.index, LINE), tiles + self.slots * LINE
+            tiles = plane + group.index * self.pitch
+            if spec.shares:
+                self._fetch_kept(height, tiles, group.index)
+            count, following = k.min(self.steps - group.index, LINE), tiles + self.pitch * LINE
             following = k.select(group.index + LINE < self.steps, following, next_block)
             with k.loop(0, count, unroll, group.carried, nonempty=True) as lane:
                 weights, cursor, *totals = lane.carried
@@ -228,6 +247,13 @@ class _Emitter:
             offset = self._offset(self.image, place) + channel
             for row in range(height):
                 (self.sources[place.slot + row] + offset).prefetch(level=2)
+
+    def _fetch_kept(self, height: int, tiles: Val, channel: Val) -> None:
+        """Draws into L2 a later point's kept channels, and the place where the next job adds its own."""
+        with self.k.when(self.is_kept & self.is_first_panel):
+            points = self.k.select(channel < self.ready, 2, self.spec.points)
+            for row in range(height):
+                (tiles + self.input_plane * points + row * LINE).prefetch(level=2)
 
     def _fetch_outputs(self, height: int, place: _Place) -> None:
         k, output = self.k, self.output

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -32,6 +34,8 @@ class Context(Lowering):
         super().__init__(graph)
         self.isa, self.threads, self.winograd, self.precision = isa, threads, winograd, precision
         self.schedule = Schedule(tables=self.tables)
+        # The Winograd steps that transform the same pixels in the same way.
+        self.transformed: dict[Hashable, list[Any]] = defaultdict(list)
 
     def add_copy(self, source: View, result: View) -> None:
         from tallow.targets.cpu.lowering.elementwise import add_copy  # It imports this module.

@@ -22,6 +22,7 @@ from tallow.targets.cpu.isa import Isa
 from tallow.targets.cpu.lowering import channelwise, convolution, elementwise, matmul, movement, reductions
 from tallow.targets.cpu.lowering.attention import lower_attention
 from tallow.targets.cpu.lowering.context import Context, NoKernel, Task, core_of
+from tallow.targets.cpu.lowering.dense_blocks import share_transforms
 from tallow.targets.cpu.lowering.neighbours import absorb_neighbours
 from tallow.targets.cpu.lowering.quantized import lower_dynamic_quantize, lower_integer_matmul
 from tallow.targets.cpu.lowering.recurrent import lower_recurrence
@@ -63,6 +64,7 @@ def lower(graph: Graph, isa: Isa, *, threads: int, winograd: bool = True, precis
         lowered[task.node] = context.schedule.steps[first:]
         if task.node in chains:
             join(context, chains[task.node], lowered)
+    share_transforms(context)
     fill_outputs(context, graph)
     return context.schedule
 

@@ -13,6 +13,7 @@ from tallow.passes import strides
 from tallow.targets.cpu.kernels.winograd import STEP, Winograd, scratch_bytes, tile_quantum
 from tallow.targets.cpu.kernels.winograd_tilings import UPSAMPLED, Tile, Tiling, pack_filters
 from tallow.targets.cpu.lowering.context import Context, Task, strided
+from tallow.targets.cpu.lowering.dense_blocks import Reader
 from tallow.targets.cpu.lowering.epilogues import arranged_input, destination, fits
 from tallow.targets.cpu.lowering.images import pair, picture, pixel_rows
 from tallow.targets.cpu.lowering.matmul import best_block, uses_bfloat
@@ -167,14 +168,18 @@ def lower_winograd(context: Context, task: Task, op: Conv) -> Dim:
         kernel = Winograd(tile, block_rows, vectors, output.epilogue, *ragged, task.pooled)
         *split, scratch = decide(_split, 4, tiles, layer, kernel, isa.lanes, context.threads)
         packing = tile, vectors * isa.lanes, STEP, layer.groups, layer.merged
-        arguments = [
+        head = [
             *(Zeros(4 * layer.depth), *strided(image, -1), *image.shape[1:3], *size, *pair(op.before, 0)),
-            *(*layer.dilations, layer.depth, layer.outputs, tiles, *split, layer.groups),
-            Packed(context.layout[weight], pack_filters, packing),
-            *output.arguments,
+            *(*layer.dilations, layer.depth, layer.outputs, tiles),
         ]
+        filters = Packed(context.layout[weight], pack_filters, packing)
+        arguments = [*head, *split, layer.groups, filters, *output.arguments]
         algorithm = f"winograd {tile[0].outputs}x{tile[1].outputs}"
         algorithm += " upsampled" * task.upsampled + " + max pool" * task.pooled
         jobs = split[0] * split[1] * layer.groups * chosen
         context.step(algorithm, kernel, arguments, jobs, scratch=scratch)
+        if layer.always_wins and layer.groups == 1 and jobs != 0:
+            pixels = image._replace(shape=image.shape[:3])
+            reader = Reader(context.schedule.steps[-1], layer.depth, tiles, len(head))
+            context.transformed[pixels, op.before, size, tile, block_rows].append(reader)
     return flags[0]
