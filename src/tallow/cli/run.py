@@ -58,12 +58,12 @@ def command(
 
 
 def read_feeds(
-    files: Sequence[str], inputs: list[TensorInfo], preprocessing: Preprocessing | None = None
+    files: Sequence[str], inputs: list[TensorInfo], preprocessing: Preprocessing
 ) -> dict[str, Any]:
     """Each of `files` is FILE or NAME=FILE."""
     feeds: dict[str, Any] = {}
     for name, path in (_named_file(text, inputs) for text in files):
-        for key, array in _read(name, path, inputs, preprocessing or Preprocessing()).items():
+        for key, array in _read(name, path, inputs, preprocessing).items():
             if key in feeds:
                 raise tallow.InputError(f"the input {key!r} is given twice", remedy="give each input once")
             feeds[key] = array
@@ -84,8 +84,9 @@ def _read(
 ) -> dict[str, Any]:
     if name is None and path.suffix.lower() == ".npz":
         arrays = read_arrays(path)
-        if isinstance(arrays, dict) and not len(arrays) == len(inputs) == 1:
-            return arrays
+        if isinstance(arrays, dict):
+            is_only = len(arrays) == len(inputs) == 1
+            return {inputs[0].name: next(iter(arrays.values()))} if is_only else arrays
     if name is None and len(inputs) != 1:
         remedy = "write " + " ".join(f"{info.name}=FILE" for info in inputs)
         cause = f"the model has {len(inputs)} inputs, and {str(path)!r} is not named as one"
@@ -106,7 +107,7 @@ def _flattened(results: dict[str, Any]) -> dict[str, np.ndarray]:
         elif value is not None:
             is_foreign = value.dtype.type.__module__ != "numpy"
             arrays[name] = value.astype(
-                str if value.dtype.hasobject else np.float32 if is_foreign else value.dtype
+                str if value.dtype.hasobject else np.float32 if is_foreign else value.dtype, copy=False
             )
     return arrays
 

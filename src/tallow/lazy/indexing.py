@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -13,10 +13,9 @@ from tallow.lazy import evaluation
 from tallow.lazy.arguments import whole
 from tallow.lazy.cells import Cell
 from tallow.lazy.recipes import shapes
-from tallow.lazy.recording import record
+from tallow.lazy.recording import AnyCell, record
 from tallow.ops.movement import check_indices
 
-AnyCell = TypeVar("AnyCell", bound=Cell)
 _FAR = (1 << 62) - 1
 _REMEDY = "index with whole numbers, slices, None, ..., or arrays of integers or bools"
 

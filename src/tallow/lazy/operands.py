@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -14,9 +14,8 @@ from tallow.ir.types import BOOL, FLOAT64
 from tallow.lazy import dtypes
 from tallow.lazy.cells import Cell
 from tallow.lazy.recipes import arithmetic
-from tallow.lazy.recording import record
+from tallow.lazy.recording import AnyCell, record
 
-AnyCell = TypeVar("AnyCell", bound=Cell)
 _CHEAP_POWERS = {2: "square", 3: "cube", 0.5: "sqrt", -1: "reciprocal"}
 
 

@@ -74,8 +74,9 @@ class Layout:
         """Where to write `value`: its home if `accept` takes that, or else a new buffer in `order`."""
         if value not in self._views:
             home = self._home(value, tuple(order))
-            fits = home is not None and (accept is None or accept(home))
-            self._views[value] = home if fits and home is not None else temporary(value.type, order)
+            if home is None or (accept is not None and not accept(home)):
+                home = temporary(value.type, order)
+            self._views[value] = home
         return self._views[value]
 
     def _home(self, value: Value, order: tuple[int, ...]) -> View | None:

@@ -11,10 +11,9 @@ from tallow.ir.sizes import product
 from tallow.ir.types import FLOAT64
 from tallow.onnx.lowering import Lowering
 from tallow.onnx.registry import importer
-from tallow.ops.compose import activations
+from tallow.ops.compose import activations, indexing
 from tallow.ops.compose.activations import like
 from tallow.ops.compose.arithmetic import along, elementwise, scaled
-from tallow.ops.compose.slicing import arange
 from tallow.ops.reductions import ArgReduce, Softmax
 
 Approximation = Literal["none", "tanh"]
@@ -124,5 +123,5 @@ def softmax(g: Lowering, x: Value, *, axis: int | None = None) -> Value:
         return g.reshape(g.apply(Softmax(axis, log=kind == "LogSoftmax"), x), shape)
     if g.facts.decide(equal(x.shape[axis], 0), guess=False):
         return g.reshape(x, shape)
-    positions, best = along(g, arange(g, x.shape[axis]), axis, x.rank), g.apply(ArgReduce("max", axis), x)
+    positions, best = indexing.positions(g, x.shape[axis], axis, x.rank), g.apply(ArgReduce("max", axis), x)
     return g.reshape(g.cast(g.pointwise(Term.equals, positions, best), x.dtype), shape)

@@ -16,8 +16,9 @@ from tallow.onnx.lowering import Lowering
 from tallow.onnx.registry import Flag, importer
 from tallow.ops.builder import constant
 from tallow.ops.compose import attention as compose
+from tallow.ops.compose import indexing
 from tallow.ops.compose.arithmetic import add, along
-from tallow.ops.compose.slicing import arange, pad, take
+from tallow.ops.compose.slicing import pad, take
 
 
 def _in_heads(g: Lowering, x: Value, heads: int | None, attribute: str) -> Value:
@@ -46,8 +47,8 @@ def _padded_mask(g: Lowering, mask: Value, keys: Dim) -> Value:
 
 def window_mask(g: Lowering, queries: Dim, keys: Dim, offset: Value, left: int, right: int) -> Value:
     """Query i is at `offset + i`, and sees so many keys to either side. A negative reach has no limit."""
-    places = add(g, along(g, arange(g, queries), 2, 4), offset)
-    ahead = g.pointwise(lambda key, place: key - place, along(g, arange(g, keys), 3, 4), places)
+    places = add(g, indexing.positions(g, queries, 2, 4), offset)
+    ahead = g.pointwise(lambda key, place: key - place, indexing.positions(g, keys, 3, 4), places)
     limits = [constant(reach if reach >= 0 else np.iinfo(INT64).max, INT64) for reach in (left, right)]
     return g.pointwise(lambda ahead, left, right: (ahead <= right) & (-ahead <= left), ahead, *limits)
 
@@ -86,7 +87,9 @@ def attention(
     masks = [_padded_mask(g, mask, keys)] if mask else []
     if lengths:
         lengths = along(g, g.cast(lengths, INT64), 0, 4)
-        masks.append(g.pointwise(lambda key, length: key < length, along(g, arange(g, keys), 3, 4), lengths))
+        masks.append(
+            g.pointwise(lambda key, length: key < length, indexing.positions(g, keys, 3, 4), lengths)
+        )
     diagonal = past if is_causal and not lengths else None
     right = 0 if is_causal and lengths else right_window_size
     if max(left_window_size, right) >= 0:

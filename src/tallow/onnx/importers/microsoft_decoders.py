@@ -13,7 +13,8 @@ from tallow.onnx.importers.attention import rotary_embedding, window_mask
 from tallow.onnx.lowering import Lowering
 from tallow.onnx.registry import MICROSOFT, Flag, importer
 from tallow.ops.compose import attention as compose
-from tallow.ops.compose.arithmetic import add, along
+from tallow.ops.compose import indexing
+from tallow.ops.compose.arithmetic import add
 from tallow.ops.compose.slicing import arange, full, split, take
 
 
@@ -63,7 +64,7 @@ def _appended(g: Lowering, past: Value | None, new: Value, kept: Value, length: 
         return where((kept >= 0) & (kept <= held), start + row, beyond)
 
     numbers = map(g.sizes, (held, count, product(rows.shape[:3])))
-    indices = g.pointwise(source, along(g, arange(g, length), 2, 4), starts, kept, *numbers)
+    indices = g.pointwise(source, indexing.positions(g, length, 2, 4), starts, kept, *numbers)
     flat = g.reshape(rows, (product(rows.shape[:3]), size))
     return take(g, flat, g.reshape(indices, (batch, heads, length)), 0)
 
@@ -130,7 +131,7 @@ def group_query_attention(
     masks = [
         *([attention_bias] if attention_bias else []),
         window_mask(g, queries, total, kept, local_window_size - 1, 0),
-        g.pointwise(lambda key, last: key <= last, along(g, arange(g, total), 3, 4), last),
+        g.pointwise(lambda key, last: key <= last, indexing.positions(g, total, 3, 4), last),
     ]
     seen_k, seen_v = (g.slice(x, 2, 0, total) for x in (k, v))
     y = compose.attention(g, q, seen_k, seen_v, masks, scale=scale or None, softcap=softcap)

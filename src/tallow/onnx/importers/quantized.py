@@ -10,7 +10,7 @@ from tallow.ir.facts import equal
 from tallow.ir.graph import Value
 from tallow.ir.sizes import ceil_div
 from tallow.ir.types import FLOAT32, replaced
-from tallow.onnx.dtypes import dtype_of
+from tallow.onnx.dtypes import dtype_of, is_half
 from tallow.onnx.importers.elementwise import cast_to
 from tallow.onnx.importers.windows import AutoPad, kernel_sizes, read_window
 from tallow.onnx.lowering import Lowering
@@ -69,7 +69,7 @@ def quantize_linear(
         raise g.invalid(f"output_dtype is {dtype}, but the zero point is {zero.dtype}")
     # The quotient is rounded to the scale's type, which decides the side of many a tie.
     working = dtype_of(precision) if precision else g.declared_dtype(scale)
-    working = working if working.name in ("float16", "bfloat16") else FLOAT32
+    working = working if is_half(working) else FLOAT32
     x, scale = (_narrowed(g, _as_float(g, each) or each, working) for each in (x, scale))
     zero = None if quantized.is_zero(zero) else _as_float(g, zero)
     zero = zero and spread(g, zero, x, axis, block_size)
@@ -101,7 +101,7 @@ def dequantize_linear(
     x, scale, zero = _as_float(g, x) or x, _as_float(g, scale) or scale, _as_float(g, zero)
     zero = zero and spread(g, zero, x, axis, block_size)
     y = quantized.dequantize(g, x, spread(g, scale, x, axis, block_size), zero)
-    return g.convert(y, dtype if dtype.name in ("float16", "bfloat16") else FLOAT32)
+    return g.convert(y, dtype if is_half(dtype) else FLOAT32)
 
 
 @importer("DynamicQuantizeLinear")

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tallow.ir import sizes
 from tallow.ir.errors import Origin
 from tallow.ir.formula import Formula, identity
 from tallow.ir.graph import Graph, Node, Op, Value
@@ -18,7 +17,7 @@ from tallow.ops.pointwise import Fused
 from tallow.passes import strides
 from tallow.passes.layout import Layout, constant_view, temporary
 from tallow.passes.rewriting import Readers
-from tallow.targets.shared.steps import Work
+from tallow.targets.shared.steps import Work, is_packable
 
 
 def core_of(op: Op) -> Op:
@@ -85,7 +84,7 @@ def copy(context: Lowering, source: View, result: View) -> None:
 def rearranged(context: Lowering, view: View, order: Sequence[int]) -> View:
     """The same elements, dense in `order`. Readers share one copy, so none may write to it."""
     type_, value = TensorType(view.dtype, view.shape), view.buffer.value
-    if value and value.is_constant and sizes.is_static((*view.shape, *view.strides, view.offset)):
+    if value and value.is_constant and is_packable(view):
         stored = type_.with_shape(tuple(view.shape[axis] for axis in order))
         turned = Value(
             stored, source=lambda: view.read_from(np.ascontiguousarray(value.data)).transpose(order)

@@ -154,13 +154,13 @@ class Val:
     def pointing_to(self, pointee: Type) -> Val:
         return Val(self.k, PTR, self.name, pointee)
 
-    def load(self, lanes: int = 0, mask: Val | None = None, *, fill: Operand = 0, once: bool = False) -> Val:
+    def load(self, lanes: int = 0, mask: Val | None = None, *, once: bool = False) -> Val:
         """Lanes that `mask` turns off touch no memory. `once` stops LLVM from keeping the value for later."""
         type_, align = self.pointee.times(lanes), self.pointee.bits // 8
         if mask is None:
             return self.k.emit(type_, f"load {'volatile ' if once else ''}{type_}, {self}, align {align}")
         name = f"llvm.masked.load.{type_.suffix}.p0"
-        return self.k.call(name, type_, self, self.k.lift(1, I32), mask, self.k.lift(fill, type_))
+        return self.k.call(name, type_, self, self.k.lift(1, I32), mask, self.k.lift(0, type_))
 
     def store(self, value: Operand, mask: Val | None = None) -> None:
         value = value if isinstance(value, Val) else self.k.lift(value, self.pointee)
@@ -180,9 +180,9 @@ class Val:
     def __setitem__(self, index: Operand, value: Operand) -> None:
         (self + index).store(value)
 
-    def prefetch(self, *, level: int = 1, write: bool = False) -> None:
+    def prefetch(self, *, level: int = 1) -> None:
         """Asks for the line in cache `level`. It never faults."""
-        hints = (self.k.lift(hint, I32) for hint in (int(write), 4 - level, 1))
+        hints = (self.k.lift(hint, I32) for hint in (0, 4 - level, 1))
         self.k.call("llvm.prefetch.p0", None, self, *hints)
 
 

@@ -58,6 +58,11 @@ def prefetch_ahead(cursor: Val, step: Val, times: int = 1) -> Val:
     return cursor
 
 
+def halved_heights(rows: int) -> list[int]:
+    """A whole block, half of one, and a single row."""
+    return sorted({rows, (rows + 1) // 2, 1}, reverse=True)
+
+
 def by_height(k: Builder, left: Val, heights: Sequence[int], emit: Callable[[int], None]) -> None:
     """Runs the lowest block that covers `left` rows, or else the highest. `heights` descend."""
     if len(heights) == 1:

@@ -91,7 +91,7 @@ class _Emitter:
             )
         # All the tiles together fetch the next chunk of weights.
         self.fetch_step = (k.lift(4 * width) + self.tiles - 1) // self.tiles
-        heights = sorted({spec.rows, (spec.rows + 1) // 2, 1}, reverse=True)
+        heights = block.halved_heights(spec.rows)
         with k.loop(*self.panels) as panel, k.loop(0, self.taps, self.chunk_taps, nonempty=True) as tap:
             with k.loop(0, k.max(self.depth, 1), self.chunk_depth, nonempty=True) as deep:
                 self.column, self.is_first_panel = panel.index * width, panel.index.equals(self.panels[0])

@@ -162,7 +162,7 @@ class _Emitter:
     def emit(self) -> None:
         k, job, spec, width = self.k, self.job, self.spec, self.width
         row_blocks, panel_blocks = job.sizes(2)
-        heights = sorted({spec.rows, (spec.rows + 1) // 2, 1}, reverse=True)
+        heights = block.halved_heights(spec.rows)
         with each_unit(job, spec.batch + 1) as (*self.batch, part):
             first, stop = share(
                 job, (self.rows + (spec.rows - 1)) // spec.rows, row_blocks, part // panel_blocks

@@ -117,7 +117,7 @@ class _Emitter:
                 for i in range(height):
                     block.spill(job, totals[i * vectors :][:vectors], target + (self.line * i + column.index))
 
-        block.by_height(k, self.height, sorted({rows, (rows + 1) // 2, 1}, reverse=True), emit)
+        block.by_height(k, self.height, block.halved_heights(rows), emit)
 
     def _each_row(self, step: Val, *, resets: bool) -> None:
         k, op, lanes = self.k, self.op, self.lanes

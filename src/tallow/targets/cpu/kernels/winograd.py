@@ -94,10 +94,11 @@ class _Emitter:
 
         k, quantum = job.k, tile_quantum(spec.rows)
         panel_block, tile_block, group = unravel(job.index, [panel_blocks, tile_blocks, groups])
-        first, stop = share(job, (tiles + (quantum - 1)) // quantum, tile_blocks, tile_block)
+        quanta = (tiles + (quantum - 1)) // quantum
+        first, stop = share(job, quanta, tile_blocks, tile_block)
         self.slots = (stop - first) * quantum  # Slots past the last tile hold rubbish that nobody reads.
         # The slots of the largest block. All blocks are laid out alike, so that one can fetch the next.
-        self.pitch = ((tiles + (quantum - 1)) // quantum + tile_blocks - 1) // tile_blocks * quantum
+        self.pitch = (quanta + tile_blocks - 1) // tile_blocks * quantum
         self.tiles = k.min(self.slots, tiles - first * quantum)
         self.grid = [tiles]  # A place in it is an image and then, along y and x, a cell and a phase.
         for size, tiling, dilation in zip(self.size, spec.tile, self.dilations, strict=True):

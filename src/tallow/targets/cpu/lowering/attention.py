@@ -11,19 +11,15 @@ from tallow.targets.cpu.codegen.formulas import can_render
 from tallow.targets.cpu.kernels.attention import QUERY_VECTORS, AttendBlocks, AttendRows
 from tallow.targets.cpu.kernels.operands import Epilogue, Mode
 from tallow.targets.cpu.lowering.context import Context, NoKernel, Task, require_dtype, strided
-from tallow.targets.cpu.lowering.elementwise import rearranged
+from tallow.targets.cpu.lowering.epilogues import with_dense_rows
 from tallow.targets.cpu.lowering.splits import grid
 from tallow.targets.cpu.steps import Argument
-
-
-def _with_dense_rows(context: Context, view: View) -> View:
-    return view if strides.is_unit(view, -1) else rearranged(context, view, range(len(view.shape)))
 
 
 def _operand(context: Context, view: View, keys: sizes.Dim) -> tuple[View, Mode]:
     if view.strides[-2:] == (0, 0):
         return view, "scalar"
-    view = _with_dense_rows(context, strides.broadcast(view, replaced(view.shape, len(view.shape) - 1, keys)))
+    view = with_dense_rows(context, strides.broadcast(view, replaced(view.shape, len(view.shape) - 1, keys)))
     return view, "column" if view.strides[-2] == 0 else "full"
 
 
@@ -36,7 +32,7 @@ def lower_attention(context: Context, task: Task, op: Attention) -> None:
     if not can_render(op.scores, context.isa):
         raise NoKernel("its scores pass through a dtype that has no kernel")
     shape, rank, lanes = task.output.shape, task.output.rank, context.isa.lanes
-    q, k, v = (_with_dense_rows(context, context.layout[value]) for value in task.inputs[:3])
+    q, k, v = (with_dense_rows(context, context.layout[value]) for value in task.inputs[:3])
     (queries, width), keys, depth = shape[-2:], k.shape[-2], q.shape[-1]
     operands = [_operand(context, context.layout[value], keys) for value in task.inputs[3:]]
     # Laid out like q, the heads can be joined again without a copy.

@@ -24,13 +24,13 @@ from tallow.targets.cpu.lowering.images import pixel_rows, pixels_last
 from tallow.targets.cpu.lowering.matmul import (
     best_block,
     gemm_arguments,
-    is_packable,
     paired_panels,
     panels,
     uses_bfloat,
 )
 from tallow.targets.cpu.lowering.splits import ceil_div, grid, round_up
 from tallow.targets.cpu.steps import Argument, Packed, Zeros
+from tallow.targets.shared.steps import is_packable
 
 
 def has_few_outputs(context: Context, task: Task, op: Conv) -> bool:

@@ -15,9 +15,7 @@ from tallow.targets.cpu.kernels.elementwise import Access, Map, TransposingCopy,
 from tallow.targets.cpu.lowering.context import Context, NoKernel, Task, strided
 from tallow.targets.cpu.lowering.splits import ceil_div, decide, job_count, round_up
 from tallow.targets.cpu.steps import Argument
-from tallow.targets.shared.lowering import copy as copy
-from tallow.targets.shared.lowering import dense as dense
-from tallow.targets.shared.lowering import rearranged as rearranged
+from tallow.targets.shared.lowering import rearranged
 
 MOST_WOVEN_COST = 100  # The formula is written out for each row.
 TRANSPOSE_BLOCK = 32, 256

@@ -6,12 +6,13 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from tallow.ir.formula import Formula
+from tallow.ir.graph import Value
 from tallow.ir.memory import View
 from tallow.passes import strides
 from tallow.targets.cpu.kernels.operands import Epilogue, Mode
 from tallow.targets.cpu.lowering.context import Context, Task, strided
-from tallow.targets.cpu.lowering.elementwise import rearranged
 from tallow.targets.cpu.steps import Argument
+from tallow.targets.shared.lowering import rearranged
 
 # From a tensor's own axes to a kernel's, or None if its strides don't allow that.
 Arrange = Callable[[View], View | None]
@@ -32,6 +33,14 @@ def arranged_input(context: Context, view: View, order: Sequence[int], arrange: 
     result = arrange(view if fits(arrange, view) else rearranged(context, view, order))
     assert result is not None
     return result
+
+
+def with_dense_rows(context: Context, view: View) -> View:
+    return arranged_input(context, view, range(len(view.shape)), lambda same: same)
+
+
+def dense_result(context: Context, value: Value, order: Sequence[int]) -> View:
+    return context.layout.place(value, order, lambda home: strides.is_dense(home, order))
 
 
 def destination(context: Context, task: Task, order: Sequence[int], arrange: Arrange) -> Destination:

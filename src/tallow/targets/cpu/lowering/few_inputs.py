@@ -9,8 +9,7 @@ from tallow.ops.windows import Conv
 from tallow.passes import strides
 from tallow.targets.cpu.kernels.few_inputs import SPILL_FLOATS, FewInputs, FewInputsPlanar
 from tallow.targets.cpu.lowering.context import Context, Task, strided
-from tallow.targets.cpu.lowering.elementwise import rearranged
-from tallow.targets.cpu.lowering.epilogues import destination
+from tallow.targets.cpu.lowering.epilogues import destination, with_dense_rows
 from tallow.targets.cpu.lowering.images import pair, picture
 from tallow.targets.cpu.lowering.matmul import best_block, panels
 from tallow.targets.cpu.lowering.splits import ceil_div, decide, job_count, round_up
@@ -60,7 +59,7 @@ def _planes(context: Context, image: View, planar: bool) -> View:
     if not planar and (interleaved := strides.grouped(image, [[*x, 1]])) and strides.is_unit(interleaved, 0):
         groups = [[0], [], y, x, [1]]
     else:
-        image = image if strides.is_unit(image, -1) else rearranged(context, image, range(rank))
+        image = with_dense_rows(context, image)
         groups = [[0], [1], y, x, []]
     result = strides.grouped(image, groups)
     assert result is not None

@@ -12,7 +12,7 @@ from tallow.passes import strides
 from tallow.targets.cpu.kernels.few_outputs import FewOutputs
 from tallow.targets.cpu.kernels.taps import table_bytes
 from tallow.targets.cpu.lowering.context import Context, Task, strided
-from tallow.targets.cpu.lowering.epilogues import Destination, arranged_input, destination
+from tallow.targets.cpu.lowering.epilogues import Destination, destination, with_dense_rows
 from tallow.targets.cpu.lowering.splits import ceil_div, decide, job_count
 from tallow.targets.cpu.steps import Argument
 from tallow.targets.shared.steps import is_packable
@@ -68,6 +68,6 @@ def matrix_and_vector(context: Context, a: View, b: View) -> tuple[View, View] |
 
 def lower_matrix_by_vector(context: Context, task: Task, matrix: View, vector: View) -> None:
     axes, (_, rows, depth) = range(task.output.rank), matrix.shape
-    inputs = [arranged_input(context, vector, axes, lambda view: view), *strided(matrix, -1)]
+    inputs = [with_dense_rows(context, vector), *strided(matrix, -1)]
     output = destination(context, task, axes, lambda view: strides.grouped(view, [[], [], axes]))
     add_step(context, "matrix by vector", (1, 1, rows), depth, (), inputs, output)

@@ -7,6 +7,7 @@ from typing import TypeVar
 
 from tallow.ir.memory import View
 from tallow.passes import strides
+from tallow.targets.shared.lowering import Task
 
 T = TypeVar("T")
 
@@ -25,6 +26,11 @@ def picture(view: View) -> View | None:
 def pixel_rows(view: View) -> View | None:
     """[batch, channels, *space] to [all pixels, channels]."""
     return strides.grouped(view, [[0, *range(2, len(view.shape))], [1]])
+
+
+def is_by_channel(task: Task) -> bool:
+    """Whether the operands of a picture's epilogue are the same for every pixel."""
+    return all(x.shape[0] == x.shape[2] == x.shape[3] == 1 for x in task.operands)
 
 
 def pair(values: Sequence[T], default: T) -> tuple[T, T]:

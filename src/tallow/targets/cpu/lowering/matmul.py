@@ -21,12 +21,12 @@ from tallow.targets.cpu.kernels.gemm import Gemm, pack_paired_panels, pack_panel
 from tallow.targets.cpu.kernels.operands import Epilogue
 from tallow.targets.cpu.kernels.taps import table_bytes
 from tallow.targets.cpu.lowering.context import Context, Task, require_dtype, strided
-from tallow.targets.cpu.lowering.elementwise import copy
 from tallow.targets.cpu.lowering.epilogues import arranged_input, destination
 from tallow.targets.cpu.lowering.few_outputs import lower_matrix_by_vector, matrix_and_vector
 from tallow.targets.cpu.lowering.splits import MEMORY_BYTES_PER_CYCLE, ceil_div, decide, job_count, round_up
 from tallow.targets.cpu.steps import Argument, Packed
-from tallow.targets.shared.steps import is_packable as is_packable
+from tallow.targets.shared.lowering import copy
+from tallow.targets.shared.steps import is_packable
 
 BLOCK_ROWS = 64, 256  # The range of a job's tallest block.
 

@@ -12,9 +12,11 @@ from tallow.ops.movement import Gather
 from tallow.passes import strides
 from tallow.targets.cpu.kernels.lookup import RUN, Interpolate, Take
 from tallow.targets.cpu.lowering.context import Context, NoKernel, Task, require_dtype
-from tallow.targets.cpu.lowering.elementwise import dense, is_plain_data
+from tallow.targets.cpu.lowering.elementwise import is_plain_data
+from tallow.targets.cpu.lowering.epilogues import dense_result
 from tallow.targets.cpu.lowering.splits import grid
 from tallow.targets.cpu.steps import Argument
+from tallow.targets.shared.lowering import dense
 
 
 def _around_axis(
@@ -25,9 +27,7 @@ def _around_axis(
     order: Sequence[int] = strides.memory_order(x) if rank == len(x.shape) else range(len(x.shape))
     x, at = dense(context, x, order), order.index(axis)
     result_order = order if rank == len(x.shape) else range(rank)
-    result = context.layout.place(
-        task.output, result_order, lambda home: strides.is_dense(home, result_order)
-    )
+    result = dense_result(context, task.output, result_order)
     outer, inner = (sizes.product(x.shape[a] for a in axes) for axes in (order[:at], order[at + 1 :]))
     if inner == 1:
         jobs, units = grid([outer, sizes.ceil_div(count, RUN)], cost * RUN, context.threads)

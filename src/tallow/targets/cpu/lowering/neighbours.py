@@ -6,9 +6,11 @@ from tallow.ir.graph import Node
 from tallow.ir.types import FLOAT32
 from tallow.ops.movement import Repeat
 from tallow.ops.windows import Conv, Pool
+from tallow.targets.cpu.kernels.operands import Epilogue
 from tallow.targets.cpu.lowering import channelwise, few_inputs, winograd
 from tallow.targets.cpu.lowering.context import Context, Task, core_of
 from tallow.targets.cpu.lowering.convolution import has_few_outputs
+from tallow.targets.cpu.lowering.images import is_by_channel
 
 
 def absorb_neighbours(context: Context, tasks: list[Task]) -> list[Task]:
@@ -50,5 +52,5 @@ def _pooling_after(context: Context, task: Task) -> Node | None:
         and set(pool.before + pool.after) == {0}
     )
     # The epilogue runs before the maximum, at places that the kernel keeps no operand pointers for.
-    by_channel = all(x.shape[0] == x.shape[2] == x.shape[3] == 1 for x in task.operands) if plain else False
-    return node if pool.kind == "max" and by_channel and task.epilogue.cost <= 10 else None
+    by_channel = plain and is_by_channel(task)
+    return node if pool.kind == "max" and by_channel and Epilogue(task.epilogue).is_light else None

@@ -14,11 +14,12 @@ from tallow.targets.cpu.isa import Isa
 from tallow.targets.cpu.kernels import integer_gemm, quantize
 from tallow.targets.cpu.kernels.integer_gemm import Dot, IntegerGemm, steps_per_word
 from tallow.targets.cpu.lowering.context import Context, Task, strided
-from tallow.targets.cpu.lowering.elementwise import dense
-from tallow.targets.cpu.lowering.epilogues import arranged_input, destination
-from tallow.targets.cpu.lowering.matmul import ProductAxes, best_block, is_packable
+from tallow.targets.cpu.lowering.epilogues import arranged_input, dense_result, destination, with_dense_rows
+from tallow.targets.cpu.lowering.matmul import ProductAxes, best_block
 from tallow.targets.cpu.lowering.splits import MEMORY_BYTES_PER_CYCLE, ceil_div, decide, grid, job_count
 from tallow.targets.cpu.steps import Argument, Packed
+from tallow.targets.shared.lowering import dense
+from tallow.targets.shared.steps import is_packable
 
 MOST_BLOCK_BYTES = 256 << 10  # Of the rows that a job takes through its panels, which stay in L2.
 
@@ -30,9 +31,7 @@ def _range_jobs(count: int, lanes: int, threads: int) -> int:
 def lower_dynamic_quantize(context: Context, task: Task, op: DynamicQuantize) -> None:
     order = strides.memory_order(context.layout[task.inputs[0]])
     x, count = dense(context, context.layout[task.inputs[0]], order), task.output.type.size
-    results = [
-        context.layout.place(y, order, lambda home: strides.is_dense(home, order)) for y in task.node.outputs
-    ]
+    results = [dense_result(context, y, order) for y in task.node.outputs]
     jobs = sizes.call(_range_jobs, count, context.isa.lanes, context.threads)
     ranges = temporary(TensorType(FLOAT32, (jobs, quantize.RANGE_STRIDE)))
     context.step("find range", quantize.FindRange(), [count, jobs, x, ranges], jobs, touches=[x])
@@ -63,7 +62,7 @@ def _panels(context: Context, matrix: View, steps: int, vectors: int) -> list[Ar
             Packed(matrix, integer_gemm.pack_integer_panels, (steps, vectors * lanes)),
             *packed.strides[:-3],
         ]
-    matrix = arranged_input(context, matrix, range(len(matrix.shape)), lambda view: view)
+    matrix = with_dense_rows(context, matrix)
     jobs, units = grid([*batch, sizes.ceil_div(columns, lanes)], 4 * depth + 10, context.threads)
     arguments = [depth, columns, *strided(matrix, -1), *strided(packed, -2), *units]
     kernel = integer_gemm.PackIntegerPanels(steps, vectors, len(batch))

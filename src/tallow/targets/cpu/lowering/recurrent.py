@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 
 from tallow.ir import sizes
-from tallow.ir.memory import View
 from tallow.ops.recurrent import Recurrence
 from tallow.passes import strides
 from tallow.targets.cpu.kernels.recurrent import Recur
 from tallow.targets.cpu.lowering.context import Context, Task, require_dtype, strided
-from tallow.targets.cpu.lowering.epilogues import arranged_input
+from tallow.targets.cpu.lowering.epilogues import with_dense_rows
 from tallow.targets.cpu.lowering.matmul import best_block, panels
 from tallow.targets.cpu.lowering.splits import ceil_div, grid
 from tallow.targets.cpu.steps import Argument
@@ -27,8 +27,7 @@ def lower_recurrence(context: Context, task: Task, op: Recurrence) -> None:
     (time, batch, directions, columns), hidden, lanes = gates.shape, weights.shape[1], context.isa.lanes
     rows, vectors = best_block(context.isa.blocks, columns, lanes)
 
-    def dense_rows(view: View) -> View:
-        return arranged_input(context, view, range(len(view.shape)), lambda same: same)
+    dense_rows = functools.partial(with_dense_rows, context)
 
     result, *last = (
         context.layout.place(value, range(value.rank), lambda home: strides.is_unit(home, -1))

@@ -17,10 +17,10 @@ from tallow.passes import strides
 from tallow.passes.layout import constant_view
 from tallow.targets.cpu.kernels.reductions import ArgReduceLines, NormalizeLines, ReduceLines, SoftmaxLines
 from tallow.targets.cpu.lowering.context import Context, Task, require_dtype, strided
-from tallow.targets.cpu.lowering.elementwise import rearranged
 from tallow.targets.cpu.lowering.epilogues import destination, fits
 from tallow.targets.cpu.lowering.splits import grid
 from tallow.targets.cpu.steps import Argument
+from tallow.targets.shared.lowering import rearranged
 
 FLOATS: tuple[np.dtype, ...] = (FLOAT32, FLOAT64)
 NUMBERS = (*FLOATS, *(np.dtype(f"{kind}{size}") for kind in "iu" for size in (1, 2, 4, 8)))

@@ -5,18 +5,15 @@ from __future__ import annotations
 import numpy as np
 
 from tallow.ir import sizes
-from tallow.ir.memory import View
 from tallow.ops.scans import Accumulate, Scatter
 from tallow.passes import strides
 from tallow.targets.cpu.kernels.scans import COLUMNS, RunningTotals, UpdateRows
 from tallow.targets.cpu.lowering.context import Context, Task, require_dtype
-from tallow.targets.cpu.lowering.elementwise import copy, dense, is_plain_data
+from tallow.targets.cpu.lowering.elementwise import is_plain_data
+from tallow.targets.cpu.lowering.epilogues import dense_result
 from tallow.targets.cpu.lowering.reductions import NUMBERS
 from tallow.targets.cpu.lowering.splits import grid
-
-
-def _dense_result(context: Context, task: Task, order: tuple[int, ...]) -> View:
-    return context.layout.place(task.output, order, lambda home: strides.is_dense(home, order))
+from tallow.targets.shared.lowering import copy, dense
 
 
 def lower_accumulate(context: Context, task: Task, op: Accumulate) -> None:
@@ -26,7 +23,7 @@ def lower_accumulate(context: Context, task: Task, op: Accumulate) -> None:
     outer, inner = (sizes.product(x.shape[axis] for axis in axes) for axes in (order[:at], order[at + 1 :]))
     length, vectors = x.shape[op.axis], sizes.ceil_div(sizes.minimum(inner, COLUMNS), context.isa.lanes)
     jobs, units = grid([outer, sizes.ceil_div(inner, COLUMNS)], 3 * length * vectors, context.threads)
-    arguments = [x, _dense_result(context, task, order), length, inner, *units]
+    arguments = [x, dense_result(context, task.output, order), length, inner, *units]
     context.step("running totals", RunningTotals(x.dtype, op.combine, inner == 1), arguments, jobs)
 
 
@@ -36,7 +33,7 @@ def lower_scatter(context: Context, task: Task, op: Scatter) -> None:
         dtype = np.dtype(f"u{dtype.itemsize}")
     require_dtype(dtype, NUMBERS)
     indices, updates = (dense(context, context.layout[value], range(value.rank)) for value in task.inputs[1:])
-    result = _dense_result(context, task, (0, 1))
+    result = dense_result(context, task.output, (0, 1))
     copy(context, context.layout[task.inputs[0]], result)
     (rows, width), (count,) = result.shape, indices.shape
     vectors = sizes.ceil_div(sizes.minimum(width, COLUMNS), context.isa.lanes)

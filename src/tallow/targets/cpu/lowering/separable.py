@@ -23,7 +23,7 @@ from tallow.targets.cpu.lowering import channelwise, few_inputs
 from tallow.targets.cpu.lowering.context import Context, Task, core_of, strided
 from tallow.targets.cpu.lowering.convolution import has_few_outputs, is_matmul
 from tallow.targets.cpu.lowering.epilogues import fits
-from tallow.targets.cpu.lowering.images import picture, pixel_rows
+from tallow.targets.cpu.lowering.images import is_by_channel, picture, pixel_rows
 from tallow.targets.cpu.lowering.splits import JOBS_PER_THREAD, ceil_div, decide, round_up
 from tallow.targets.cpu.steps import Argument, KernelStep, Packed, Work
 
@@ -52,9 +52,9 @@ def find_chains(context: Context, tasks: list[Task]) -> dict[Node, Chain]:
         expand = free.get(x.node) if x.node and context.readers.sole(x) else None
         project = free.get(reader) if reader else None
         chain = Chain(
-            expand if expand and _by_channel(expand) and x not in task.operands else None,
+            expand if expand and is_by_channel(expand) and x not in task.operands else None,
             task,
-            project if project and _by_channel(task) and task.output not in project.operands else None,
+            project if project and is_by_channel(task) and task.output not in project.operands else None,
         )
         if len(chain.tasks) > 1:
             chains[chain.tasks[-1].node] = chain
@@ -71,10 +71,6 @@ def _is_thin_product(context: Context, task: Task) -> bool:
     (weights,) = sizes.static([task.inputs[1].type.size])
     is_special = few_inputs.suits(task, op) or has_few_outputs(context, task, op)
     return 0 < 4 * weights <= system.cache_sizes().l2 // 4 and not is_special
-
-
-def _by_channel(task: Task) -> bool:
-    return all(x.shape[0] == x.shape[2] == x.shape[3] == 1 for x in task.operands)
 
 
 class _Shape(NamedTuple):

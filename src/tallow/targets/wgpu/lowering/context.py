@@ -22,7 +22,7 @@ from tallow.targets.wgpu.profiles import Profile
 from tallow.targets.wgpu.shaders import elementwise
 from tallow.targets.wgpu.shaders.lookup import FAULT_WORDS
 from tallow.targets.wgpu.wgsl.builder import Bits, Shader, Source
-from tallow.targets.wgpu.wgsl.tensors import Output, merged
+from tallow.targets.wgpu.wgsl.tensors import Output, in_memory_order
 
 _SHORTEST_TRANSPOSED = 8  # Along a shorter axis most of a square would be empty.
 
@@ -89,14 +89,11 @@ class Context(Lowering):
 
     def pointwise(self, name: str, formula: Formula, result: View, inputs: Sequence[View]) -> Shader:
         views = [result, *(strides.broadcast(view, result.shape) for view in inputs)]
-        result, *rest = merged(
-            [view.permuted(strides.memory_order(result)) for view in views], keep_last=False
-        )
+        result, *rest = in_memory_order(views)
         return elementwise.pointwise(name, formula, result, rest)
 
     def add_copy(self, source: View, result: View) -> None:
-        order = strides.memory_order(result)
-        to, origin = merged([result.permuted(order), source.permuted(order)], keep_last=False)
+        to, origin = in_memory_order([result, source])
         last = len(to.shape) - 1
         axis = origin.strides.index(1) if 1 in origin.strides else last
         is_short = any(
@@ -104,7 +101,7 @@ class Context(Lowering):
         )
         if axis == last or is_short:
             self.step(
-                "copy", self.pointwise("copy", identity(to.dtype), result, [source]), touches=[to, origin]
+                "copy", elementwise.pointwise("copy", identity(to.dtype), to, [origin]), touches=[to, origin]
             )
         else:
             turn = [*(other for other in range(last) if other != axis), axis, last]

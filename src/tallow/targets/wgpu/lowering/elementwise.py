@@ -13,7 +13,7 @@ from tallow.passes import strides
 from tallow.targets.shared.lowering import Task, dense
 from tallow.targets.wgpu.lowering.context import Context
 from tallow.targets.wgpu.shaders import lookup
-from tallow.targets.wgpu.wgsl.tensors import merged, with_unit_axis
+from tallow.targets.wgpu.wgsl.tensors import in_memory_order, with_unit_axis
 
 
 def lower_pointwise(context: Context, task: Task, op: Pointwise) -> None:
@@ -37,7 +37,7 @@ def _over_result(context: Context, task: Task, axis: int, guides: Sequence[tuple
         views.append(
             strides.with_axes(guide, result.shape, (*(0,) * len(before), *steps, *(0,) * len(after)))
         )
-    views = merged([view.permuted(strides.memory_order(result)) for view in views], keep_last=False)
+    views = in_memory_order(views)
     return views if all(view.strides[-1] == 0 for view in views[2:]) else list(map(with_unit_axis, views))
 
 

@@ -118,6 +118,12 @@ class Quads:
         self._k.line(f"{self._name}({row}, {column}, {value});")
 
 
+def in_memory_order(views: Sequence[View]) -> list[View]:
+    """Merged, with their axes in the first one's memory order."""
+    order = strides.memory_order(views[0])
+    return merged([view.permuted(order) for view in views], keep_last=False)
+
+
 def merged(views: Sequence[View], *, keep_last: bool) -> list[View]:
     """Views of one shape with as few axes as they can have together, and at least one."""
     rank = len(views[0].shape)
