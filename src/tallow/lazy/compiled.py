@@ -127,7 +127,7 @@ def _queued(arguments: Sequence[Tensor]) -> tuple[list[Any], list[Queued]]:
     """Arguments are queued at the call, so that a chain of calls never piles up."""
     for argument in arguments:
         if argument._step:
-            evaluation.start(arguments, wait=False)
+            return evaluation.start(arguments, wait=False)
     return evaluation.stored_arrays(arguments, wait=False)
 
 

@@ -70,8 +70,8 @@ def _launch(roots: Sequence[Cell], *, wait: bool) -> tuple[Launch, list[Cell]]:
         return Launch(route, feeds, writers, tape.sites), [tape.cells[slot] for slot in outputs]
 
 
-def start(cells: Sequence[Cell], *, wait: bool) -> None:
-    """Leaves every cell stored, if perhaps still being written."""
+def start(cells: Sequence[Cell], *, wait: bool) -> tuple[list[Any], list[Queued]]:
+    """Leaves every cell stored, if perhaps still being written, and gives their `stored_arrays`."""
     by_device: dict[Any, dict[int, Cell]] = {}
     for cell in cells:
         if cell._step:
@@ -81,7 +81,7 @@ def start(cells: Sequence[Cell], *, wait: bool) -> None:
         arrays, queued = launch.start(wait=wait)
         for cell, array in zip(computed, arrays, strict=True):
             cell._store(array, queued)
-    stored_arrays(cells, wait=wait)
+    return stored_arrays(cells, wait=wait)
 
 
 def _viewed(cell: Cell) -> Cell:
@@ -160,8 +160,7 @@ def relieve(cell: Cell) -> None:
 
 def _queue_unasked(cell: Cell) -> None:
     """A loop that records faster than the device computes is held back here, before memory fills."""
-    start([cell], wait=False)
-    for queued in stored_arrays([cell], wait=False)[1]:
+    for queued in start([cell], wait=False)[1]:
         _queued_unasked.append(weakref.ref(queued.pending._ticket))
     while len(_queued_unasked) > MOST_QUEUED_UNASKED:
         try:

@@ -189,8 +189,7 @@ class Tensor(Cell):
         """For a model's feeds: what holds a GPU tensor's value, once its work has been queued."""
         if self._device.name == "cpu":
             return None
-        evaluation.start([self], wait=False)
-        return evaluation.stored_arrays([self], wait=False)[0][0]
+        return evaluation.start([self], wait=False)[0][0]
 
     def to(self, device: str | Device) -> Tensor:
         """The same values on `device`. Moving a tensor evaluates it."""
