@@ -1,3 +1,5 @@
+import importlib.util
+import os
 import pickle
 import subprocess
 import sys
@@ -21,6 +23,16 @@ def test_there_is_one_object_per_device():
 def test_an_unknown_device_lists_the_known(name):
     with pytest.raises(tallow.DeviceError, match="'cpu'"):
         tallow.set_default_device(name)
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("wgpu"), reason="needs wgpu")
+def test_a_gpu_library_that_does_not_load_leaves_the_other_devices(tmp_path):
+    (library := tmp_path / "library").write_text("not machine code")
+    code = "import tallow; print(tallow.devices()[0].name); tallow.device('gpu')"
+    variables = {**os.environ, "WGPU_LIB_PATH": str(library)}
+    done = subprocess.run([sys.executable, "-c", code], env=variables, capture_output=True, text=True)
+    assert done.stdout.split() == ["cpu"]
+    assert "DeviceError: wgpu's library can't be loaded" in done.stderr
 
 
 def test_thread_counts(monkeypatch):

@@ -45,6 +45,9 @@ def find_adapters() -> list[Any]:
             from wgpu.backends.wgpu_native.extras import set_instance_extras
     except TallowError as missing:
         raise DeviceError(missing.cause, remedy=missing.remedy) from missing
+    except (OSError, RuntimeError) as error:  # Its native library is absent, or not for this system.
+        remedy = "install wgpu again, from a wheel for this system, or use device='cpu'"
+        raise DeviceError(f"wgpu's library can't be loaded: {error}", remedy=remedy) from error
     # Probing OpenGL is slow, and noisy without a display. This raises if the program already uses wgpu.
     with contextlib.suppress(RuntimeError):
         set_instance_extras(backends=["Primary"])
