@@ -91,7 +91,7 @@ def test_other_options_or_code_or_cpu_need_their_own_plan(monkeypatch):
     first_call(network())
     assert not first_call(network(), threads=2)[2] and not first_call(network(), winograd=False)[2]
     with monkeypatch.context() as changed:
-        changed.setattr(sources, "digest", lambda *paths: None)
+        changed.setattr(sources, "package_digest", lambda: "other code")
         assert not first_call(network())[2]
     with monkeypatch.context() as changed:
         changed.setenv("TALLOW_PLAN_CACHE", "0")

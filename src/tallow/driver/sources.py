@@ -6,41 +6,56 @@ import functools
 import hashlib
 import os
 import time
+from collections.abc import Iterator
 
 import tallow
 
 _PACKAGE = os.path.dirname(tallow.__file__)
 
 
-def _read(path: str) -> bytes | None:
+def _files_under(folder: str) -> Iterator[str]:
+    with os.scandir(folder) as listing:
+        entries = sorted(listing, key=lambda entry: entry.name)
+    for entry in entries:
+        if entry.name == "__pycache__" or entry.name.startswith("."):
+            continue
+        if entry.is_dir():
+            yield from _files_under(entry.path)
+        else:
+            yield entry.path
+
+
+def _is_newer_than_import(status: os.stat_result) -> bool:
+    # An installer may set a file's modification time back, but not the time of its last change.
+    return any(tallow._IMPORTED_AT < moment <= time.time() for moment in (status.st_mtime, status.st_ctime))
+
+
+@functools.cache
+def digest(path: str) -> bytes | None:
+    """None if the file is missing or has changed under this process, as it then proves nothing."""
     try:
         with open(path, "rb", buffering=0) as file:
-            content, modified = file.read(), os.fstat(file.fileno()).st_mtime
+            content, status = file.read(), os.fstat(file.fileno())
     except OSError:
         return None
-    return None if tallow._IMPORTED_AT < modified <= time.time() else hashlib.sha256(content).digest()
-
-
-_read_once = functools.cache(_read)
+    return None if _is_newer_than_import(status) else hashlib.sha256(content).digest()
 
 
 @functools.cache
-def digest(*paths: str) -> str | None:
-    """None if a source is missing or has changed under this process, as it then proves nothing."""
-    digests = list(map(_read_once, paths))
-    return hashlib.sha256(b"".join(filter(None, digests))).hexdigest() if digests and all(digests) else None
+def package_digest() -> str | None:
+    """Of every file of the package, with its name. None where they are not on disk, as in a zip file."""
+    try:
+        digests = {path.removeprefix(_PACKAGE): digest(path) for path in _files_under(_PACKAGE)}
+    except OSError:
+        return None
+    if tallow.__file__.removeprefix(_PACKAGE) not in digests or None in digests.values():
+        return None
+    return hashlib.sha256(repr(digests).encode()).hexdigest()
 
 
-def are_unchanged(*paths: str) -> bool:
-    return all(_read(path) == _read_once(path) for path in paths)
-
-
-@functools.cache
-def files_under(*folders: str) -> tuple[str, ...]:
-    """The modules in these folders of the package, and in theirs."""
-    found: list[str] = []
-    for folder in folders:
-        for parent, children, names in os.walk(os.path.join(_PACKAGE, folder)):
-            children[:] = [child for child in children if child != "__pycache__"]
-            found += [os.path.join(parent, name) for name in names if name.endswith(".py")]
-    return tuple(sorted(found))
+def is_package_unchanged() -> bool:
+    """Ask before storing under `package_digest`: a module imported after an edit is not what was hashed."""
+    try:
+        return not any(_is_newer_than_import(os.stat(path)) for path in _files_under(_PACKAGE))
+    except OSError:
+        return False

@@ -22,7 +22,6 @@ from tallow.runtime import plan_pickling
 
 FEWEST_NODES = 32  # A smaller graph is planned as quickly as it is read back.
 _CHUNK = 2 << 20
-_PLANNING_CODE = ("ir", "ops", "onnx", "passes", "runtime", "targets/cpu", "targets/shared")
 
 
 class _Entry(NamedTuple):
@@ -68,7 +67,7 @@ class PlanSlot:
         self.plan: Any = None  # What `Device.restore` takes, once `read` has found it.
         self._identify = functools.partial(device.plan_identity, options)
         self._identity = identity = self._identify()
-        if identity is not None and (code := sources.digest(*sources.files_under(*_PLANNING_CODE))):
+        if identity is not None and (code := sources.package_digest()):
             parts = (digest, code, identity, options, sys.version, np.__version__)
             self._key = hashlib.sha256(repr(parts).encode()).hexdigest()[:40]
 
@@ -91,8 +90,8 @@ class PlanSlot:
     def write(self, program: Program, stage: Stage, executable: Executable) -> None:
         if self._key is None or stage.host or stage.following or len(stage.graph.nodes) < FEWEST_NODES:
             return
-        files, began = sources.files_under(*_PLANNING_CODE), time.perf_counter()
-        if not sources.are_unchanged(*files) or self._identify() != self._identity:
+        began = time.perf_counter()
+        if not sources.is_package_unchanged() or self._identify() != self._identity:
             return  # What made this plan is no longer what the key stands for.
         declared = program.inputs, program.overridable, program.outputs, getattr(program, "metadata", None)
         try:

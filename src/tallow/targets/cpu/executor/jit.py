@@ -16,8 +16,6 @@ from tallow.targets.cpu.executor import compiler
 from tallow.targets.cpu.isa import Isa
 from tallow.targets.cpu.kernel import Kernel
 
-_GENERATING_CODE = ("ir", "targets/cpu")
-
 Name = tuple[type, str, str]  # A kernel's type, its repr and its ISA.
 
 _lock = system.fork_safe_lock()
@@ -33,6 +31,14 @@ class _Missing(NamedTuple):
     reason: str
 
 
+class _Alias(NamedTuple):
+    """One that has still to be stored."""
+
+    quick_key: str
+    description: str
+    key: str
+
+
 def assembly(kernel: Kernel, isa: Isa) -> str:
     """The kernel's machine code as text, for tuning."""
     with _lock, system.delaying_fork():
@@ -46,7 +52,7 @@ def _key(content: object, isa: Isa) -> str:
 def _quick_key(kernel: Kernel, spec: str, isa: Isa) -> str | None:
     """Code is cached under its IR's key. This one, an alias of that, is known without generating any."""
     own_file = getattr(sys.modules.get(type(kernel).__module__), "__file__", None)
-    digests = [sources.digest(*sources.files_under(*_GENERATING_CODE)), sources.digest(own_file or "")]
+    digests = [sources.package_digest(), sources.digest(own_file or "")]
     if None in digests or " at 0x" in spec:  # An address means nothing to another process.
         return None
     return _key((spec, digests, isa, system.cache_sizes()), isa)
@@ -61,25 +67,25 @@ def _counts(kernel: Kernel) -> bool:
     return getattr(kernel, "counted", True)
 
 
-def _cached_code(kernel: Kernel, name: Name, isa: Isa) -> bytes | _Missing:
+def _cached_code(kernel: Kernel, name: Name, isa: Isa, aliases: list[_Alias]) -> bytes | _Missing:
     if quick_key := _quick_key(kernel, name[1], isa):
         with contextlib.suppress(kernel_cache.Miss):
             return kernel_cache.read(kernel_cache.read(quick_key, kernel_cache.ALIAS).decode())
     source = kernel.source(compiler.SYMBOL, isa)
     key = _key(source, isa)
     if quick_key:
-        kernel_cache.write(quick_key, _described(name), key.encode(), kernel_cache.ALIAS)
+        aliases.append(_Alias(quick_key, _described(name), key))
     try:
         return kernel_cache.read(key)
     except kernel_cache.Miss as miss:
         return _Missing(kernel, name, source, str(miss))
 
 
-def _load(kernel: Kernel, name: Name, isa: Isa) -> _Missing | None:
+def _load(kernel: Kernel, name: Name, isa: Isa, aliases: list[_Alias]) -> _Missing | None:
     checkpoint()
     began = time.perf_counter()
     with trace.span("cache load", kernel.name):
-        code = _cached_code(kernel, name, isa)
+        code = _cached_code(kernel, name, isa, aliases)
         if isinstance(code, _Missing):
             counters.count(compile_seconds=time.perf_counter() - began)
             return code
@@ -100,13 +106,23 @@ def _compile(missing: _Missing, isa: Isa) -> None:
     kernel_cache.log("compiled", description, time.perf_counter() - began, missing.reason)
 
 
+def _store(aliases: list[_Alias]) -> None:
+    with trace.span("cache load", "aliases"):
+        if sources.is_package_unchanged():
+            for quick_key, description, key in aliases:
+                kernel_cache.write(quick_key, description, key.encode(), kernel_cache.ALIAS)
+
+
 def addresses_of(kernels: Sequence[Kernel], isa: Isa, threads: int = 1) -> list[int]:
     """Where each kernel's code is, for the rest of the process's life."""
     names = [(type(kernel), repr(kernel), isa.name) for kernel in kernels]
     if new := {name: kernel for name, kernel in zip(names, kernels, strict=True) if name not in _addresses}:
         with _lock, system.delaying_fork():
             compiler.prepare()
-            tried = [_load(kernel, name, isa) for name, kernel in new.items() if name not in _addresses]
+            aliases: list[_Alias] = []
+            tried = [_load(each, name, isa, aliases) for name, each in new.items() if name not in _addresses]
+            if aliases:
+                _store(aliases)
             if longest_first := sorted(filter(None, tried), key=lambda missing: -len(missing.source)):
                 began = time.perf_counter()
                 parallel.for_each(functools.partial(_compile, isa=isa), longest_first, threads)
