@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 import re
-from pathlib import Path, PurePosixPath, PureWindowsPath
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 from tallow.extras import needs
 from tallow.ir.errors import InputError, ModelError
+from tallow.onnx.files import is_inside, open_source
 
 PREFIX = "hf:"
-# TensorProto.external_data with the key "location", up to the length of its value.
-_LOCATION_ENTRY = re.compile(
-    rb"\n\x08location\x12(?:(?<=j.{12})|(?<=j.{13}))([\x80-\xff]?[\x00-\x7f])", re.DOTALL
-)
+_COMMIT = re.compile("[0-9a-f]{40}")
 
 
 def is_hub_address(source: Any) -> bool:
@@ -31,21 +29,21 @@ def local_source(source: Any) -> Any:
     repo, _, revision = "/".join(parts[:2]).partition("@")
     file = PurePosixPath(*parts[2:])
     path = _download(repo, revision, file)
+    # The cache names a folder after the commit. Weights must come from that one, though the branch moves on.
+    snapshot = Path(path).parents[len(file.parts) - 1].name
     for location in external_files(path):
-        _download(repo, revision, file.parent / location)
+        _download(repo, snapshot if _COMMIT.fullmatch(snapshot) else revision, file.parent / location)
     return path
 
 
 def external_files(model: str | Path) -> list[str]:
-    """The files in an ONNX model's folder that it names as holding weights, found without parsing it."""
-    if Path(model).suffix.lower() != ".onnx" or not Path(model).is_file():
+    """The files in an ONNX model's folder that hold its weights. Any other kind of file has none."""
+    from tallow.onnx.proto import external_locations
+
+    try:
+        return sorted(filter(is_inside, external_locations(open_source(model))))
+    except ModelError:  # Whoever loads it says what is wrong.
         return []
-    data, names = Path(model).read_bytes(), set()
-    for entry in _LOCATION_ENTRY.finditer(data):
-        length = sum((byte & 127) << 7 * at for at, byte in enumerate(entry[1]))
-        names.add(data[entry.end() : entry.end() + length].decode(errors="replace"))
-    paths = {name: PureWindowsPath(name) for name in sorted(names)}  # Knows both separators, and drives.
-    return [name for name, path in paths.items() if name and not path.anchor and ".." not in path.parts]
 
 
 def _download(repo: str, revision: str, file: PurePosixPath) -> str:

@@ -127,17 +127,36 @@ def not_a_model(source: Source, reason: str, *, truncated: bool = False) -> Mode
     return ModelError(f"{source.label} is {state}: {reason}", remedy=f"{_DOWNLOAD}, or export it again")
 
 
+def is_inside(location: str) -> bool:
+    """Whether a relative path stays in its folder on every system, links aside."""
+    strict = PureWindowsPath(location)  # Knows both separators, and drives.
+    return bool(location) and "\0" not in location and not strict.anchor and ".." not in strict.parts
+
+
+def _link_chain(path: Path) -> list[Path]:
+    """`path` and what each link leads to in turn, with their folders resolved."""
+    chain: list[Path] = []
+    while (path := Path(os.path.realpath(path.parent), path.name)) not in chain:
+        chain.append(path)
+        if os.path.islink(path):
+            path = path.parent / os.readlink(path)
+    return chain
+
+
 def _beside(model: Path, location: str) -> Path | None:
     """The file that `location` names, unless it or a link on the way leads out of the model's folder."""
-    strict = PureWindowsPath(location)  # Knows both separators, and drives.
-    if not location or "\0" in location or strict.anchor or ".." in strict.parts:
+    if not is_inside(location):
         return None
-    folder = Path(os.path.realpath(model.parent))
+    models = _link_chain(model)
+    folder = models[0].parent
     path = Path(os.path.realpath(folder / location))
-    # A hub cache keeps REPO/snapshots/REVISION/... as links to the files in REPO/blobs.
-    blobs = [each.parent / "blobs" for each in folder.parents if each.name == "snapshots"]
-    beside_target = path.parent == Path(os.path.realpath(model)).parent  # The model may be a link too.
-    return path if path.is_relative_to(folder) or path.parent in blobs or beside_target else None
+    # A hub cache keeps CACHE/REPO/snapshots/REVISION/... as links to the files in CACHE/REPO/blobs.
+    blobs = [each.parent / "blobs" for link in models for each in link.parents if each.name == "snapshots"]
+    if path.is_relative_to(folder) or path.parent in (models[-1].parent, *blobs):
+        return path
+    # A large one of those is itself a link, to CACHE/blobs/XX/HASH, which all repositories share.
+    own = [link.parent for link in _link_chain(folder / location) if link.parent in blobs]
+    return path if any(path.parent.parent == each.parent.parent / "blobs" for each in own) else None
 
 
 class ExternalData:
@@ -175,3 +194,22 @@ class ExternalData:
             what, remedy = identify(data) or ("truncated", f"{_DOWNLOAD}, with its external data")
             raise ModelError(f"{location!r} lacks the data of {name!r}: it is {what}", remedy=remedy)
         return data[offset : offset + size]
+
+
+class LocationRecorder(ExternalData):
+    """Notes which files a model names, and gives zeros in place of their contents."""
+
+    def __init__(self, source: Source) -> None:
+        super().__init__(source)
+        self.locations: set[str] = set()
+        self._zeros = memoryview(b"")
+
+    def read(self, name: str, entries: dict[str, str], size: int) -> memoryview:
+        self.locations.add(entries.get("location", ""))
+        if size > len(self._zeros):
+            try:
+                self._zeros = np.zeros(size, np.uint8).data  # Pages that nobody touches cost nothing.
+            except MemoryError:
+                cause = f"the tensor {name!r} takes {size:,} bytes, which is more than the memory"
+                raise ModelError(cause, remedy="use a smaller model") from None
+        return self._zeros[:size]

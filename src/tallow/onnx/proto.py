@@ -10,7 +10,7 @@ from tallow.ir.program import TensorInfo
 from tallow.ir.sizes import static
 from tallow.onnx import wire
 from tallow.onnx.dtypes import dtype_of
-from tallow.onnx.files import ExternalData, Source, not_a_model
+from tallow.onnx.files import ExternalData, LocationRecorder, Source, not_a_model
 from tallow.onnx.limits import MOST_NESTING, MOST_NODES, MOST_SPARSE_ELEMENTS, check_shape, over_limit
 from tallow.onnx.metadata import Metadata
 from tallow.onnx.tensors import read_sparse_tensor, read_tensor
@@ -59,7 +59,7 @@ class ModelDef(NamedTuple):
     functions: dict[tuple[str, str, str], FunctionDef]  # By domain, name and overload.
 
 
-def read_model(source: Source) -> ModelDef:
+def read_model(source: Source, external: ExternalData | None = None) -> ModelDef:
     try:
         fields = wire.read_fields(source.data)
     except wire.WireError as error:
@@ -70,9 +70,16 @@ def read_model(source: Source) -> ModelDef:
             raise not_a_model(source, "it holds no graph", truncated=True)
         if not wire.blobs(fields, 8) and wire.integer(fields, 1) >= 3:
             raise not_a_model(source, "it does not say which opset it uses", truncated=True)
-        return Reader(ExternalData(source)).model(fields, graph)
+        return Reader(external or ExternalData(source)).model(fields, graph)
     except wire.WireError as error:
         raise not_a_model(source, str(error)) from None
+
+
+def external_locations(source: Source) -> set[str]:
+    """The files that reading the model would open. They need not exist yet."""
+    recorder = LocationRecorder(source)
+    read_model(source, recorder)
+    return recorder.locations
 
 
 def _domain(name: str) -> str:
