@@ -33,16 +33,21 @@ def conv(g, x, outputs, window=(3, 3), stride=1, dilation=1, pad=None, groups=1,
 
 
 class Check:
-    """`build(g, *inputs)` gives one output or several. A string in a shape is a symbolic size."""
+    """`build(g, *inputs)` gives one output or several. A string in a shape is a symbolic size.
 
-    def __init__(self, build, *shapes, tolerance=0.0, **options):
+    An op that falls back to NumPy would be compared with itself, and fails unless `on_host` names it.
+    """
+
+    on_host = ()
+
+    def __init__(self, build, *shapes, tolerance=0.0, on_host=(), **options):
         names = {size for shape in shapes for size in shape if isinstance(size, str)}
         symbols = {name: variable(name) for name in names}
         g = GraphBuilder(SizeFacts(dict.fromkeys(symbols.values(), 64), guessed=True))
         types = [TensorType(np.dtype("f4"), tuple(symbols.get(n, n) for n in shape)) for shape in shapes]
         outputs = build(g, *(g.input(f"x{i}", type_) for i, type_ in enumerate(types)))
         self.graph = g.finish(outputs if isinstance(outputs, list) else [outputs])
-        self.shapes, self.tolerance, self.algorithms = shapes, tolerance, set()
+        self.shapes, self.tolerance, self.on_host, self.algorithms = shapes, tolerance, on_host, set()
         self.runners = [
             GraphRunner(self.graph, threads=1, guard="after", **options),
             GraphRunner(self.graph, threads=3, guard="before", **options),
@@ -58,6 +63,10 @@ class Check:
         tallow.synchronize()  # Another test's queued steps would be heard too.
         with trace.listening(note):
             alone, shared = (runner.run(*inputs) for runner in self.runners)
+        fell_back = [
+            name for name in self.algorithms if "NumPy" in name and name.split()[0] not in self.on_host
+        ]
+        assert not fell_back, f"no kernel ran: {fell_back}"
         for one, other in zip(alone, shared, strict=True):
             assert one.tobytes() == other.tobytes()
         return alone

@@ -43,7 +43,7 @@ def test_every_count_of_output_channels(isa):
 
 @every_isa
 def test_sums_go_on_across_chunks_of_depth(isa, monkeypatch):
-    monkeypatch.setattr(matmul, "chunk_bytes", lambda: 2048)
+    monkeypatch.setattr(matmul, "MAX_RUN", 8)
     for channels in (13, 151):
         Check(lambda g, x: conv(g, x, 67, stride=2), images(channels), isa=isa).on_images(IMAGES[:5])
 

@@ -23,14 +23,14 @@ def test_a_product_that_is_rounded_to_a_narrow_dtype(isa, dtype):
     def build(g, x):
         return through(g, matmul(g, x, constant(whole(8, 20) * np.float32(1.125))), dtype)
 
-    assert "packed matmul" in Check(build, ("m", 8), isa=isa).at(m=5).algorithms
+    assert "packed matmul" in Check(build, ("m", 8), isa=isa, on_host=["Pointwise"]).at(m=5).algorithms
 
 
 def test_attention_whose_scores_are_rounded_to_float8():
     def build(g, q, k, v):
         return matmul(g, g.apply(Softmax(1), through(g, matmul(g, q, k), ml_dtypes.float8_e4m3fn)), v)
 
-    Check(build, (5, 8), (8, 7), (7, 3), tolerance=1e-6).at()
+    Check(build, (5, 8), (8, 7), (7, 3), tolerance=1e-6, on_host=["Pointwise"]).at()
 
 
 @every_isa

@@ -58,6 +58,24 @@ def test_joining_changes_no_bit(monkeypatch):
     assert results[True] == results[False]
 
 
+@every_isa
+def test_joined_products_of_several_chunks_change_no_bit(isa, monkeypatch):
+    def build(g, x):
+        return inside(g, conv(g, conv(g, conv(g, conv(g, x, 530), 13, (1, 1)), 13, groups=13), 12, (1, 1)))
+
+    def deep_projection(g, x):
+        return inside(g, conv(g, conv(g, conv(g, x, 530), 530, groups=530), 13, (1, 1)))
+
+    for layers, shape in (build, (4, 3, 41, 29)), (deep_projection, (1, 3, 23, 19)):
+        x, results = np.random.default_rng(0).standard_normal(shape, np.float32), {}
+        for l2 in (128 << 10, 1 << 30):
+            with_l2(monkeypatch, l2)
+            check = Check(layers, images(3), isa=isa)
+            (y,) = check.run(x)
+            results["depthwise" in check.algorithms] = y.tobytes()
+        assert results[True] == results[False]
+
+
 def test_an_epilogue_rounds_alike_wherever_a_band_ends(monkeypatch):
     def build(g, x, a, b):
         y = conv(g, conv(g, x, 64, bias=False), 64, groups=64, bias=False)

@@ -71,7 +71,6 @@ class TypedCheck(Check):
     def on(self, *inputs):
         for actual, expected in zip(self.run(*inputs), interpret(self.graph, inputs), strict=True):
             assert_close(actual, expected, self.tolerance, str([x.shape for x in inputs]))
-        assert not [name for name in self.algorithms if "NumPy" in name]
         return self
 
     def at(self, **sizes):

@@ -1,11 +1,17 @@
+import itertools
+
 import numpy as np
 import pytest
 from kernel_checks import every_isa
 
 import tallow
 from sequence.checks import TypedCheck, assert_close, beside_onnxruntime, graph_of, noise, run_node
+from tallow.ir.formula import where
+from tallow.ops.builder import constant
+from tallow.ops.compose.arithmetic import add, matmul, swap_last
 from tallow.ops.compose.attention import attention, join_heads, split_heads
 from tallow.ops.interpreter import interpret
+from tallow.ops.reductions import Softmax
 from tallow.passes.decompose import decompose
 
 # Queries and keys around every vector, block and chunk.
@@ -76,6 +82,36 @@ def test_extreme_scores(queries):
     assert not check.on(q, k, v, bias).run(q, k, v, bias)[0][0, 0, 0].any()
     bias[0], bias[1, 250], bias[2, 3] = np.arange(300) * 50, np.nan, np.inf
     assert np.isnan(check.on(q, k, v, bias).run(q, k, v, bias)[0][0, 0, 1:3]).all()
+
+
+@every_isa
+@pytest.mark.parametrize("queries", [2, 19])
+def test_a_guard_against_nan_weights_hides_no_more_than_it_says(isa, queries):
+    def build(g, q, k, v, bias):
+        weights = g.apply(Softmax(3), add(g, matmul(g, q, swap_last(g, k)), bias))
+        is_nan = g.pointwise(lambda x: ~x.equals(x), weights)
+        return matmul(g, g.pointwise(where, is_nan, constant(0, "f4"), weights), v)
+
+    check = TypedCheck(build, *qkv(1, 1, 4, 4), ("f4", "q", "k"), tolerance=2e-6, isa=isa)
+    for keys, poison, places in itertools.product(
+        (3, 4900), (np.nan, np.inf), ([], [0], [1], [2], [3], [0, 1, 2], [2, 3])
+    ):
+        inputs = check.inputs(b=1, q=queries, k=keys)
+        for place in places:
+            inputs[place][..., 1, 2] = poison
+        inputs[3][0] = -np.inf
+        check.on(*inputs)
+    assert check.algorithms <= {"attention by rows", "attention by blocks"}
+
+
+@pytest.mark.parametrize("queries", [2, 19])
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+def test_only_a_wholly_masked_query_gives_zeros(queries, dtype):
+    q, k, v = (noise(1, 1, length, 4, dtype=dtype) for length in (queries, 5, 5))
+    k[..., 3, :] = v[..., 3, :] = np.nan
+    seen = np.arange(queries)[:, None].repeat(5, 1) > 0
+    (y,) = run_node("Attention", [q, k, v, seen], fed=range(4), opset=23)
+    assert not y[0, 0, 0].any() and np.isnan(y[0, 0, 1:]).all()
 
 
 def test_onnx_attention_with_a_cache():

@@ -20,7 +20,8 @@ from tallow.ops.linear import MatMul
 from tallow.ops.pointwise import Pointwise, common_shape
 from tallow.ops.reductions import Reduce, Softmax
 
-# Which queries give zeros where the softmax gives NaN: those whose scores are all -inf are "masked".
+# What becomes of NaN from the softmax. With "masked", a query whose scores are all -inf gives zeros. With
+# "undefined", every NaN weight becomes zero, and so still passes on a NaN among the values.
 ZeroRows = Literal["none", "masked", "undefined"]
 
 
@@ -58,17 +59,19 @@ class Attention(Composite):
         if isinstance(self.diagonal, int):
             scores = np.where(np.tri(q.shape[-2], k.shape[-2], self.diagonal, bool), scores, -np.inf)
         weights = Softmax(-1).reference(scores)
-        if self.zero_rows == "masked":
-            weights = np.where(np.isneginf(scores).all(-1, keepdims=True), 0, weights)
-        elif self.zero_rows == "undefined":
+        if self.zero_rows == "undefined":
             weights = np.where(np.isnan(weights), 0, weights)
-        return MatMul().reference(weights, v)
+        y = MatMul().reference(weights, v)
+        return np.where(np.isneginf(scores).all(-1, keepdims=True), 0, y) if self.zero_rows == "masked" else y
 
     def flops(self, output: TensorType, q: TensorType, k: TensorType, *others: TensorType) -> Dim:
         return product(output.shape[:-1]) * k.shape[-2] * (2 * q.shape[-1] + 2 * output.shape[-1] + 5)
 
     def decompose(self, g: GraphBuilder, q: Value, k: Value, v: Value, *operands: Value) -> Value:
-        return g.apply(MatMul(), self.weights(g, self.masked_scores(g, q, k, *operands)), v)
+        scores = self.masked_scores(g, q, k, *operands)
+        if self.zero_rows == "masked":
+            return _zero_where_masked(g, g.apply(MatMul(), g.apply(Softmax(q.rank - 1), scores), v), scores)
+        return g.apply(MatMul(), self.weights(g, scores), v)
 
     def masked_scores(self, g: GraphBuilder, q: Value, k: Value, *operands: Value) -> Value:
         scores = g.apply(Pointwise(self.scores), g.apply(MatMul(), q, swap_last(g, k)), *operands)
@@ -81,8 +84,12 @@ class Attention(Composite):
     def weights(self, g: GraphBuilder, scores: Value) -> Value:
         weights = g.apply(Softmax(scores.rank - 1), scores)
         if self.zero_rows == "masked":
-            peak = g.apply(Reduce("max", (scores.rank - 1,)), scores)
-            return g.pointwise(lambda x, peak: where(peak.equals(-math.inf), 0, x), weights, peak)
+            return _zero_where_masked(g, weights, scores)
         if self.zero_rows == "undefined":
             return g.pointwise(lambda x: where(x.equals(x), x, 0), weights)
         return weights
+
+
+def _zero_where_masked(g: GraphBuilder, rows: Value, scores: Value) -> Value:
+    peak = g.apply(Reduce("max", (scores.rank - 1,)), scores)
+    return g.pointwise(lambda x, peak: where(peak.equals(-math.inf), 0, x), rows, peak)

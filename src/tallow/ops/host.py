@@ -10,8 +10,15 @@ import numpy as np
 from tallow.ir.facts import SizeFacts
 from tallow.ir.graph import Op
 from tallow.ir.sizes import Dim, Shape, static
-from tallow.ir.types import TensorType
+from tallow.ir.types import FLOAT64, TensorType
 from tallow.ops.views import require_sizes
+
+MAX_FLOAT32_TERMS = 4096
+
+
+def for_sum_of(terms: int, x: np.ndarray) -> np.ndarray:
+    """`x`, in float64 if NumPy is to add so many terms in a row that float32 would drift."""
+    return x.astype(FLOAT64) if terms > MAX_FLOAT32_TERMS and x.dtype.kind == "f" else x
 
 
 class Table(Op):

@@ -9,11 +9,16 @@ import numpy as np
 from tallow.ir.facts import SizeFacts, equal
 from tallow.ir.graph import Op
 from tallow.ir.sizes import Dim
-from tallow.ir.types import INT64, TensorType
+from tallow.ir.types import FLOAT32, FLOAT64, INT64, TensorType
 from tallow.ops.movement import check_indices
 
 Combine = Literal["add", "mul", "max", "min"]
 _UFUNCS: dict[str, np.ufunc] = {"add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum}
+
+
+def drifts(combine: Combine | None, dtype: np.dtype) -> bool:
+    """Whether a long series of such steps has to be taken in float64."""
+    return combine == "add" and dtype == FLOAT32
 
 
 class Accumulate(Op):
@@ -29,7 +34,10 @@ class Accumulate(Op):
 
     def reference(self, x: np.ndarray) -> np.ndarray:
         with np.errstate(all="ignore"):
-            return _UFUNCS[self.combine].accumulate(x, self.axis, x.dtype)
+            totals = _UFUNCS[self.combine].accumulate(
+                x, self.axis, FLOAT64 if drifts(self.combine, x.dtype) else x.dtype
+            )
+            return totals.astype(x.dtype, copy=False)
 
 
 class Scatter(Op):
@@ -50,13 +58,14 @@ class Scatter(Op):
 
     def reference(self, x: np.ndarray, indices: np.ndarray, updates: np.ndarray) -> np.ndarray:
         check_indices(indices, len(x))
-        result = x.copy()
         if self.combine:
+            result = x.astype(FLOAT64 if drifts(self.combine, x.dtype) else x.dtype)
             with np.errstate(all="ignore"):
-                _UFUNCS[self.combine].at(result, indices, updates)
-        else:
-            rows, from_end = np.unique(indices[::-1] % max(len(x), 1), return_index=True)
-            result[rows] = updates[len(indices) - 1 - from_end]
+                _UFUNCS[self.combine].at(result, indices, updates.astype(result.dtype, copy=False))
+                return result.astype(x.dtype, copy=False)
+        result = x.copy()
+        rows, from_end = np.unique(indices[::-1] % max(len(x), 1), return_index=True)
+        result[rows] = updates[len(indices) - 1 - from_end]
         return result
 
     def flops(self, output: TensorType, x: TensorType, indices: TensorType, updates: TensorType) -> Dim:

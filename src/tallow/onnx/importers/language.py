@@ -18,6 +18,7 @@ from tallow.ops.compose import activations, windows
 from tallow.ops.compose.arithmetic import add, swap_last
 from tallow.ops.compose.indexing import require_shape
 from tallow.ops.compose.slicing import full, pad, take
+from tallow.ops.host import for_sum_of
 
 
 @importer("CausalConvWithState")
@@ -46,7 +47,7 @@ def _by_group(x: np.ndarray, weights: np.ndarray, groups: np.ndarray) -> np.ndar
     result = np.empty((*groups.shape, weights.shape[2]), x.dtype)
     for group in stoppable(np.unique(groups)):
         rows, choices = np.nonzero(groups == group)
-        result[rows, choices] = x[rows] @ weights[group]
+        result[rows, choices] = for_sum_of(x.shape[1], x[rows]) @ weights[group]
     return result
 
 
@@ -85,6 +86,7 @@ def _recur(
     key, kept = key.repeat(heads // key.shape[2], 2), np.exp(decay)
     result = np.empty((*query.shape[:-1], width), np.float32)
     states = np.empty((batch, time * keeps_states, *state.shape[1:]), np.float32)
+    state = for_sum_of(time, state)
     for t in stoppable(range(time if batch else 0)):
         state, update = state * kept[:, t, :, :, None], value[:, t, :, None]
         if is_delta:

@@ -16,6 +16,7 @@ from tallow.onnx.lowering import Lowering
 from tallow.onnx.registry import Ints, importer
 from tallow.ops.compose.indexing import require_shape, scatter_rows
 from tallow.ops.compose.slicing import full
+from tallow.ops.host import for_sum_of
 
 
 @importer("MaxUnpool")
@@ -43,6 +44,7 @@ def _fold(columns: np.ndarray, space: tuple, cells: tuple, window: tuple) -> np.
     padded = np.zeros(
         blocks.shape[:2] + tuple(map(sum, zip(before, space, after, strict=True))), columns.dtype
     )
+    padded = for_sum_of(min(math.prod(sizes), math.prod(cells)), padded)
     for tap in stoppable(np.ndindex(*sizes)) if columns.size else ():
         steps = zip(tap, dilations, cells, strides, strict=True)
         cuts = [slice(t * dilation, t * dilation + n * stride, stride) for t, dilation, n, stride in steps]

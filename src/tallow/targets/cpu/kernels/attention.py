@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
 from collections.abc import Callable
 
+from tallow.ir.sizes import Dim
 from tallow.ops.attention import ZeroRows
-from tallow.targets.cpu.codegen.builder import F32, I32, Operand, Val
+from tallow.targets.cpu.codegen.builder import F32, F64, I32, Operand, Val
 from tallow.targets.cpu.codegen.formulas import render
 from tallow.targets.cpu.codegen.vector_math import exp
 from tallow.targets.cpu.kernel import Job, Kernel
@@ -15,10 +17,12 @@ from tallow.targets.cpu.kernels import block
 from tallow.targets.cpu.kernels.covering import cover
 from tallow.targets.cpu.kernels.elementwise import transpose_square
 from tallow.targets.cpu.kernels.operands import Epilogue, Strided, each_unit
+from tallow.targets.cpu.kernels.summation import MAX_FLOAT32_RUNS, Summation
 
 QUERY_VECTORS = 2  # In a block.
 AHEAD = 16  # Rows of k and v that a single query asks for early: one head of a cache is no dense stream.
 KEY_CHUNK = 144  # Keys whose scores stay in L1; a multiple of every block height and vector length.
+OVER_KEYS = Summation(KEY_CHUNK, wide=True)
 
 
 class AttentionKernel(Kernel):
@@ -32,6 +36,7 @@ class AttentionKernel(Kernel):
     scores: Epilogue
     causal: bool
     zero_rows: ZeroRows
+    over_depth: Summation
 
 
 class _Emitter:
@@ -50,11 +55,16 @@ class _Emitter:
         """What is taken from scores before `exp`. Scores that are all -inf then sum to zero."""
         return self.k.select(peak.equals(-math.inf), 0.0, peak)
 
+    def guarded(self, weight: Val) -> Val:
+        """What multiplies the values. Where the model makes NaN weights zero, only their total keeps NaN."""
+        return self.k.max(weight, 0.0) if self.spec.zero_rows == "undefined" else weight
+
     def normalized(self, total: Val) -> Callable[[Val], Val]:
-        zero = self.keys.equals(0)
-        if self.spec.zero_rows != "none":
-            zero = total.equals(0) if self.spec.zero_rows == "masked" else ~(total > 0)
-        factor = 1 / total
+        if self.spec.zero_rows == "undefined":
+            # Weights of zero still pass on a NaN among the values. Adding zero keeps the sign positive.
+            factor = self.k.select(total > 0, 1 / total, 0.0)
+            return lambda x: self.k.fma(x, factor, 0.0)
+        zero, factor = (total if self.spec.zero_rows == "masked" else self.keys).equals(0), 1 / total
         return lambda x: self.k.select(zero, 0.0, x * factor)
 
 
@@ -69,23 +79,25 @@ class AttendBlocks(AttentionKernel):
     def emit(self, job: Job) -> None:
         _BlockEmitter(self, job).emit()
 
-    def scratch_rows(self) -> int:
-        """Beside one for each feature of q and of v. A row holds a number for each query of the block."""
-        return 64 + KEY_CHUNK * (1 + self.scores.modes.count("full"))
+    def scratch_rows(self, depth: Dim, width: Dim) -> Dim:
+        """A row holds a float32 for each query of the block."""
+        return 96 + KEY_CHUNK * (1 + self.scores.modes.count("full")) + depth + 3 * width
 
 
 class _BlockEmitter(_Emitter):
     def __init__(self, spec: AttendBlocks, job: Job) -> None:
         super().__init__(spec, job)
         self.rows, self.side = spec.rows, QUERY_VECTORS * self.lanes
-        self.peaks, self.totals, self.decays = (job.scratch + i * self.side for i in range(3))
+        self.peaks, self.carried_peaks, self.decays = (job.scratch + i * self.side for i in range(3))
         self.scores = job.scratch + 3 * self.side
         self.staged: dict[int, Val] = {}
         for position, mode in enumerate(spec.scores.modes):
             if mode == "full":
                 self.staged[position] = self.scores + (1 + len(self.staged)) * KEY_CHUNK * self.side
         self.turned_q = self.scores + (1 + len(self.staged)) * KEY_CHUNK * self.side
-        self.sums = self.turned_q + (self.depth + self.lanes) * self.side
+        self.totals = self.turned_q + (self.depth + self.lanes) * self.side
+        self.sums = self.totals + self.side
+        self.carried = (self.sums + (self.width + self.lanes) * self.side).pointing_to(F64)
 
     def emit(self) -> None:
         k, side = self.k, self.side
@@ -100,12 +112,30 @@ class _BlockEmitter(_Emitter):
             seen = self.seen_by(self.top + self.count - 1)
             with k.loop(0, seen, KEY_CHUNK) as chunk:
                 first, length = chunk.index, k.min(seen - chunk.index, KEY_CHUNK)
+                self._carry_in_float64(first // KEY_CHUNK, (first + length).equals(seen))
                 self._by_vectors(self._score, first, length)
                 for position, target in self.staged.items():
                     self._turn_in(self.operands[position], first, length, target)
                 self._by_vectors(self._weigh, first, length)
                 self._by_vectors(self._gather, first, length)
             self._turn_out()
+
+    def _carry_in_float64(self, chunks_done: Val, is_last: Val) -> None:
+        """Moves the totals and the sums into float64 every so many chunks, and back before the last."""
+        k, lanes, side = self.k, self.lanes, self.side
+        is_due, is_first = (chunks_done % MAX_FLOAT32_RUNS).equals(0), chunks_done.equals(MAX_FLOAT32_RUNS)
+        with (
+            k.when((chunks_done >= MAX_FLOAT32_RUNS) & (is_due | is_last)),
+            k.loop(0, self.count, lanes) as group,
+        ):
+            peak, carried_peak = (self.peaks + group.index).load(lanes), self.carried_peaks + group.index
+            decay = self.guarded(exp(carried_peak.load(lanes) - self.shift(peak))).to(F64)
+            carried_peak.store(peak)
+            with k.loop(group.index, (self.width + 1) * side, side) as at:
+                narrow, wide = self.totals + at.index, self.carried + at.index
+                total = k.select(is_first, 0.0, wide.load(lanes) * decay) + narrow.load(lanes).to(F64)
+                wide.store(total)
+                narrow.store(k.select(is_last, total.to(F32), 0.0))
 
     def _by_vectors(self, emit: Callable[[int, Val, Val], None], first: Val, length: Val) -> None:
         vectors = (self.count + (self.lanes - 1)) // self.lanes
@@ -144,19 +174,18 @@ class _BlockEmitter(_Emitter):
             cover(self.job, self.width, self.lanes, square)
 
     def _product(
-        self, totals: list[Val], lines: list[Val], step: Operand, steps: Val, panel: Val, target: Val
-    ) -> None:
-        vectors = len(totals) // self.rows
-        with self.k.loop(0, steps, 1, [self.k.lift(0), panel, *totals]) as each:
-            offset, row, *totals = each.carried
-            scalars, right = [line + offset for line in lines], block.side_by_side(self.job, row, vectors)
-            each.carried = [
-                offset + step,
-                row + self.side,
-                *block.accumulate(self.job, totals, scalars, right),
-            ]
-        for pointer, total in zip(self._block(target, vectors), each.carried[2:], strict=True):
-            pointer.store(total)
+        self, vectors: int, lines: list[Val], step: Operand, steps: Val, panel: Val, summation: Summation
+    ) -> list[Val]:
+        def add_steps(start: Operand, stop: Val, state: list[Val]) -> list[Val]:
+            with self.k.loop(start, stop, 1, state) as each:
+                offset, row, *totals = each.carried
+                scalars, right = [line + offset for line in lines], block.side_by_side(self.job, row, vectors)
+                totals = block.accumulate(self.job, totals, scalars, right)
+                each.carried = [offset + step, row + self.side, *totals]
+            return each.carried
+
+        zeros = block.zeros(self.job, self.rows * vectors)
+        return summation.add_up(steps, add_steps, zeros, [self.k.lift(0), panel])[2:]
 
     def _block(self, corner: Val, vectors: int) -> list[Val]:
         return [corner + (i * self.side + j * self.lanes) for i in range(self.rows) for j in range(vectors)]
@@ -165,8 +194,10 @@ class _BlockEmitter(_Emitter):
         k, keys, step = self.k, self.key.at(*self.batch, first), self.key.strides[-1]
         with k.loop(0, length, self.rows, nonempty=True) as key:
             lines = [keys + k.min(key.index + i, length - 1) * step for i in range(self.rows)]
-            totals = block.zeros(self.job, self.rows * vectors)
-            self._product(totals, lines, 1, self.depth, self.turned_q, self.scores + key.index * self.side)
+            totals = self._product(vectors, lines, 1, self.depth, self.turned_q, self.spec.over_depth)
+            targets = self._block(self.scores + key.index * self.side, vectors)
+            for target, total in zip(targets, totals, strict=True):
+                target.store(total)
 
     def _weigh(self, vectors: int, first: Val, length: Val) -> None:
         """Turns scores into weights."""
@@ -191,22 +222,21 @@ class _BlockEmitter(_Emitter):
         shift = self.shift(key.carried[0])
         decay = exp(earlier - shift)
         self.peaks.store(key.carried[0])
-        self.decays.store(decay)
+        self.decays.store(self.guarded(decay))
         with k.loop(0, length, 1, [k.lift(0, F32.times(lanes))], nonempty=True) as key:
             place = self.scores + (key.index * self.side)
-            place.store(weight := exp(place.load(lanes) - shift))
+            place.store(self.guarded(weight := exp(place.load(lanes) - shift)))
             key.carried = [key.carried[0] + weight]
         self.totals.store(k.fma(self.totals.load(lanes), decay, key.carried[0]))
 
     def _gather(self, vectors: int, first: Val, length: Val) -> None:
         k, values = self.k, self.v.at(*self.batch, first)
         with k.loop(0, self.width, self.rows) as feature:
-            target = self.sums + feature.index * self.side
-            decays = [x.load(self.lanes) for x in block.side_by_side(self.job, self.decays, vectors)]
-            earlier = [pointer.load(self.lanes) for pointer in self._block(target, vectors)]
-            totals = [total * decays[i % vectors] for i, total in enumerate(earlier)]
             lines = [values + k.min(feature.index + i, self.width - 1) for i in range(self.rows)]
-            self._product(totals, lines, self.v.strides[-1], length, self.scores, target)
+            totals = self._product(vectors, lines, self.v.strides[-1], length, self.scores, Summation())
+            decays = [x.load(self.lanes) for x in block.side_by_side(self.job, self.decays, vectors)]
+            for i, target in enumerate(self._block(self.sums + feature.index * self.side, vectors)):
+                target.store(k.fma(target.load(self.lanes), decays[i % vectors], totals[i]))
 
 
 class AttendRows(AttentionKernel):
@@ -227,20 +257,29 @@ class _RowEmitter(_Emitter):
                 (job.scratch + key.index).store(score)
                 key.carried = [k.max(score, key.carried[0])]
             shift = self.shift(k.fold_lanes(key.carried[0], k.max))
-            with k.loop(0, seen, lanes, block.zeros(job, 1)) as key:
-                (job.scratch + key.index).store(weight := exp((job.scratch + key.index).load(lanes) - shift))
-                key.carried = [key.carried[0] + weight]
-            normalized = self.normalized(k.fold_lanes(key.carried[0], operator.add))
+
+            def weigh(start: Operand, stop: Val, totals: list[Val]) -> list[Val]:
+                with k.loop(start, stop, lanes, totals) as key:
+                    score = job.scratch + key.index
+                    score.store(self.guarded(weight := exp(score.load(lanes) - shift)))
+                    key.carried = [key.carried[0] + weight]
+                return key.carried
+
+            (totals,) = OVER_KEYS.add_up(seen, weigh, block.zeros(job, 1), step=lanes)
+            normalized = self.normalized(k.fold_lanes(totals, operator.add))
             values, result, wide = self.v.at(*place[:-1]), self.result.at(*place), 4 * lanes
 
             def gather(at: Val, mask: Val | None) -> None:
-                with k.loop(0, seen, 1, [k.lift(0, F32.times(wide))]) as key:
-                    row = values + (key.index * self.v.strides[-1] + at)
-                    for line in range(0, wide, block.LINE):
-                        (row + (self.v.strides[-1] * AHEAD + line)).prefetch()
-                    value = row.load(wide, mask)
-                    key.carried = [k.fma(value, job.scratch[key.index], key.carried[0])]
-                (result + at).store(normalized(key.carried[0]), mask)
+                def add_values(start: Operand, stop: Val, sums: list[Val]) -> list[Val]:
+                    with k.loop(start, stop, 1, sums) as key:
+                        row = values + (key.index * self.v.strides[-1] + at)
+                        for line in range(0, wide, block.LINE):
+                            (row + (self.v.strides[-1] * AHEAD + line)).prefetch()
+                        key.carried = [k.fma(row.load(wide, mask), job.scratch[key.index], key.carried[0])]
+                    return key.carried
+
+                (sums,) = OVER_KEYS.add_up(seen, add_values, [k.lift(0, F32.times(wide))])
+                (result + at).store(normalized(sums), mask)
 
             k.sweep(0, self.width, wide, gather)
 
@@ -249,14 +288,19 @@ class _RowEmitter(_Emitter):
         keys, step = self.key.at(*place[:-1]), self.key.strides[-1]
         lines = [keys + k.min(first + lane, seen - 1) * step for lane in range(lanes)]
 
-        def multiply(at: Val, mask: Val | None, *totals: Val) -> list[Val]:
+        def multiply(start: Operand, at: Val, mask: Val | None, *totals: Val) -> list[Val]:
+            at += start
             x = (query + at).load(lanes, mask)
             for line in lines:
                 (line + (at + step * AHEAD)).prefetch()
             pairs = zip(lines, totals, strict=True)
             return [k.fma((line + at).load(lanes, mask), x, total) for line, total in pairs]
 
-        products = block.sum_each(cover(self.job, self.depth, lanes, multiply, block.zeros(self.job, lanes)))
+        def add_features(start: Operand, stop: Val, totals: list[Val]) -> list[Val]:
+            return cover(self.job, stop - start, lanes, functools.partial(multiply, start), totals)
+
+        zeros = block.zeros(self.job, lanes)
+        products = block.sum_each(self.spec.over_depth.add_up(self.depth, add_features, zeros, step=lanes))
         operands = [
             k.splat(x.at(*place).load(), lanes)
             if mode == "scalar"

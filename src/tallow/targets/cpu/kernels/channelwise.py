@@ -6,11 +6,12 @@ import functools
 import math
 from typing import Literal, NamedTuple
 
-from tallow.targets.cpu.codegen.builder import F32, I64, PTR, Val
+from tallow.targets.cpu.codegen.builder import F32, I64, PTR, Operand, Val
 from tallow.targets.cpu.codegen.formulas import extreme
 from tallow.targets.cpu.kernel import Job, Kernel
 from tallow.targets.cpu.kernels import block
 from tallow.targets.cpu.kernels.operands import Epilogue, Output, Strided, each_unit
+from tallow.targets.cpu.kernels.summation import Summation
 
 _GROUP = 8  # Pointers that are computed together.
 
@@ -49,6 +50,7 @@ class Channelwise(Kernel):
     pixels: int
     epilogue: Epilogue
     ragged: bool  # Whether the channels may end in part of a vector.
+    summation: Summation  # Over the window's lines.
     prefetches: bool = True
     volume: bool = False
 
@@ -111,11 +113,18 @@ class Channelwise(Kernel):
                 with k.when((channel & (block.LINE - 1)).equals(0)):
                     for column in reach[-self.pixels * self.stride :]:
                         (below + image.strides[-1] * column + channel).prefetch()
-            with k.loop(0, window_lines, 1, [neutral] * self.pixels, nonempty=True) as tap:
-                entries = (table + tap.index * self.pitch).pointing_to(PTR)
-                factors = block.side_by_side(job, weights + tap.index * (self.window * lanes), self.window)
-                tap.carried = self._add_line(job, tap.carried, entries, channel, mask, factors)
-            self._write(job, output, tap.carried, row, pixels, channel, remaining, mask)
+
+            def add_lines(start: Operand, stop: Val, totals: list[Val]) -> list[Val]:
+                with k.loop(start, stop, 1, totals, nonempty=True) as tap:
+                    entries = (table + tap.index * self.pitch).pointing_to(PTR)
+                    factors = block.side_by_side(
+                        job, weights + tap.index * (self.window * lanes), self.window
+                    )
+                    tap.carried = self._add_line(job, tap.carried, entries, channel, mask, factors)
+                return tap.carried
+
+            totals = self.summation.add_up(window_lines, add_lines, [neutral] * self.pixels)
+            self._write(job, output, totals, row, pixels, channel, remaining, mask)
 
         with each_unit(job, 3 + self.volume) as (*outer, band, run):
             newest = [outer[0], layers.at(outer[1], layers.window - 1)] if layers else outer

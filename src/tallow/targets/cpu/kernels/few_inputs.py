@@ -6,11 +6,12 @@ flat list of offsets, and neighbouring output pixels are a fixed distance apart.
 
 from __future__ import annotations
 
-from tallow.targets.cpu.codegen.builder import I64, Val
+from tallow.targets.cpu.codegen.builder import I64, Operand, Val
 from tallow.targets.cpu.codegen.formulas import extreme
 from tallow.targets.cpu.kernel import Job, Kernel
 from tallow.targets.cpu.kernels import block
 from tallow.targets.cpu.kernels.operands import Epilogue, Output, Strided, advance, unravel
+from tallow.targets.cpu.kernels.summation import Summation
 
 SPILL_FLOATS = 512  # The start of scratch has room for one register block.
 
@@ -80,6 +81,7 @@ class FewInputs(Kernel):
     vectors: int
     step: int  # Floats from one output pixel's window to the next one's.
     epilogue: Epilogue
+    summation: Summation
     pooled: bool = False  # Keeps only the maximum of each 2x2 block of results.
 
     def emit(self, job: Job) -> None:
@@ -94,16 +96,18 @@ class FewInputs(Kernel):
                 following = output.row(band.image, band.top + y.index, band.left + x.index + pixels)
                 block.prefetch_block(job, output, following, pixels, column.index, width)
             corners = [band.corner(y.index + line, x.index) for line in range(lines)]
-            state = [panels + column.index * band.depth, *block.zeros(job, lines * pixels * self.vectors)]
-            with k.loop(0, band.depth, 1, state, nonempty=True) as tap:
-                weights, *totals = tap.carried
-                offset = band.offsets[tap.index]
-                scalars = [corner + offset + i * self.step for corner in corners for i in range(pixels)]
-                totals = block.accumulate(
-                    job, totals, scalars, block.side_by_side(job, weights, self.vectors)
-                )
-                tap.carried = [weights + width, *totals]
-            totals, columns_left = tap.carried[1:], columns - column.index
+
+            def add_taps(start: Operand, stop: Val, state: list[Val]) -> list[Val]:
+                with k.loop(start, stop, 1, state, nonempty=True) as tap:
+                    weights, *totals = tap.carried
+                    offset, factors = band.offsets[tap.index], block.side_by_side(job, weights, self.vectors)
+                    scalars = [corner + offset + i * self.step for corner in corners for i in range(pixels)]
+                    tap.carried = [weights + width, *block.accumulate(job, totals, scalars, factors)]
+                return tap.carried
+
+            zeros, columns_left = block.zeros(job, lines * pixels * self.vectors), columns - column.index
+            panel = panels + column.index * band.depth
+            _, *totals = self.summation.add_up(band.depth, add_taps, zeros, [panel])
             row = output.row(band.image, (band.top + y.index) // lines, (band.left + x.index) // lines)
             pixels_left = k.min(band.width - x.index, pixels)
             if self.pooled:
@@ -159,6 +163,7 @@ class FewInputsPlanar(Kernel):
     rows: int
     vectors: int
     epilogue: Epilogue
+    summation: Summation
 
     def emit(self, job: Job) -> None:
         k, lanes = job.k, job.isa.lanes
@@ -167,13 +172,18 @@ class FewInputsPlanar(Kernel):
 
         def emit_block(vectors: int) -> None:
             corner, width = band.corner(y.index, x.index), vectors * lanes
-            state = [panels + channel.index * band.depth, *block.zeros(job, self.rows * vectors)]
-            with k.loop(0, band.depth, 1, state, nonempty=True) as tap:
-                weights, *totals = tap.carried
-                pixels = block.side_by_side(job, corner + band.offsets[tap.index], vectors)
-                totals = block.accumulate(job, totals, [weights + i for i in range(self.rows)], pixels)
-                tap.carried = [weights + self.rows, *totals]
-            totals, column, left = tap.carried[1:], band.left + x.index, band.width - x.index
+
+            def add_taps(start: Operand, stop: Val, state: list[Val]) -> list[Val]:
+                with k.loop(start, stop, 1, state, nonempty=True) as tap:
+                    weights, *totals = tap.carried
+                    pixels = block.side_by_side(job, corner + band.offsets[tap.index], vectors)
+                    totals = block.accumulate(job, totals, [weights + i for i in range(self.rows)], pixels)
+                    tap.carried = [weights + self.rows, *totals]
+                return tap.carried
+
+            zeros, panel = block.zeros(job, self.rows * vectors), panels + channel.index * band.depth
+            _, *totals = self.summation.add_up(band.depth, add_taps, zeros, [panel])
+            column, left = band.left + x.index, band.width - x.index
             row, rows = output.row(band.image, band.top + y.index, channel.index), channels - channel.index
 
             def spilled() -> None:

@@ -6,12 +6,15 @@ their lanes are summed at the end.
 
 from __future__ import annotations
 
+import functools
+
 import numpy as np
 
-from tallow.targets.cpu.codegen.builder import Val
+from tallow.targets.cpu.codegen.builder import Operand, Val
 from tallow.targets.cpu.kernel import Job, Kernel
 from tallow.targets.cpu.kernels import block
 from tallow.targets.cpu.kernels.operands import Epilogue, Output, Strided, share, unravel
+from tallow.targets.cpu.kernels.summation import Summation
 from tallow.targets.cpu.kernels.taps import TapTable
 
 AHEAD = 24  # Pixels by which fetching the input leads.
@@ -37,6 +40,8 @@ class FewOutputs(Kernel):
     space: int  # The spatial axes, or 0 for a 1x1 window.
     epilogue: Epilogue
     ragged_input: bool
+    over_taps: Summation
+    over_depth: Summation
 
     def emit(self, job: Job) -> None:
         k, lanes = job.k, job.isa.lanes
@@ -58,26 +63,33 @@ class FewOutputs(Kernel):
                 return source.pointers(tap, pixel, number)
             return [source.at(image, first + k.min(pixel + i, count - 1)) for i in range(number)]
 
+        def add_channels(lines: list[Val], start: Operand, stop: Val, state: list[Val]) -> list[Val]:
+            with k.loop(start, stop, lanes, state, nonempty=True) as group:
+                mask = k.first_lanes(depth - group.index, lanes) if self.ragged_input else None
+                weights, *totals = group.carried
+                places = block.side_by_side(job, weights, self.outputs)
+                factors = [place.load(lanes, mask) for place in places]
+                for i, line in enumerate(lines):
+                    x = (line + group.index).load(lanes, mask)
+                    for j, factor in enumerate(factors):
+                        totals[j * self.pixels + i] = k.fma(x, factor, totals[j * self.pixels + i])
+                group.carried = [weights + self.outputs * lanes, *totals]
+            return group.carried
+
+        def add_taps(start: Operand, stop: Val, state: list[Val]) -> list[Val]:
+            with k.loop(start, stop, 1, state, nonempty=True) as tap:
+                body = functools.partial(add_channels, pointers(tap.index, pixel.index, self.pixels))
+                tap.carried = self.over_depth.add_up(depth, body, tap.carried[1:], tap.carried[:1], lanes)
+            return tap.carried
+
         with k.loop(0, count, self.pixels) as pixel:
             (newest,) = pointers(taps - 1, pixel.index, 1)
             with k.loop(0, depth, block.LINE) as line:
                 for i in range(self.pixels):
                     (newest + step * (AHEAD + i) + line.index).prefetch(level=2)
-            state = [filters, *block.zeros(job, self.outputs * self.pixels)]
-            with k.loop(0, taps, 1, state, nonempty=True) as tap:
-                lines = pointers(tap.index, pixel.index, self.pixels)
-                with k.loop(0, depth, lanes, tap.carried, nonempty=True) as group:
-                    mask = k.first_lanes(depth - group.index, lanes) if self.ragged_input else None
-                    weights, *totals = group.carried
-                    places = block.side_by_side(job, weights, self.outputs)
-                    factors = [place.load(lanes, mask) for place in places]
-                    for i, start in enumerate(lines):
-                        x = (start + group.index).load(lanes, mask)
-                        for j, factor in enumerate(factors):
-                            totals[j * self.pixels + i] = k.fma(x, factor, totals[j * self.pixels + i])
-                    group.carried = [weights + self.outputs * lanes, *totals]
-                tap.carried = group.carried
+            zeros = block.zeros(job, self.outputs * self.pixels)
+            _, *totals = self.over_taps.add_up(taps, add_taps, zeros, [filters])
             for j in range(self.outputs):
-                sums = block.sum_each(tap.carried[1 + j * self.pixels :][: self.pixels])
+                sums = block.sum_each(totals[j * self.pixels :][: self.pixels])
                 (job.scratch + (pitch * j + pixel.index)).store(sums)
         block.write_spilled(job, output, job.scratch, pitch, self.outputs, output.row(image, 0), first, count)

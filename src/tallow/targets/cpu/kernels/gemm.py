@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import numpy as np
 
-from tallow.targets.cpu.codegen.builder import U8, Val
+from tallow.targets.cpu.codegen.builder import F32, F64, U8, Val
 from tallow.targets.cpu.kernel import Job, Kernel
 from tallow.targets.cpu.kernels import bfloat, block
 from tallow.targets.cpu.kernels.operands import Epilogue, Output, Strided, share, unravel
+from tallow.targets.cpu.kernels.summation import MAX_FLOAT32_RUNS
 from tallow.targets.cpu.kernels.taps import TapTable
 
 UNROLL = 4
+PARTIAL_FLOATS = 3  # Of scratch, for each result of a job's panel: a float32 and a float64.
 
 
 def pack_panels(matrix: np.ndarray, depth_axes: int, width: int) -> np.ndarray:
@@ -33,6 +35,7 @@ class Gemm(Kernel):
 
     A job takes a block of rows through a range of panels. It goes through the depth in chunks that
     stay in cache, and keeps partial sums in scratch, so the order of a sum never depends on the split.
+    Each chunk is one run of a long sum, as `summation` describes.
 
     Arguments: the batch sizes; rows, columns, depth; row blocks, panel blocks, whether neighbouring
     jobs share panels (else rows); a chunk's taps and depth; the panels as a `Strided` over the batch;
@@ -81,19 +84,22 @@ class _Emitter:
         self.panels = share(job, panels, panel_blocks, k.select(by_panels, slow, fast))
         self.weights = weights.at(*self.batch)
         self.taps = self.left.taps if isinstance(self.left, TapTable) else k.lift(1)
+        self.results = self.tiles * (spec.rows * self.width)
+        self.past_partials = job.scratch + self.results * PARTIAL_FLOATS
 
     def emit(self) -> None:
         k, spec, width = self.k, self.spec, self.width
         if isinstance(self.left, TapTable):
             group_start = self.batch[0] * self.depth if self.batch else 0
-            self.left.build(
-                self.job.scratch + self.tiles * (spec.rows * width), self.top, self.height, group_start
-            )
+            self.left.build(self.past_partials, self.top, self.height, group_start)
         # All the tiles together fetch the next chunk of weights.
         self.fetch_step = (k.lift(4 * width) + self.tiles - 1) // self.tiles
         heights = block.halved_heights(spec.rows)
-        with k.loop(*self.panels) as panel, k.loop(0, self.taps, self.chunk_taps, nonempty=True) as tap:
-            with k.loop(0, k.max(self.depth, 1), self.chunk_depth, nonempty=True) as deep:
+        with (
+            k.loop(*self.panels) as panel,
+            k.loop(0, self.taps, self.chunk_taps, [k.lift(0)], nonempty=True) as tap,
+        ):
+            with k.loop(0, k.max(self.depth, 1), self.chunk_depth, tap.carried, nonempty=True) as deep:
                 self.column, self.is_first_panel = panel.index * width, panel.index.equals(self.panels[0])
                 self.tap_range = tap.index, k.min(tap.index + self.chunk_taps, self.taps)
                 self.start, self.length = deep.index, k.min(self.chunk_depth, self.depth - deep.index)
@@ -106,10 +112,23 @@ class _Emitter:
                 )
                 steps = (self.tap_range[1] - tap.index) * self.length
                 following = (self.chunk + steps * width).pointing_to(U8)
+                self._carry_in_float64(deep.carried[0])
                 with k.loop(0, self.tiles, nonempty=True) as tile:
                     self._tile(
                         tile.index * spec.rows, heights, following + tile.index * steps * self.fetch_step
                     )
+                deep.carried = [deep.carried[0] + 1]
+            tap.carried = deep.carried
+
+    def _carry_in_float64(self, chunks_done: Val) -> None:
+        """Moves the partial sums into float64 every so many chunks, and back before the last."""
+        k, lanes, partials = self.k, self.job.isa.lanes, self.job.scratch
+        is_due = (chunks_done % MAX_FLOAT32_RUNS).equals(0) | self.is_last
+        with k.when((chunks_done >= MAX_FLOAT32_RUNS) & is_due), k.loop(0, self.results, lanes) as at:
+            narrow, wide = partials + at.index, (partials + self.results).pointing_to(F64) + at.index
+            earlier = k.select(chunks_done.equals(MAX_FLOAT32_RUNS), 0.0, wide.load(lanes))
+            wide.store(total := earlier + narrow.load(lanes).to(F64))
+            narrow.store(k.select(self.is_last, total.to(F32), 0.0))
 
     def _tile(self, row: Val, heights: list[int], cursor: Val) -> None:
         k, job, spec = self.k, self.job, self.spec
@@ -149,19 +168,20 @@ class _Emitter:
 
     def _paired_row(self, row: Val) -> Val:
         pitch = (self.depth + (block.LINE - 1)) & -block.LINE
-        return self.job.scratch + (self.tiles * (self.spec.rows * self.width) + row * pitch)
+        return self.past_partials + row * pitch
 
     def _pair(self, first: Val, count: Val) -> None:
         with self.k.when(self.is_first_panel & self.is_first), self.k.loop(first, first + count) as row:
             bfloat.narrow(self._row(row.index), self._paired_row(row.index), self.row_floats)
 
     def _sums(self, row: Val, height: int, partial: Val, cursor: Val) -> list[Val]:
-        k, job, count = self.k, self.job, height * self.spec.vectors
-        with k.when(~self.is_first, block.zeros(job, count)) as earlier:
-            earlier.carried = [
-                pointer.load(job.isa.lanes) for pointer in block.side_by_side(job, partial, count)
-            ]
-        state = [self.chunk, cursor, *earlier.carried]
+        with self.k.when(~self.is_first, self._chunk_sums(row, height, cursor)) as sums:
+            pairs = zip(sums.carried, block.side_by_side(self.job, partial, len(sums.carried)), strict=True)
+            sums.carried = [total + earlier.load(self.job.isa.lanes) for total, earlier in pairs]
+        return sums.carried
+
+    def _chunk_sums(self, row: Val, height: int, cursor: Val) -> list[Val]:
+        k, state = self.k, [self.chunk, cursor, *block.zeros(self.job, height * self.spec.vectors)]
         if isinstance(self.left, Strided):
             rows = [k.min(row + i, self.height - 1) for i in range(height)]
             lines = [self._paired_row(i) if self.pairs_rows else self._row(i) for i in rows]

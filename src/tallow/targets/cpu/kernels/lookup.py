@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from tallow.targets.cpu.codegen.builder import F32, I64, Type, Val
+from tallow.targets.cpu.codegen.builder import F32, I64, Operand, Type, Val
 from tallow.targets.cpu.kernel import Job, Kernel
 from tallow.targets.cpu.kernels.operands import each_unit
+from tallow.targets.cpu.kernels.summation import Summation
 
 RUN = 64  # Positions in a unit of work where `inner` is 1.
 
@@ -83,6 +84,7 @@ class Interpolate(Kernel):
     """Arguments: input, positions, weights, result; the axis's size, outputs, taps, inner; `Take`'s grid."""
 
     single: bool
+    summation: Summation
 
     def emit(self, job: Job) -> None:
         k, lanes, run = job.k, job.isa.lanes, RUN if self.single else 1
@@ -91,13 +93,15 @@ class Interpolate(Kernel):
         with each_unit(job, 2) as (outer, part), k.loop(part * run, k.min((part + 1) * run, count)) as each:
 
             def weighted_sum(at: Val | int, mask: Val | None, lanes: int = lanes) -> None:
-                with k.loop(
-                    each.index * taps, (each.index + 1) * taps, 1, [k.lift(0, F32.times(lanes))]
-                ) as tap:
-                    position = k.min(k.max(positions[tap.index], 0), size - 1)
-                    x = (source + ((outer * size + position) * inner + at)).load(lanes, mask)
-                    tap.carried = [k.fma(x, weights[tap.index], tap.carried[0])]
-                (result + ((outer * count + each.index) * inner + at)).store(tap.carried[0], mask)
+                def add_taps(start: Operand, stop: Val, totals: list[Val]) -> list[Val]:
+                    with k.loop(each.index * taps + start, each.index * taps + stop, 1, totals) as tap:
+                        position = k.min(k.max(positions[tap.index], 0), size - 1)
+                        x = (source + ((outer * size + position) * inner + at)).load(lanes, mask)
+                        tap.carried = [k.fma(x, weights[tap.index], tap.carried[0])]
+                    return tap.carried
+
+                (total,) = self.summation.add_up(taps, add_taps, [k.lift(0, F32.times(lanes))])
+                (result + ((outer * count + each.index) * inner + at)).store(total, mask)
 
             if self.single:
                 weighted_sum(0, None, lanes=0)

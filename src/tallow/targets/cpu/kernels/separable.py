@@ -20,7 +20,7 @@ class Separable(Kernel):
     is a stride here; bands per image; the floats of a pixel in scratch, and where in scratch the rows
     before and after the depthwise stage are; the result as a `Strided` over [batch, y, x]. Then for
     each stage: its packed weights, its epilogue's operands like the result, and for a 1x1 stage the
-    channels on its outer side.
+    channels on its outer side and the depth of a chunk.
 
     Rows of pixels follow each other without a gap wherever a 1x1 stage reads or writes. Only the last
     stage has operands that differ from pixel to pixel.
@@ -38,12 +38,12 @@ class _Stage:
     def __init__(self, job: Job, kernel: Gemm | Channelwise) -> None:
         self.job, self.kernel, self.weights = job, kernel, job.address()
         self.operands = [Strided(job, 3) for _ in kernel.epilogue.modes]
-        self.outer_channels = job.size() if isinstance(kernel, Gemm) else job.k.lift(0)
+        self.outer_channels, self.chunk = job.sizes(2) if isinstance(kernel, Gemm) else [job.k.lift(0)] * 2
 
     def multiply(self, pixels: Val, columns: Val, depth: Val, tensors: list[Val]) -> None:
         """`tensors` are a pointer and a pixel stride for the left side, the result and each operand."""
         self.kernel.emit(
-            InnerJob(self.job, [pixels, columns, depth, 1, 1, 0, 1, depth, self.weights, *tensors])
+            InnerJob(self.job, [pixels, columns, depth, 1, 1, 0, 1, self.chunk, self.weights, *tensors])
         )
 
 

@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from tallow.targets.cpu.codegen.builder import PTR, U8, Val
+from tallow.targets.cpu.codegen.builder import PTR, U8, Operand, Val
 from tallow.targets.cpu.codegen.formulas import extreme
 from tallow.targets.cpu.kernel import Job, Kernel
 from tallow.targets.cpu.kernels import block
 from tallow.targets.cpu.kernels.block import LINE, LINE_BYTES
 from tallow.targets.cpu.kernels.operands import Epilogue, Output, Strided, advance, share, unravel
+from tallow.targets.cpu.kernels.summation import Summation
 from tallow.targets.cpu.kernels.winograd_tilings import Tile
 
 # A spare cache line after each plane keeps the planes out of each other's cache sets.
@@ -49,6 +50,7 @@ class Winograd(Kernel):
     epilogue: Epilogue
     ragged_input: bool  # Whether the channels end in part of a vector.
     ragged_output: bool
+    summation: Summation  # Over lines of channels.
     pooled: bool = False  # Keeps only the maximum of each 2x2 block of results.
     # Leaves its transformed input for later steps with the same blocks. Further arguments: where; the
     # channels that there is room for, or 0 to use scratch after all; the channels that are there already.
@@ -212,28 +214,33 @@ class _Emitter:
         next_block = k.select(is_last, self.inputs + (point + 1) * self.input_plane, plane + height * LINE)
         unroll = STEP if height == spec.rows else 1
         self._fetch_outputs(height, place)
-        state = [filters, cursor, *block.zeros(job, height * spec.vectors)]
-        with k.loop(0, self.steps, LINE, state, nonempty=True) as group:
-            self._fetch_inputs(height, place, group.index)
-            tiles = plane + group.index * self.pitch
-            if spec.shares:
-                self._fetch_kept(height, tiles, group.index)
-            count, following = k.min(self.steps - group.index, LINE), tiles + self.pitch * LINE
-            following = k.select(group.index + LINE < self.steps, following, next_block)
-            with k.loop(0, count, unroll, group.carried, nonempty=True) as lane:
-                weights, cursor, *totals = lane.carried
-                tile_lines = -(-height * unroll // LINE)  # Of the next line of channels, drawn into L1.
-                for line in range(tile_lines):
-                    (following + lane.index * (tile_lines * LINE // unroll) + line * LINE).prefetch()
-                for step in range(unroll):
-                    scalars = [tiles + lane.index + (row * LINE + step) for row in range(height)]
-                    vectors = block.side_by_side(job, weights + step * width, spec.vectors)
-                    totals = block.accumulate(job, totals, scalars, vectors)
-                    lines = -(-(step + 1) * width // LINE) - -(-step * width // LINE)
-                    cursor = block.prefetch_ahead(cursor, self.fetch_step, lines)
-                lane.carried = [weights + unroll * width, cursor, *totals]
-            group.carried = lane.carried
-        block.spill(job, group.carried[2:], self.products + (point * self.product_plane + place.slot * width))
+
+        def add_channels(start: Operand, stop: Val, state: list[Val]) -> list[Val]:
+            with k.loop(start, stop, LINE, state, nonempty=True) as group:
+                self._fetch_inputs(height, place, group.index)
+                tiles = plane + group.index * self.pitch
+                if spec.shares:
+                    self._fetch_kept(height, tiles, group.index)
+                count, following = k.min(self.steps - group.index, LINE), tiles + self.pitch * LINE
+                following = k.select(group.index + LINE < self.steps, following, next_block)
+                with k.loop(0, count, unroll, group.carried, nonempty=True) as lane:
+                    weights, cursor, *totals = lane.carried
+                    tile_lines = -(-height * unroll // LINE)  # Of the next line of channels, drawn into L1.
+                    for line in range(tile_lines):
+                        (following + lane.index * (tile_lines * LINE // unroll) + line * LINE).prefetch()
+                    for step in range(unroll):
+                        scalars = [tiles + lane.index + (row * LINE + step) for row in range(height)]
+                        vectors = block.side_by_side(job, weights + step * width, spec.vectors)
+                        totals = block.accumulate(job, totals, scalars, vectors)
+                        lines = -(-(step + 1) * width // LINE) - -(-step * width // LINE)
+                        cursor = block.prefetch_ahead(cursor, self.fetch_step, lines)
+                    lane.carried = [weights + unroll * width, cursor, *totals]
+                group.carried = lane.carried
+            return group.carried
+
+        zeros = block.zeros(job, height * spec.vectors)
+        _, _, *totals = spec.summation.add_up(self.steps, add_channels, zeros, [filters, cursor], LINE)
+        block.spill(job, totals, self.products + (point * self.product_plane + place.slot * width))
 
     def _offset(self, tensor: Strided, place: _Place) -> Val:
         down, across = (

@@ -10,6 +10,7 @@ from tallow.passes import strides
 from tallow.targets.cpu.codegen.formulas import can_render
 from tallow.targets.cpu.kernels.attention import QUERY_VECTORS, AttendBlocks, AttendRows
 from tallow.targets.cpu.kernels.operands import Epilogue, Mode
+from tallow.targets.cpu.kernels.summation import Summation
 from tallow.targets.cpu.lowering.context import Context, NoKernel, Task, require_dtype, strided
 from tallow.targets.cpu.lowering.epilogues import with_dense_rows
 from tallow.targets.cpu.lowering.splits import grid
@@ -48,13 +49,13 @@ def lower_attention(context: Context, task: Task, op: Attention) -> None:
 
     cycles = keys * ((depth + width) // lanes + 4) + 100
     jobs, units = grid([*outer, queries], few * cycles, context.threads)
-    context.step(
-        "attention by rows", AttendRows(*spec), [*arguments, *units], jobs, scratch=4 * (keys + lanes)
-    )
+    by_rows = AttendRows(*spec, Summation.of(sizes.ceil_div(depth, lanes)))
+    context.step("attention by rows", by_rows, [*arguments, *units], jobs, scratch=4 * (keys + lanes))
 
     side = QUERY_VECTORS * lanes
-    kernel = AttendBlocks(*spec, next(rows for rows, n in context.isa.blocks if n == QUERY_VECTORS))
+    block_rows = next(rows for rows, n in context.isa.blocks if n == QUERY_VECTORS)
+    kernel = AttendBlocks(*spec, Summation.of(depth), block_rows)
     cycles = (keys + 8) * (depth + width + 20) * QUERY_VECTORS
     jobs, units = grid([*outer, sizes.ceil_div(queries, side)], (1 - few) * cycles, context.threads)
-    scratch = 4 * side * (kernel.scratch_rows() + depth + width)
+    scratch = 4 * side * kernel.scratch_rows(depth, width)
     context.step("attention by blocks", kernel, [*arguments, *units], jobs, scratch=scratch)

@@ -19,6 +19,7 @@ from tallow.ops.windows import Conv, Pool
 from tallow.passes import strides
 from tallow.passes.layout import dense_view, temporary
 from tallow.targets.cpu.kernels.channelwise import Channelwise
+from tallow.targets.cpu.kernels.summation import MAX_RUN, Summation
 from tallow.targets.cpu.lowering.context import Context, Task, require_dtype, strided
 from tallow.targets.cpu.lowering.epilogues import (
     Arrange,
@@ -70,7 +71,12 @@ def _step(
     images, *layers, height, width, channels = image.shape
     lanes, window_lines, pixels = context.isa.lanes, math.prod(geometry[0][:-1]), run_pixels(size[-1])
     ragged = channels % lanes != 0
-    kernel = Channelwise(kind, window, stride, dilation, pixels, output.epilogue, ragged, volume=bool(layers))
+    # A pool's passes, one for each axis, add up their errors.
+    run = MAX_RUN // 4 if kind == "sum" else MAX_RUN
+    summation = Summation() if kind == "max" else Summation.of(window_lines, window, run)
+    kernel = Channelwise(
+        kind, window, stride, dilation, pixels, output.epilogue, ragged, summation, volume=bool(layers)
+    )
     band_rows = sizes.ceil_div(size[-2], sizes.call(_bands, size[-2], context.threads))
     cycles = sizes.ceil_div(channels, lanes) * band_rows * pixels * (window_lines * window + 4)
     grid_sizes = [images, *size[:-2], sizes.ceil_div(size[-2], band_rows), sizes.ceil_div(size[-1], pixels)]

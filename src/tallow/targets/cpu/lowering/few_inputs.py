@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import math
+
 from tallow.ir import sizes
 from tallow.ir.memory import View
 from tallow.ir.sizes import Dim
 from tallow.ops.windows import Conv
 from tallow.passes import strides
 from tallow.targets.cpu.kernels.few_inputs import SPILL_FLOATS, FewInputs, FewInputsPlanar
+from tallow.targets.cpu.kernels.summation import Summation
 from tallow.targets.cpu.lowering.context import Context, Task, strided
 from tallow.targets.cpu.lowering.epilogues import destination, with_dense_rows
 from tallow.targets.cpu.lowering.images import pair, picture
@@ -74,19 +77,22 @@ def lower_few_inputs(context: Context, task: Task, op: Conv) -> None:
     pixel = channels if source.shape[-1] != 1 else 1
     spatial = range(2, rank)
     matrix = context.layout[weight].permuted([*spatial, 1, 0] if pixel > 1 else [1, *spatial, 0])
+    summation = Summation.of(channels * math.prod(window))
     kernel: FewInputs | FewInputsPlanar
     if planar:
         block_rows, vectors = (8, 3) if isa.registers > 16 and isa.lanes > 4 else (4, 2 + (isa.lanes > 4))
         groups = [[0], range(2, rank - 1), [1], [rank - 1]]
         output = destination(context, task, range(rank), lambda view: strides.grouped(view, groups))
-        kernel = FewInputsPlanar(min(block_rows, max(outputs, 1)), vectors, output.epilogue)
+        kernel = FewInputsPlanar(min(block_rows, max(outputs, 1)), vectors, output.epilogue, summation)
         panel, lines, run = kernel.rows, 1, vectors * isa.lanes
     else:
         lines, quantum = (2, 4) if task.pooled else (1, 1)
         blocks = [(rows - rows % quantum, wide) for rows, wide in isa.packed_blocks if rows >= quantum]
         block_rows, vectors = best_block(blocks, outputs, isa.lanes)
         output = destination(context, task, strides.channels_last(rank), picture)
-        kernel = FewInputs(block_rows, vectors, op.strides[-1] * pixel, output.epilogue, task.pooled)
+        kernel = FewInputs(
+            block_rows, vectors, op.strides[-1] * pixel, output.epilogue, summation, task.pooled
+        )
         panel, run = vectors * isa.lanes, block_rows // lines
 
     size: tuple[Dim, Dim] = pair(task.output.shape[2:], 1)

@@ -10,6 +10,7 @@ from tallow.ir.memory import View
 from tallow.ir.sizes import Dim
 from tallow.passes import strides
 from tallow.targets.cpu.kernels.few_outputs import FewOutputs
+from tallow.targets.cpu.kernels.summation import MAX_RUN, Summation
 from tallow.targets.cpu.kernels.taps import table_bytes
 from tallow.targets.cpu.lowering.context import Context, Task, strided
 from tallow.targets.cpu.lowering.epilogues import Destination, destination, with_dense_rows
@@ -45,8 +46,11 @@ def add_step(
     """
     (images, outputs, area), isa, taps = shape, context.isa, math.prod(window)
     pixels = next(n for n in (8, 4, 2) if n <= isa.lanes and (n + 1) * outputs < isa.registers)
-    kernel = FewOutputs(outputs, pixels, len(window), output.epilogue, depth % isa.lanes != 0)
-    cycles = taps * outputs * sizes.ceil_div(depth, isa.lanes)
+    vectors, run = sizes.ceil_div(depth, isa.lanes), MAX_RUN // 2
+    over_taps = Summation.of(taps, sizes.static([vectors])[0], run) if window else Summation()
+    summations = over_taps, Summation.of(vectors, max_run=run)
+    kernel = FewOutputs(outputs, pixels, len(window), output.epilogue, depth % isa.lanes != 0, *summations)
+    cycles = taps * outputs * vectors
     blocks, scratch = decide(_split, 2, images, area, cycles, taps, len(window), context.threads)
     arguments = [area, blocks, depth, *inputs, *output.arguments]
     context.step(algorithm, kernel, arguments, images * blocks, scratch=scratch)

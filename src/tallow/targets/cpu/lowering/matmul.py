@@ -17,8 +17,9 @@ from tallow.passes import strides
 from tallow.passes.layout import temporary
 from tallow.targets.cpu.kernels import bfloat
 from tallow.targets.cpu.kernels.block import LINE
-from tallow.targets.cpu.kernels.gemm import Gemm, pack_paired_panels, pack_panels
+from tallow.targets.cpu.kernels.gemm import PARTIAL_FLOATS, Gemm, pack_paired_panels, pack_panels
 from tallow.targets.cpu.kernels.operands import Epilogue
+from tallow.targets.cpu.kernels.summation import MAX_FLOAT32_RUNS, MAX_RUN
 from tallow.targets.cpu.kernels.taps import table_bytes
 from tallow.targets.cpu.lowering.context import Context, Task, require_dtype, strided
 from tallow.targets.cpu.lowering.epilogues import arranged_input, destination
@@ -31,9 +32,12 @@ from tallow.targets.shared.steps import is_packable
 BLOCK_ROWS = 64, 256  # The range of a job's tallest block.
 
 
-def chunk_bytes() -> int:
-    """Of a panel; this one and the next stay in L2."""
-    return system.cache_sizes().l2 // 8
+def chunk_size(depth: int, taps: int = 1) -> tuple[int, int]:
+    """The taps and the depth that `Gemm` sums in one run. So much of a panel, and the next, stay in L2."""
+    depth = max(depth, 1)
+    # Where float64 takes part, shorter runs leave room for the errors of what a model does with the sum.
+    run = MAX_RUN if taps * depth <= MAX_RUN * MAX_FLOAT32_RUNS else MAX_RUN // 2
+    return ceil_div(taps, ceil_div(taps, max(run // depth, 1))), ceil_div(depth, ceil_div(depth, run))
 
 
 def best_block(blocks: Sequence[tuple[int, int]], columns: Dim, lanes: int) -> tuple[int, int]:
@@ -109,21 +113,11 @@ def _split(
         row_blocks = max(fewest_row_blocks, min(wanted, max(tiles // 8, threads)))
         row_blocks = min(tiles, round_up(row_blocks, threads) if row_blocks > 1 else 1)
         panel_blocks = min(panel_count, ceil_div(wanted, row_blocks))
-    steps = chunk_bytes() // (4 * width)
-    chunk_depth = ceil_div(max(depth, 1), ceil_div(max(depth, 1), steps))
-    chunk_taps = ceil_div(taps, ceil_div(taps, max(steps // max(depth, 1), 1)))
     height = ceil_div(tiles, row_blocks) * block_rows
-    scratch = 4 * height * (width + pairs_rows * round_up(depth, LINE))
+    scratch = 4 * height * (PARTIAL_FLOATS * width + pairs_rows * round_up(depth, LINE))
     scratch += table_bytes(height, taps, kernel.space) if kernel.space else 0
-    return (
-        batch * row_blocks * panel_blocks,
-        scratch,
-        row_blocks,
-        panel_blocks,
-        int(by_panels),
-        chunk_taps,
-        chunk_depth,
-    )
+    jobs = batch * row_blocks * panel_blocks
+    return jobs, scratch, row_blocks, panel_blocks, int(by_panels), *chunk_size(depth, taps)
 
 
 def gemm_arguments(

@@ -11,6 +11,7 @@ from tallow.ops.linear import Resample
 from tallow.ops.movement import Gather
 from tallow.passes import strides
 from tallow.targets.cpu.kernels.lookup import RUN, Interpolate, Take
+from tallow.targets.cpu.kernels.summation import MAX_RUN, Summation
 from tallow.targets.cpu.lowering.context import Context, NoKernel, Task, require_dtype
 from tallow.targets.cpu.lowering.elementwise import is_plain_data
 from tallow.targets.cpu.lowering.epilogues import dense_result
@@ -53,4 +54,5 @@ def lower_resample(context: Context, task: Task, op: Resample) -> None:
     count, taps = weights.shape
     x, result, inner, jobs, units = _around_axis(context, task, op.axis, count, 3 * taps + 2)
     arguments = [x, positions, weights, result, x.shape[op.axis], count, taps, inner, *units]
-    context.step("interpolate", Interpolate(inner == 1), arguments, jobs)
+    summation = Summation.of(taps, max_run=MAX_RUN // 4)  # The errors of several axes add up.
+    context.step("interpolate", Interpolate(inner == 1, summation), arguments, jobs)

@@ -5,9 +5,10 @@ from __future__ import annotations
 import numpy as np
 
 from tallow.ir import sizes
-from tallow.ops.scans import Accumulate, Scatter
+from tallow.ops.scans import Accumulate, Scatter, drifts
 from tallow.passes import strides
-from tallow.targets.cpu.kernels.scans import COLUMNS, RunningTotals, UpdateRows
+from tallow.targets.cpu.kernels.scans import COLUMNS, Carries, RunningTotals, UpdateRows
+from tallow.targets.cpu.kernels.summation import MAX_RUN
 from tallow.targets.cpu.lowering.context import Context, Task, require_dtype
 from tallow.targets.cpu.lowering.elementwise import is_plain_data
 from tallow.targets.cpu.lowering.epilogues import dense_result
@@ -27,6 +28,10 @@ def lower_accumulate(context: Context, task: Task, op: Accumulate) -> None:
     context.step("running totals", RunningTotals(x.dtype, op.combine, inner == 1), arguments, jobs)
 
 
+def _is_long(count: int) -> int:
+    return int(count > MAX_RUN)
+
+
 def lower_scatter(context: Context, task: Task, op: Scatter) -> None:
     dtype = task.output.dtype
     if op.combine is None and is_plain_data(dtype):
@@ -39,4 +44,9 @@ def lower_scatter(context: Context, task: Task, op: Scatter) -> None:
     vectors = sizes.ceil_div(sizes.minimum(width, COLUMNS), context.isa.lanes)
     jobs, units = grid([sizes.ceil_div(width, COLUMNS)], 4 * count * vectors, context.threads)
     arguments = [result, indices, updates, rows, count, width, *units]
-    context.step("scatter", UpdateRows(dtype, op.combine, width == 1), arguments, jobs)
+    is_long = sizes.call(_is_long, count) if drifts(op.combine, dtype) else 0
+    context.step("scatter", UpdateRows(dtype, op.combine, width == 1), arguments, jobs * (1 - is_long))
+    kernel = UpdateRows(dtype, op.combine, width == 1, carries=True)
+    context.step(
+        "scatter", kernel, arguments, jobs * is_long, scratch=Carries.scratch_bytes(rows, count, width)
+    )

@@ -17,17 +17,18 @@ from tallow.ops.windows import Conv
 from tallow.passes import strides
 from tallow.targets.cpu.kernels.block import LINE
 from tallow.targets.cpu.kernels.channelwise import Channelwise
-from tallow.targets.cpu.kernels.gemm import Gemm
+from tallow.targets.cpu.kernels.gemm import PARTIAL_FLOATS, Gemm
 from tallow.targets.cpu.kernels.separable import Separable
 from tallow.targets.cpu.lowering import channelwise, few_inputs
 from tallow.targets.cpu.lowering.context import Context, Task, core_of, strided
 from tallow.targets.cpu.lowering.convolution import has_few_outputs, is_matmul
 from tallow.targets.cpu.lowering.epilogues import fits
 from tallow.targets.cpu.lowering.images import is_by_channel, picture, pixel_rows
+from tallow.targets.cpu.lowering.matmul import chunk_size
 from tallow.targets.cpu.lowering.splits import JOBS_PER_THREAD, ceil_div, decide, round_up
 from tallow.targets.cpu.steps import Argument, KernelStep, Packed, Work
 
-KERNEL_SCRATCH_FLOATS = 512  # Room for a product's register block.
+KERNEL_SCRATCH_FLOATS = 512 * PARTIAL_FLOATS  # Room for a product's register block.
 
 
 class Chain(NamedTuple):
@@ -80,6 +81,7 @@ class _Shape(NamedTuple):
     expands: bool
     projects: bool
     fixed_floats: int  # Scratch for the inner kernels.
+    partial_floats: int  # What they need for each pixel, if a product has several chunks.
 
 
 def _split(
@@ -101,8 +103,11 @@ def _split(
     fitting = (l2 * 3 // 8 - 4 * overlap * line) // (4 * (shape.stride * line + output_line))
     band_rows = ceil_div(output_height, bands)
     step = ceil_div(band_rows, ceil_div(band_rows, min(max(fitting, 1), channelwise.BAND_ROWS)))
-    filtered = shape.fixed_floats + ((step - 1) * shape.stride + shape.span) * line
-    return 1, bands, step, shape.fixed_floats, filtered, 4 * (filtered + step * output_line)
+    lines = (step - 1) * shape.stride + shape.span
+    pixels = max(lines * width, step * output_width)
+    expanded = shape.fixed_floats + round_up(pixels * shape.partial_floats, LINE)
+    filtered = expanded + lines * line
+    return 1, bands, step, expanded, filtered, 4 * (filtered + step * output_line)
 
 
 def _operands(context: Context, task: Task) -> list[View]:
@@ -141,7 +146,12 @@ def join(context: Context, chain: Chain, lowered: dict[Node, list[Any]]) -> None
     channels, _, window, _ = sizes.static(weight.shape)
     pitch, span = round_up(channels, LINE), (window - 1) * op.dilations[0] + 1
     fixed = round_up(KERNEL_SCRATCH_FLOATS + kernel.depthwise.scratch_floats(window) + pitch, LINE)
-    shape = _Shape(pitch, op.strides[0], span, bool(chain.expand), bool(chain.project), fixed)
+    partial = max(
+        PARTIAL_FLOATS * product.vectors * context.isa.lanes * (_chunk_depth(task) != task.inputs[1].shape[1])
+        for task, product in ((chain.expand, kernel.expand), (chain.project, kernel.project))
+        if task and product
+    )
+    shape = _Shape(pitch, op.strides[0], span, bool(chain.expand), bool(chain.project), fixed, partial)
     split = decide(_split, 6, x.shape[0], *x.shape[2:], *output.shape[2:], shape, context.threads)
     chosen, bands, step_rows, *offsets, scratch = split
     if chosen == 0:
@@ -160,7 +170,7 @@ def join(context: Context, chain: Chain, lowered: dict[Node, list[Any]]) -> None
     for task, packed in zip(chain.tasks, weights, strict=True):
         arguments += [packed, *_pictures(*_operands(context, task))]
         if task is not chain.depthwise:
-            arguments.append(task.inputs[1].shape[1 if task is chain.expand else 0])
+            arguments += [task.inputs[1].shape[1 if task is chain.expand else 0], _chunk_depth(task)]
     work = Work(
         " + ".join("depthwise" if task is chain.depthwise else "1x1" for task in chain.tasks),
         tuple(origin for step in steps for origin in step.work.origins),
@@ -173,6 +183,10 @@ def join(context: Context, chain: Chain, lowered: dict[Node, list[Any]]) -> None
         context.layout[value].buffer.size *= 1 - chosen
     context.schedule.steps = [step for step in context.schedule.steps if getattr(step, "jobs", 1) != 0]
     context.schedule.steps.append(KernelStep(kernel, arguments, x.shape[0] * bands, work, scratch))
+
+
+def _chunk_depth(task: Task) -> int:
+    return chunk_size(sizes.static(task.inputs[1].shape)[1])[1]
 
 
 def _between(chain: Chain) -> list[Value]:

@@ -10,6 +10,8 @@ from tallow.ir import sizes
 from tallow.ir.sizes import Dim
 from tallow.ops.windows import Conv
 from tallow.passes import strides
+from tallow.targets.cpu.kernels.block import LINE
+from tallow.targets.cpu.kernels.summation import Summation
 from tallow.targets.cpu.kernels.winograd import STEP, Winograd, scratch_bytes, tile_quantum
 from tallow.targets.cpu.kernels.winograd_tilings import UPSAMPLED, Tile, Tiling, pack_filters
 from tallow.targets.cpu.lowering.context import Context, Task, strided
@@ -23,6 +25,7 @@ from tallow.targets.cpu.steps import Packed, Zeros
 FEWEST_INPUTS, WIDEST_WINDOW = 12, 7
 # Up to this many pairs of channels the 4x4 tile's weights stay in cache, and it always wins.
 CACHED_CHANNEL_PAIRS = 128 * 128
+MAX_INPUTS = 4096  # The transforms magnify the error of the sum over them.
 BLOCK_TILES = 12
 TRANSFORM_CYCLES = 8  # For each vector that a transform writes or reads.
 # An input up to this size is in some cache, and fetching it ahead costs more than it saves.
@@ -96,6 +99,8 @@ def obstacle(context: Context, task: Task, op: Conv) -> str | None:
         return "the model was loaded with winograd=False"
     if not (weight.is_constant or weight.frozen):
         return "the weights may change from call to call"
+    if layer.depth > MAX_INPUTS:
+        return "a direct sum over so many channels is more accurate"
     fewest = FEWEST_INPUTS if op.groups == 1 else context.isa.lanes // 2
     return "there are too few channels" if layer.depth < fewest or not layer.outputs else None
 
@@ -163,9 +168,10 @@ def lower_winograd(context: Context, task: Task, op: Conv) -> Dim:
     image = arranged_input(context, context.layout[x], order, picture)
     output = destination(context, task, order, picture)
     ragged = layer.depth % isa.lanes != 0, layer.outputs % isa.lanes != 0
+    summation = Summation.of(ceil_div(layer.depth, LINE), LINE)
     for tile, chosen in zip(candidates, flags[1:], strict=True):
         tiles = layer.tile_count(tile, images, *size)
-        kernel = Winograd(tile, block_rows, vectors, output.epilogue, *ragged, task.pooled)
+        kernel = Winograd(tile, block_rows, vectors, output.epilogue, *ragged, summation, task.pooled)
         *split, scratch = decide(_split, 4, tiles, layer, kernel, isa.lanes, context.threads)
         packing = tile, vectors * isa.lanes, STEP, layer.groups, layer.merged
         head = [
