@@ -111,14 +111,25 @@ def _macos_caches() -> dict[int, int]:
     return {1: _sysctl(f"{fast}.l1dcachesize"), 2: l2}
 
 
-def _windows_caches() -> dict[int, int]:
+def _windows_processor_records() -> bytes:
     size = ctypes.c_uint32()
     _c_library().GetLogicalProcessorInformation(None, ctypes.byref(size))
     records = ctypes.create_string_buffer(size.value)
     _c_library().GetLogicalProcessorInformation(records, ctypes.byref(size))
-    # SYSTEM_LOGICAL_PROCESSOR_INFORMATION. Relationship 2 is a cache, and type 1 holds instructions.
-    fields = struct.iter_unpack("<8xI4xB3xII4x", records.raw)
-    return {level: size for relationship, level, size, kind in fields if relationship == 2 and kind != 1}
+    return records.raw
+
+
+def _windows_caches() -> dict[int, int]:
+    """Those of the first CPU, as on Linux. A hybrid chip's other cores have other caches."""
+    # SYSTEM_LOGICAL_PROCESSOR_INFORMATION starts with a mask of CPUs. Relationship 0 is a core and 2 a
+    # cache, whose type 1 holds instructions.
+    records = list(struct.iter_unpack("<QI4xB3xII4x", _windows_processor_records()))
+    cores = [cpus for cpus, relationship, *_ in records if relationship == 0]
+    return {
+        level: size // max(1, sum(bool(core & cpus) for core in cores))
+        for cpus, relationship, level, size, kind in records
+        if relationship == 2 and kind != 1 and cpus & 1
+    }
 
 
 @functools.cache
@@ -135,10 +146,20 @@ def cache_sizes(root: Path = Path("/")) -> CacheSizes:
     )
 
 
+def arm_has_dot_product() -> bool:
+    """Whether this 64-bit Arm CPU has `sdot`. LLVM's list of features leaves it out."""
+    if sys.platform == "darwin":
+        return bool(_sysctl("hw.optional.arm.FEAT_DotProd"))
+    if sys.platform == "win32":
+        return bool(_c_library().IsProcessorFeaturePresent(43))  # PF_ARM_V82_DP_INSTRUCTIONS_AVAILABLE
+    getauxval = getattr(_c_library(), "getauxval", None)
+    return bool(getauxval and getauxval(ctypes.c_ulong(16)) & 1 << 20)  # AT_HWCAP, HWCAP_ASIMDDP
+
+
 @functools.cache
 def total_memory() -> int:
     """Bytes of physical memory, or a container's limit if that is lower."""
-    if IS_WINDOWS:
+    if sys.platform == "win32":
         status = (ctypes.c_uint64 * 8)(64)  # MEMORYSTATUSEX: its own size, then the physical total.
         _c_library().GlobalMemoryStatusEx(status)
         return int(status[1])
@@ -148,19 +169,20 @@ def total_memory() -> int:
 
 
 def _map(size: int) -> tuple[mmap.mmap, int]:
-    # Private, or a forked child would write into its parent's results.
-    pages = mmap.mmap(-1, size) if sys.platform == "win32" else mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+    if sys.platform == "win32":
+        pages = mmap.mmap(-1, size)
+    else:  # Private, or a forked child would write into its parent's results.
+        pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
     return pages, ctypes.addressof(ctypes.c_char.from_buffer(pages))
 
 
 def map_pages(size: int) -> tuple[mmap.mmap, int]:
     """Fresh memory and its address. It lasts as long as the first result, and costs nothing until touched."""
-    advice = getattr(mmap, "MADV_HUGEPAGE", None)
-    if advice is None or size < HUGE_PAGE:
+    if sys.platform != "linux" or size < HUGE_PAGE:
         return _map(size)
     pages, address = _map(size + HUGE_PAGE)
-    with contextlib.suppress(OSError):  # A kernel built without huge pages.
-        pages.madvise(advice)
+    with contextlib.suppress(OSError, AttributeError):  # A kernel, or a Python, built without huge pages.
+        pages.madvise(mmap.MADV_HUGEPAGE)
     return pages, address + -address % HUGE_PAGE
 
 

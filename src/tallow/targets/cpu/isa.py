@@ -6,6 +6,7 @@ import functools
 import os
 from typing import NamedTuple
 
+from tallow.driver import system
 from tallow.ir.errors import DeviceError
 
 
@@ -41,13 +42,14 @@ ISAS = {
 def host_features() -> frozenset[str]:
     import llvmlite.binding as llvm
 
-    # Every 64-bit Arm CPU has NEON, though LLVM can't list features on all of them.
-    always = ["neon"] if llvm.get_process_triple().startswith(("aarch64", "arm64")) else []
     try:
-        features = llvm.get_host_cpu_features()
+        features = dict(llvm.get_host_cpu_features())
     except RuntimeError:
-        return frozenset(always)
-    return frozenset([name for name, present in features.items() if present] + always)
+        features = {}
+    if llvm.get_process_triple().startswith(("aarch64", "arm64")):
+        # Every 64-bit Arm CPU has NEON. LLVM lists few features on Linux, and none on Apple silicon.
+        features |= {"neon": True, "dotprod": system.arm_has_dot_product()}
+    return frozenset(name for name, present in features.items() if present)
 
 
 def available_isas() -> list[Isa]:

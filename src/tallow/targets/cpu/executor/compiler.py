@@ -15,7 +15,7 @@ import llvmlite.binding as llvm
 
 from tallow.driver import system
 from tallow.ir.errors import DeviceError
-from tallow.targets.cpu.isa import Isa
+from tallow.targets.cpu.isa import Isa, host_features
 
 TRIPLE = llvm.get_process_triple()
 IS_X86 = TRIPLE.startswith("x86_64")
@@ -44,6 +44,8 @@ def cpu_and_features(isa: Isa) -> tuple[str, str]:
         present = {name: name in _X86_BASELINE for name in present}
     elif isa.name == "avx2":
         present = {name: has and not name.startswith(_BEYOND_AVX2) for name, has in present.items()}
+    elif isa.name == "neon":  # The CPU's name may be one that LLVM does not know.
+        present |= dict.fromkeys(host_features(), True)
     # Removals sort last, so that no addition brings back a feature that it implies.
     features = sorted(("+" if has else "-") + name for name, has in present.items())
     return llvm.get_host_cpu_name(), ",".join(features)
