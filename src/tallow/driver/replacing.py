@@ -7,12 +7,25 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
+from tallow.driver import system
 from tallow.ir.errors import InputError
 
 
 def is_stream(path: str | os.PathLike[str]) -> bool:
     """Whether it is a pipe or a device, which a rename would destroy."""
     return os.path.exists(path) and not os.path.isfile(path) and not os.path.isdir(path)
+
+
+def rename_over(partial: Path, target: Path) -> None:
+    """`os.replace`, with the cause that Windows hides behind "Access is denied"."""
+    try:
+        os.replace(partial, target)
+    except PermissionError as error:
+        if not (system.IS_WINDOWS and target.is_file() and os.access(target, os.W_OK)):
+            raise
+        cause = f"can't replace {str(target)!r}: it is open, in this program or another"
+        remedy = "write to another name, or close it first; `nn.Weights` hold their file until deleted"
+        raise InputError(f"{cause}, and Windows replaces no open file", remedy=remedy) from error
 
 
 @contextlib.contextmanager
@@ -29,8 +42,10 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
             mode = (target if target.exists() else partial).stat().st_mode
             yield partial
             partial.chmod(mode)
-            os.replace(partial, target)
+            rename_over(partial, target)
         finally:
+            with contextlib.suppress(OSError):
+                partial.chmod(0o600)  # Windows deletes no read-only file.
             partial.unlink(missing_ok=True)
     except OSError as error:
         cause = f"can't write {os.fspath(path)!r}: {error.strerror or error}"

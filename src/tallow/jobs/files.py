@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import BinaryIO
 
-from tallow.driver.replacing import is_stream
+from tallow.driver.replacing import is_stream, rename_over
 from tallow.ir.errors import InputError, TallowError
 
 PARTIAL = ".partial"
@@ -43,7 +43,7 @@ def whole_file(path: Path, scratch: Path | None = None) -> Iterator[BinaryIO]:
                 file.flush()
                 os.fsync(file.fileno())
             path.parent.mkdir(parents=True, exist_ok=True)
-            os.replace(partial, path)
+            rename_over(partial, path)
     finally:
         with contextlib.suppress(OSError):
             partial.unlink()
