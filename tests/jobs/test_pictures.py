@@ -5,10 +5,11 @@ import zlib
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 import tifffile
 from PIL import Image, ImageCms, ImageOps, PngImagePlugin
-from user_files import photo
+from user_files import cli, photo, text_model
 
 from tallow import InputError
 from tallow.jobs.pictures.alpha import enlarged_alpha
@@ -43,10 +44,10 @@ def assert_enlarges(large, small, levels=1.5):
     assert np.abs(shrunk - small).mean() < levels * np.iinfo(small.dtype).max / 255
 
 
-def png(pixels, *chunks, size=None):
-    """An unfiltered 16-bit PNG."""
+def png(pixels, *chunks, size=None, bits=16):
+    """An unfiltered PNG, whose rows are given as 16-bit words."""
     height, width, channels = pixels.shape
-    header = struct.pack(">IIBBxxx", *(size or (width, height)), 16, {1: 0, 2: 4, 3: 2, 4: 6}[channels])
+    header = struct.pack(">IIBBxxx", *(size or (width, height)), bits, {1: 0, 2: 4, 3: 2, 4: 6}[channels])
     data = zlib.compress(b"".join(b"\0" + row.astype(">u2").tobytes() for row in pixels))
     parts = [b"IHDR" + header, *chunks, b"IDAT" + data, b"IEND"]
     framed = (struct.pack(">I", len(part) - 4) + part + struct.pack(">I", zlib.crc32(part)) for part in parts)
@@ -83,6 +84,12 @@ def test_palettes_and_colour_keys(mode, transparency):
     with Image.open("a.png") as image, Image.open(upscale("a.png")) as large:
         np.testing.assert_array_equal(read_picture(Path("a.png")).rows().squeeze(), image.convert(wanted))
         assert large.mode == wanted
+
+
+@pytest.mark.parametrize("bits, word", [(2, 0b00011011 << 8), (4, 0x0123)])
+def test_the_colour_key_of_a_grey_png_of_few_bits(bits, word):
+    Path("a.png").write_bytes(png(np.uint16([[[word]]]), b"tRNS\0\1", size=(16 // bits, 1), bits=bits))
+    assert read_picture(Path("a.png")).alpha[0, :4].tolist() == [255, 0, 255, 255]
 
 
 @pytest.mark.parametrize("channels", [1, 2, 3, 4])
@@ -175,6 +182,93 @@ def test_colours_are_converted_where_the_format_holds_no_profile():
         in_srgb(Picture(photo(2, 2), profile=b"nonsense"))
 
 
+def camera_exif(order):
+    """Its MakerNote holds an offset from the start of the EXIF, as Canon's and Sony's do."""
+
+    def directory(following, *entries):
+        packed = b"".join(struct.pack(f"{order}HHI", *entry[:3]) + entry[3] for entry in entries)
+        return struct.pack(f"{order}H", len(entries)) + packed + number(following)
+
+    def number(value, kind="I"):
+        return struct.pack(order + kind, value).ljust(4, b"\0")
+
+    parts = {
+        0: {"<": b"II*\0", ">": b"MM\0*"}[order] + number(8),
+        8: directory(200, (271, 2, 4, b"Cam\0"), (274, 3, 1, number(6, "H")), (34665, 4, 1, number(60))),
+        60: directory(0, (37500, 7, 40, number(120)), (40962, 4, 1, number(14)), (42036, 2, 4, b"f/2\0")),
+        120: directory(0, (6, 2, 8, number(150))),
+        150: b"serial!\0",
+        200: directory(0, (513, 4, 1, number(240)), (514, 4, 1, number(9))),
+        240: b"thumbnail",
+    }
+    return b"Exif\0\0" + functools.reduce(lambda data, at: data.ljust(at, b"\0") + parts[at], parts, b"")
+
+
+@pytest.mark.parametrize("order", "<>")
+@pytest.mark.parametrize("source, output", [("jpg", "jpg"), ("jpg", "png"), ("png", "webp"), ("webp", "jpg")])
+def test_a_maker_note_survives_with_its_offsets(order, source, output):
+    Image.fromarray(photo(10, 14)).save(f"a.{source}", exif=camera_exif(order))
+    with Image.open(upscale(f"a.{source}", f"b.{output}")) as large:
+        exif, data = large.getexif(), large.info["exif"].removeprefix(b"Exif\0\0")
+        assert large.size == (20, 28) and set(exif) == {271, 34665} and exif[271] == "Cam"
+        photo_tags = exif.get_ifd(34665)
+    assert set(photo_tags) == {37500, 42036} and photo_tags[42036] == "f/2"
+    (offset,) = struct.unpack_from(f"{order}I", photo_tags[37500], 10)
+    assert data[offset : offset + 7] == b"serial!" and b"thumbnail" not in data
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_damaged_exif_costs_no_picture():
+    random, sound = np.random.default_rng(0), np.frombuffer(camera_exif("<"), np.uint8)
+    for _ in range(60):
+        exif = sound[: random.integers(20, 300)].copy()
+        exif[random.integers(6, len(exif), 3)] = random.integers(0, 256, 3)
+        Image.new("L", (4, 4), 7).save("a.png", exif=exif.tobytes())
+        picture = read_picture(Path("a.png"))
+        assert (picture.colour == 7).all() and len(picture.exif) in (0, len(exif))
+
+
+def test_exif_too_long_for_jpeg_is_mentioned():
+    exif = Image.Exif()
+    exif[270] = "long " * 14_000
+    Image.new("L", (4, 4)).save("a.png", exif=exif)
+    assert "EXIF is left out" in cli("upscale", "a.png", "-o", "b.jpg")
+    with Image.open(upscale("a.png")) as large:
+        assert large.getexif()[270] == exif[270]
+
+
+DOTS = np.uint8(255 * (np.indices((48, 48)) // 2 % 2).prod(0))
+
+
+@pytest.mark.parametrize(
+    "mode, suffix", [("RGB", "jpg"), ("RGB", "webp"), ("P", "png"), ("RGBA", "png"), ("CMYK", "tif")]
+)
+def test_grey_stays_grey_however_it_is_stored(mode, suffix):
+    Image.fromarray(DOTS).convert("RGB").convert(mode).save(f"a.{suffix}")
+    assert np.ptp(read_picture(upscale(f"a.{suffix}", "b.tif")).colour[..., :3], axis=2).max() <= 1
+
+
+def test_grey_beside_colour_stays_grey():
+    pixels = np.dstack([DOTS] * 3)
+    Image.fromarray(DOTS).save("grey.png")
+    pixels[:8, :8] = 200, 30, 30
+    Image.fromarray(pixels).save("a.png")
+    large = read_picture(upscale("a.png")).colour
+    np.testing.assert_allclose(large[2:10, 2:10].mean(axis=(0, 1)), (200, 30, 30), atol=8)
+    assert not np.ptp(large[20:], axis=2).any()
+    np.testing.assert_allclose(large[40:, :, :1], read_picture(upscale("grey.png")).colour[40:], atol=1)
+
+
+@pytest.mark.parametrize("scale, channels", [(2, [60, 60, 60]), (1, [90, 60, 30])])
+def test_another_network_tints_grey_only_if_it_does_not_enlarge(scale, channels):
+    graph = '(float[1, 3, h, w] x) => (float[1, 3, a, b] y) { t = Mul(x, tint)  y = Resize(t, "", scales) }'
+    weights = {"tint": np.float32([1.5, 1, 0.5]).reshape(3, 1, 1), "scales": np.float32([1, 1, scale, scale])}
+    onnx.save(text_model(graph, **weights), "m.onnx")
+    Image.new("RGB", (5, 5), (60, 60, 60)).save("a.png")
+    cli("upscale", "a.png", "-o", "b.png", "--model", "m.onnx")
+    assert (read_picture(Path("b.png")).colour == channels).all()
+
+
 def test_png_gamma_survives():
     chunks = PngImagePlugin.PngInfo()
     chunks.add(b"gAMA", struct.pack(">I", 55555))
@@ -221,6 +315,18 @@ REFUSED = {
     "2 frames": (saved(RGB, "WEBP", save_all=True, append_images=[RGB.rotate(90)]), "png"),
     "175,000,000 pixels": (png(DEEP, size=(100_000, 100_000)), "png"),
     "floating-point": (tiff(np.zeros((4, 5), np.float32)), "png"),
+    "signed samples": (tiff(np.int8([[-100, 0, 100]])), "png"),
+    "has signed": (tiff(np.int16([[-100, 0, 100]])), "png"),
+    "separate planes": (
+        tiff(
+            photo(2, 4, 4),
+            photometric="minisblack",
+            extrasamples=[2],
+            planarconfig="separate",
+            compression="zlib",
+        ),
+        "png",
+    ),
     "planar": (tiff(DEEP.transpose(2, 0, 1), photometric="rgb", planarconfig="separate"), "png"),
     "transparency": (saved(Image.new("RGBA", (4, 4)), "PNG"), "jpg"),
     "16 bits": (png(DEEP), "webp"),

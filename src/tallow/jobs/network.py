@@ -30,8 +30,14 @@ class Network:
     """Called on float32 [channels, height, width] in 0..1, whose sides it `accepts`."""
 
     def __init__(
-        self, run: Callable[[np.ndarray], np.ndarray], takes: PictureInput, reach: int | None
+        self,
+        run: Callable[[np.ndarray], np.ndarray],
+        takes: PictureInput,
+        reach: int | None,
+        *,
+        tints_grey: bool = False,
     ) -> None:
+        self.tints_grey = tints_grey
         self._run, self.takes, self._known_reach = run, takes, reach
         self.multiple, self.scale = self._measure_sizes()
 
@@ -109,4 +115,9 @@ def open_network(model: str | None, device: str | None, threads: int | None) -> 
     if takes.dtype.kind != "f":
         raise InputError(f"the model takes {takes.dtype}", remedy=_NOT_AN_UPSCALER)
     reach = EMBEDDED_REACH if model is None else None
-    return Network(lambda batch: loaded.run({takes.name: batch}, [output])[output], takes, reach)
+    return Network(
+        lambda batch: loaded.run({takes.name: batch}, [output])[output],
+        takes,
+        reach,
+        tints_grey=model is None,
+    )

@@ -10,6 +10,7 @@ import numpy as np
 
 from tallow.ir.errors import InputError, ModelError
 from tallow.jobs.network import Network
+from tallow.jobs.tint import without_tint
 
 _ALWAYS_WHOLE = 64  # A picture this small is not worth measuring the network for.
 _ROOMY_SIDE = 384  # Larger tiles leave the CPU's caches, which costs more than their overlap saves.
@@ -60,6 +61,13 @@ class Tiler:
         """`memory` bounds the network's working memory, unless `side` is given; 0 is no tiling."""
         self.network, self._memory, self._side, self._overlap = network, memory, side, overlap
 
+    def ignored_options(self) -> dict[str, str]:
+        """Why the side or the overlap that was given can't be used."""
+        fixed = [side for side in (self.network.takes.height, self.network.takes.width) if side]
+        if (self._side and len(fixed) == 2) or (self._side == 0 and fixed):
+            return {"tile": "the model takes pictures of a fixed size, which sets the tiles"}
+        return {"overlap": "--tile 0 makes no tiles"} if self._side == 0 and self._overlap is not None else {}
+
     def _layout(self, height: int, width: int) -> Layout:
         network, takes = self.network, self.network.takes
         whole = spans(height, height, 0, 1), spans(width, width, 0, 1)
@@ -96,6 +104,9 @@ class Tiler:
         """`colour` is [height, width, channels] of uint8 or uint16, and so is the result."""
         height, width, channels = colour.shape
         scale, white = self.network.scale, np.iinfo(colour.dtype).max
+        # Grey that was saved as RGB gives what a grey file does. A network of 1x may be there to colour it.
+        if channels == 3 and scale > 1 and all((row == row[:, :1]).all() for row in colour):
+            return self.enlarge(colour[..., :1], advance).repeat(3, axis=2)
         result = np.empty((height * scale, width * scale, channels), colour.dtype)
         rows, columns = self._layout(height, width)
         for row in rows:
@@ -116,7 +127,8 @@ class Tiler:
         if len(planes) == 4:  # Inks darken, so their inverses look like the light that networks know.
             return 1 - np.concatenate([self._enlarge_planes(1 - inks) for inks in (planes[:3], planes[3:])])
         if len(planes) == self.network.takes.channels:
-            return self._run_padded(planes)
+            large = self._run_padded(planes)
+            return without_tint(large, planes) if self.network.tints_grey else large
         if len(planes) == 1:
             return self._run_padded(planes.repeat(3, axis=0)).mean(axis=0, keepdims=True)
         return np.concatenate([self._run_padded(plane[None]) for plane in planes])

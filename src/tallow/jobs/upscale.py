@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -16,8 +17,8 @@ from tallow.jobs.files import DiskFullError, whole_file
 from tallow.jobs.network import open_network
 from tallow.jobs.pictures.alpha import bled, enlarged_alpha
 from tallow.jobs.pictures.picture import Picture
-from tallow.jobs.pictures.reading import decoded_size, read_picture
-from tallow.jobs.pictures.writing import fitted, write_picture
+from tallow.jobs.pictures.reading import decoded_size, is_lossy, read_picture
+from tallow.jobs.pictures.writing import MAX_JPEG_EXIF, fitted, write_picture
 from tallow.jobs.tiling import Tiler
 from tallow.jobs.work import Advance, Outcome
 
@@ -48,6 +49,12 @@ class Task(NamedTuple):
     def kind(self) -> str:
         return suffixes.PICTURES[self.output.suffix.lower()]
 
+    def is_lossy(self) -> bool:
+        """Whether the output has a quality to choose."""
+        with contextlib.suppress(TallowError):  # The work will report it.
+            return self.kind == "JPEG" or (self.kind == "WEBP" and is_lossy(self.source))
+        return True
+
 
 class _InFlight(NamedTuple):
     task: Task
@@ -59,7 +66,7 @@ class Upscaler:
     def __init__(self, job: Upscaling, threads: int | None) -> None:
         self._job, self._encoders = job, settings.thread_count(threads)
         network = open_network(job.model, job.device, threads)
-        self._tiler, self._scale = Tiler(network, job.memory // 2, job.tile, job.overlap), network.scale
+        self.tiler, self._scale = Tiler(network, job.memory // 2, job.tile, job.overlap), network.scale
 
     def work(self, tasks: Iterable[Task], advance: Advance) -> Iterator[Outcome]:
         reading: deque[_InFlight] = deque()
@@ -80,9 +87,11 @@ class Upscaler:
             while writing and writing[0].future.done():
                 task, size, written = writing.popleft()
                 failure = written.exception()
-                yield (
-                    _failure(task, failure) if failure else Outcome(str(task.source), "", self._excess(size))
-                )
+                if failure:
+                    yield _failure(task, failure)
+                else:
+                    warnings = filter(None, [self._excess(size), written.result()])
+                    yield Outcome(str(task.source), "", "; ".join(warnings))
 
         pool = ThreadPoolExecutor(self._encoders + _DECODED_AHEAD, "tallow-pictures")
         try:
@@ -122,18 +131,21 @@ class Upscaler:
         )
 
     def _enlarge(self, picture: Picture, advance: Advance) -> Picture:
-        return replace(picture, colour=self._tiler.enlarge(picture.colour, advance))
+        return replace(picture, colour=self.tiler.enlarge(picture.colour, advance))
 
-    def _write(self, task: Task, picture: Picture) -> None:
-        """The colour is large already. The density grows too, so that the picture prints at the same size."""
+    def _write(self, task: Task, picture: Picture) -> str:
+        """Returns a warning, or nothing. The colour is large already."""
         scale, alpha, dpi = self._scale, picture.alpha, picture.dpi
+        loses_exif = task.kind == "JPEG" and len(picture.exif) > MAX_JPEG_EXIF
         picture = replace(
             picture,
             alpha=None if alpha is None else enlarged_alpha(alpha, scale),
-            dpi=dpi and (dpi[0] * scale, dpi[1] * scale),
+            dpi=dpi and (dpi[0] * scale, dpi[1] * scale),  # It prints at the same size.
+            exif=b"" if loses_exif else picture.exif,
         )
         with whole_file(task.output, self._job.scratch) as file:
             write_picture(file, picture, task.kind, self._job.quality)
+        return "its EXIF is left out, as JPEG holds 64 KB; PNG and WebP would keep it" if loses_exif else ""
 
 
 def _failure(task: Task, error: BaseException) -> Outcome:

@@ -15,12 +15,15 @@ from PIL import ExifTags, Image, UnidentifiedImageError
 from tallow.ir.errors import InputError, TallowError
 from tallow.jobs import suffixes
 from tallow.jobs.files import check_readable
+from tallow.jobs.pictures.exif import without_geometry
 from tallow.jobs.pictures.picture import Picture
 
 MOST_PIXELS = 175_000_000  # Just inside Pillow's own limit.
 _FORMATS = tuple(dict.fromkeys(suffixes.PICTURES.values()))
 _TAG = ExifTags.Base
 _SAVE_AGAIN = "save it as PNG, or as plain TIFF with 8 or 16 bits"
+_SIGNED = 2  # TIFF's SampleFormat.
+_PNG_GREY_STEPS = {"L;2": 85, "L;4": 17}
 _GREY_16 = ("I;16", "I;16B", "I;16L", "I;16N")
 _BYTE_ORDERS = {"B": "L", "L": "B", "N": "B" if sys.byteorder == "little" else "L"}
 # By EXIF orientation: whether to swap the axes, and then the steps along the rows and the columns.
@@ -66,13 +69,32 @@ def decoded_size(path: Path) -> int:
         return image.width * image.height * channels * (2 if _bits(image) > 8 else 1)
 
 
+def is_lossy(path: Path) -> bool:
+    with _opened(path) as image:
+        return _is_lossy(image, path)
+
+
 def read_picture(path: Path) -> Picture:
     with _opened(path) as image:
         frames = getattr(image, "n_frames", 1)
         if frames > 1 and image.format != "MPO":  # A camera's MPO is a photo with its previews.
             raise InputError(f"{str(path)!r} has {frames} frames or pages", remedy="save each as a file")
+        if image.format == "TIFF":
+            _refuse_what_pillow_misreads(image, path)
+        elif image.mode == "L" and "transparency" in image.info:
+            # Pillow scales a PNG's pixels to 8 bits, and not its colour key.
+            image.info["transparency"] *= _PNG_GREY_STEPS.get(_raw_mode(image), 1)
         pixels = _deep_pixels(image, path) if _bits(image) > 8 else None
         return from_image(image, pixels, lossy=_is_lossy(image, path))
+
+
+def _refuse_what_pillow_misreads(tiff: Any, path: Path) -> None:
+    if _SIGNED in tiff.tag_v2.get(_TAG.SampleFormat, ()):
+        cause = f"{str(path)!r} has signed samples, which have no agreed black and white"
+        raise InputError(cause, remedy="scale them to unsigned 8 or 16 bits")
+    if tiff.mode in ("LA", "La") and tiff.tag_v2.get(_TAG.PlanarConfiguration) == 2:
+        cause = f"{str(path)!r} has grey and alpha in separate planes, which tallow does not read"
+        raise InputError(cause, remedy=_SAVE_AGAIN)
 
 
 def from_image(image: Image.Image, pixels: np.ndarray | None = None, *, lossy: bool = False) -> Picture:
@@ -80,10 +102,12 @@ def from_image(image: Image.Image, pixels: np.ndarray | None = None, *, lossy: b
     if pixels is None:
         pixels = _pixels(image)
     pixels = pixels.reshape(*pixels.shape[:2], -1)
-    exif = Image.Exif()
+    orientation, exif = 1, b""
     with contextlib.suppress(Exception):  # Damaged metadata is no reason to refuse sound pixels.
-        exif.load(image.getexif().tobytes() if image.format != "TIFF" else b"")  # Pillow turns a TIFF itself.
-    swap, down, across = _UPRIGHT.get(exif.pop(_TAG.Orientation, 1), (False, 1, 1))
+        if image.format != "TIFF" and (tags := image.getexif()):  # Pillow turns a TIFF itself.
+            orientation = tags.get(_TAG.Orientation, 1)
+            exif = without_geometry(image.info.get("exif") or tags.tobytes())
+    swap, down, across = _UPRIGHT.get(orientation, (False, 1, 1))
     pixels = (pixels.swapaxes(0, 1) if swap else pixels)[::down, ::across]
     has_alpha = pixels.shape[2] in (2, 4) and image.mode != "CMYK"
     dpi = image.info.get("dpi")
@@ -91,25 +115,13 @@ def from_image(image: Image.Image, pixels: np.ndarray | None = None, *, lossy: b
         colour=pixels[..., :-1] if has_alpha else pixels,
         alpha=pixels[..., -1] if has_alpha else None,
         profile=image.info.get("icc_profile") or None,
-        exif=_kept_exif(exif),
+        exif=exif,
         dpi=tuple(map(float, dpi[:: -1 if swap else 1]))
         if dpi and all(1 < each < 1e4 for each in dpi)
         else None,  # type: ignore[arg-type]
         png_colour=_png_colour(image.info),
         lossy=lossy,
     )
-
-
-def _kept_exif(exif: Image.Exif) -> bytes:
-    with contextlib.suppress(Exception):
-        if ExifTags.IFD.Exif in exif:
-            for stale in (_TAG.ExifImageWidth, _TAG.ExifImageHeight, _TAG.MakerNote):
-                exif.get_ifd(ExifTags.IFD.Exif).pop(stale, None)
-        for stale in (_TAG.ImageWidth, _TAG.ImageLength):
-            exif.pop(stale, None)
-        if exif and len(data := exif.tobytes()) < 65_000:  # What a JPEG segment holds.
-            return data
-    return b""
 
 
 def _png_colour(info: dict[Any, Any]) -> dict[bytes, bytes]:

@@ -10,6 +10,8 @@ from tallow.ir.errors import InputError
 from tallow.jobs.pictures.picture import Picture, as_image, in_srgb
 from tallow.jobs.pictures.png import write_png
 
+MAX_JPEG_EXIF = 65_533  # Bytes in a segment.
+
 
 class _Format(NamedTuple):
     modes: tuple[str, ...]
