@@ -104,6 +104,18 @@ def test_printable_keeps_other_scripts():
     assert printable("été 写真\t\udcff") == "été 写真\\t\\udcff"
 
 
+def test_redirected_output_in_a_narrow_code_page_escapes_what_it_lacks():
+    os.rename("m.onnx", "é写.onnx")
+    command, variables = [sys.executable, "-m", "tallow", "info", "é写.onnx"], {"PYTHONIOENCODING": "cp1252"}
+    assert b"\xe9\\u5199.onnx" in subprocess.check_output(command, env={**os.environ, **variables})
+
+
+def test_a_sequence_is_not_saved_as_npy():
+    onnx.save(text_model("(float[n] x) => (seq(float[n]) y) { y = SequenceConstruct(x, x) }"), "list.onnx")
+    assert "2 arrays" in cli("run", "list.onnx", "one.npy", "-o", "out.npy", status=1)
+    assert not os.path.exists("out.npy")
+
+
 def test_help_needs_no_extra_and_a_missing_one_is_named():
     blocked = "import sys; sys.modules.update(dict.fromkeys('PIL pyarrow ray wgpu torch filelock'.split()))"
     command = [sys.executable, "-c", f"{blocked}; from tallow.cli import main; main()"]

@@ -84,6 +84,18 @@ def test_another_model_or_other_flags_are_noticed(model, photos):
     assert rows().keys() == before.keys() and rows() != before
 
 
+def test_overwrite_drops_the_rows_of_files_that_are_gone(model, photos):
+    folder, flags = photos(5), ["-o", "out", "--part-rows", 2]
+    cli("map", model, folder, *flags)
+    before = rows()
+    for name in ("001.png", "004.png"):
+        (folder / name).unlink()
+    assert "keeping 2 rows of files that are gone" in cli("map", model, folder, *flags) and rows() == before
+    printed = cli("map", model, folder / "000.png", folder / "002.png", *flags, "--overwrite")
+    assert "keeping 1 row from the inputs of earlier runs" in printed and "gone" not in printed
+    assert rows() == {name: before[name] for name in ("000.png", "002.png", "003.png")}
+
+
 def test_map_streams_in_order_from_a_buffer_that_is_reused():
     pulled = []
 
@@ -98,6 +110,25 @@ def test_map_streams_in_order_from_a_buffer_that_is_reused():
         assert result["y"].tolist() == [number] * 3 and len(pulled) <= number + 12
 
 
+def test_a_small_batch_size_holds_for_a_fixed_batch(monkeypatch):
+    model, seen, run = identity("float[3]"), [], tallow.Model.run
+    monkeypatch.setattr(
+        tallow.Model, "run", lambda m, feeds, o: seen.append([*feeds["x"]]) or run(m, feeds, o)
+    )
+    assert [result["y"] for result in model.map(np.float32([1, 2]), batch_size=1)] == [1, 2]
+    assert seen == [[1, 1, 1], [2, 2, 2]]
+
+
+def test_map_warns_once_of_options_that_do_nothing():
+    with pytest.warns(UserWarning) as caught:
+        list(identity("float[1, 3]").map(np.zeros((3, 3), np.float32), batch_size=4, std=(1, 2, 3)))
+    assert [str(each.message).partition(":")[0] for each in caught] == [
+        "map ignores batch_size",
+        "map ignores std",
+    ]
+
+
+@pytest.mark.filterwarnings("ignore:map ignores batch_size")
 @pytest.mark.parametrize("batch, sizes", [("n", [1, 4, 4, 4, 2]), ("1", [1] * 10), ("3", [3] * 6)])
 def test_samples_are_batched_as_the_model_allows(batch, sizes, monkeypatch):
     model, seen, run = identity(f"float[{batch}, 2]"), [], tallow.Model.run
@@ -121,6 +152,7 @@ def test_samples_are_batched_as_the_model_allows(batch, sizes, monkeypatch):
     ],
 )
 @pytest.mark.parametrize("batch_size", [2, 3])
+@pytest.mark.filterwarnings("ignore:map ignores batch_size")
 def test_models_that_mix_the_batch_get_one_sample_at_a_time(body, expected, batch_size):
     samples = np.array([[1, 2, 4], [0, 0, 3], [5, 0, 1], [1, 1, 2]], np.float32)
     model = tallow.load(text_model(f"(float[n, 3] x) => (float[a, b] y) {{ {body} }}"))

@@ -29,18 +29,19 @@ def test_a_folder_as_people_have_it():
     names = ["A.JPG", "two words.png", "sub/été 写真.webp", "sub/deeper/b.TIFF"]
     for name in names:
         picture(f"in/{name}")
-    for name in ("notes.txt", "._A.JPG", "broken\x1b[2J.jpg"):
+    # U+009B starts a terminal's command as ESC [ does, and Windows allows it in a name.
+    for name in ("notes.txt", "._A.JPG", "broken\x9b2J.jpg"):
         Path("in", name).write_text("text")
     os.symlink("..", "in/sub/loop")
     os.symlink("nowhere", "in/dangling.png")
     printed = cli("upscale", "in", "-o", "in/out", status=3)
     assert set(files("in/out")) == set(names)
-    assert "notes.txt" in printed and "4 done" in printed and "2 skipped" in printed and "\x1b" not in printed
+    assert "notes.txt" in printed and "4 done" in printed and "2 skipped" in printed and "\x9b" not in printed
     assert "4 done before, 2 skipped" in cli("upscale", "in", "-o", "in/out", status=3)
 
 
 def test_two_inputs_never_share_an_output():
-    inputs = ["x/a.jpg", "x/a.png", "y/a.png", "y/A.png"]
+    inputs = ["x/a.jpg", "x/a.png", "z/a.png", "y/A.png"]
     for number, name in enumerate(inputs):
         picture(name, 10 + number)
     cli("upscale", *inputs, "x/../x/a.png", "-o", "out", "--format", "png")
@@ -91,6 +92,14 @@ def test_other_settings_and_other_files_are_noticed(photos):
     assert "damaged" in cli("upscale", "in", "-o", "out", status=1)
     shutil.rmtree("out/.tallow")
     assert "did not make it" in cli("upscale", "in", "-o", "out", status=1)
+
+
+def test_overwrite_deletes_no_picture_and_says_what_stays(photos):
+    photos(2)
+    cli("upscale", "in", "-o", "out")
+    os.remove("in/001.png")
+    assert "keeping 1 earlier picture" in cli("upscale", "in", "-o", "out", "--tile", 0, "--overwrite")
+    assert set(files("out")) == {"000.png", "001.png"}
 
 
 def test_a_full_disk_stops_the_job_and_it_resumes(photos, monkeypatch):

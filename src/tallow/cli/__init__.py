@@ -10,7 +10,7 @@ from typing import Any
 import click
 
 import tallow
-from tallow.cli.terminal import complain
+from tallow.cli.terminal import complain, escape_unencodable_output
 
 # In the order of `tallow --help`. A module is imported only when its command is wanted.
 COMMANDS = [
@@ -31,6 +31,12 @@ INTERRUPTED = 130
 
 
 class _Commands(click.Group):
+    def main(self, *args: Any, **settings: Any) -> Any:
+        escape_unencodable_output()
+        # On Windows click expands wildcards in the shell's place, but a script's arguments are its own.
+        settings.setdefault("windows_expand_args", sys.argv[1:2] != ["exec"])
+        return super().main(*args, **settings)
+
     def list_commands(self, ctx: click.Context) -> list[str]:
         return COMMANDS
 

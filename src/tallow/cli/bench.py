@@ -27,7 +27,10 @@ _ROUNDS = 8
 @options.threads
 @click.option("--precision", default="f32", metavar="f32|bf16", help="For tallow and its peers alike.")
 @click.option(
-    "--vs", metavar="PEERS", help="Any of onnxruntime,openvino,opencv, or none.  [default: those installed]"
+    "--vs",
+    metavar="PEERS",
+    help="Any of onnxruntime,openvino,opencv, or none.  [default: those installed]",
+    **options.ONCE,
 )
 @click.option(
     "--seconds",
@@ -65,6 +68,7 @@ def command(
     peers, path = _peers(vs), Path(local_source(model))
     refuse_overwriting([path, Path(archive or path)], [json_path] if json_path else [])
     found, threads = describe(path), plan_options(threads, precision=precision).threads
+    options.check_precision(precision, device)
     arrays = feeds.feeds_for(found.inputs, shapes, archive)
     outputs = list(dict.fromkeys(info.name for info in found.outputs))
     task = Task(path, arrays, outputs, threads, precision, tallow.device(device).name)

@@ -53,6 +53,7 @@ def command(
         map(Path, [model, archive or model]), map(Path, filter(None, [html, trace, json_path]))
     )
     loaded, name = tallow.load(model, **settings), os.path.basename(model)
+    options.check_precision(settings["precision"], settings["device"])
     arrays = feeds.feeds_for(loaded.inputs, shapes, archive)
     report = loaded.explain(arrays)
     report.title = f"{name}, first call"

@@ -18,7 +18,11 @@ if TYPE_CHECKING:
     from tallow.ir.program import TensorInfo
 
 inputs = click.option(
-    "--inputs", "archive", metavar="FILE.npz", help="Arrays by input name. Those that it lacks are made up."
+    "--inputs",
+    "archive",
+    metavar="FILE.npz",
+    help="Arrays by input name. Those that it lacks are made up.",
+    **options.ONCE,
 )
 
 
@@ -28,9 +32,15 @@ def feeds_for(
     """Says on standard error what it had to assume."""
     from tallow.timing.inputs import make_feeds
 
-    feeds, assumptions = make_feeds(
-        infos, options.named_shapes(shapes, infos), _read(archive) if archive else {}
-    )
+    named = options.named_shapes(shapes, infos)
+    feeds, assumptions = make_feeds(infos, named, _read(archive) if archive else {})
+    for name, shape in named.items():
+        if name not in feeds:
+            options.warn_of_ignored(
+                {"shape": f"{name!r} is optional, and is left out unless --inputs has it"}
+            )
+        elif feeds[name].shape != shape:
+            options.warn_of_ignored({"shape": f"--inputs has {name!r}, of shape {list(feeds[name].shape)}"})
     for assumption in assumptions:
         say(printable(assumption), err=True)
     return feeds

@@ -18,14 +18,14 @@ from tallow.cli.terminal import say, say_table
 from tallow.ir.program import TensorInfo
 from tallow.jobs.files import refuse_overwriting, whole_file
 from tallow.jobs.preprocessing import Preprocessing
-from tallow.jobs.samples import is_array_file, read_arrays, value_of
+from tallow.jobs.samples import ignored_options, is_array_file, read_arrays, value_of
 
 
 @click.command("run")
 @options.model
 @click.argument("inputs", nargs=-1, metavar="[NAME=]FILE...")
 @click.option("-o", "--out", type=Path, metavar="OUT.npz", help="Save the outputs; .npy holds a single one.")
-@click.option("--outputs", metavar="NAME,NAME", help="The outputs to keep.  [default: all]")
+@options.outputs
 @options.device
 @options.threads
 @job_options.preprocessing
@@ -48,6 +48,9 @@ def command(
             )
         refuse_overwriting([Path(model), *(_named_file(text, loaded.inputs)[1] for text in inputs)], [out])
     feeds = read_feeds(inputs, loaded.inputs, preprocessing)
+    named = (_named_file(text, loaded.inputs) for text in inputs)
+    files = {name or loaded.inputs[0].name: path for name, path in named if not is_array_file(path)}
+    options.warn_of_ignored(ignored_options(files, loaded.inputs, preprocessing))
     began = time.perf_counter()
     results = _flattened(loaded.run(feeds, wanted))
     seconds = time.perf_counter() - began
@@ -113,8 +116,12 @@ def _flattened(results: dict[str, Any]) -> dict[str, np.ndarray]:
 
 
 def _save(out: Path, arrays: dict[str, np.ndarray]) -> None:
+    is_single = out.suffix.lower() == ".npy"
+    if is_single and len(arrays) != 1:
+        cause = f"the output is {len(arrays)} arrays, and {out.name!r} holds one"
+        raise tallow.InputError(cause, remedy="end the name with .npz")
     with whole_file(out) as file:
-        if out.suffix.lower() == ".npy" and len(arrays) == 1:
+        if is_single:
             return np.save(file, next(iter(arrays.values())))
         # `numpy.savez` would take outputs called "file" or "allow_pickle" for its own arguments.
         with zipfile.ZipFile(file, "w") as archive:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import io
+import sys
 from collections.abc import Iterable, Sequence
 
 import click
@@ -19,6 +21,16 @@ def say(text: object = "", *, err: bool = False) -> None:
 
 def complain(text: object) -> None:
     say(f"error: {text}", err=True)
+
+
+def warn(text: object) -> None:
+    say(f"warning: {printable(text)}", err=True)
+
+
+def escape_unencodable_output() -> None:
+    """Redirected output has the system's code page on Windows, which lacks most of the world's letters."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Standard error does this by itself.
+        sys.stdout.reconfigure(errors="backslashreplace")
 
 
 def say_table(rows: Iterable[Sequence[object]], *, indent: str = "", right: Sequence[int] = ()) -> None:

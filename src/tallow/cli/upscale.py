@@ -12,7 +12,7 @@ import click
 
 from tallow.cli import job_options, options
 from tallow.cli.job_report import mention_strays, progress_bar, run_job
-from tallow.cli.terminal import printable, say
+from tallow.cli.terminal import printable, say, warn
 from tallow.driver import settings
 from tallow.ir.errors import InputError, TallowError
 from tallow.jobs import suffixes
@@ -20,9 +20,10 @@ from tallow.jobs.files import refuse_overwriting
 from tallow.jobs.folder import job_folder, model_digest, state_folder
 from tallow.jobs.network import model_path
 from tallow.jobs.sources import find_sources
+from tallow.timing.wording import counted
 
 if TYPE_CHECKING:
-    from tallow.jobs.upscale import Upscaling
+    from tallow.jobs.upscale import Task, Upscaler, Upscaling
 
 _FORMATS = [suffix[1:] for suffix in suffixes.PICTURES]
 _USUAL_MEMORY = 4 << 30
@@ -60,6 +61,8 @@ def command(
     job = Upscaling(memory=memory or min(_USUAL_MEMORY, settings.memory_limit() // 2), **chosen)
     folder = Path(out).absolute()
     if _names_a_file(out, inputs):
+        if ray:
+            options.warn_of_ignored({"ray": "a single output file is made here; give a folder after -o"})
         return _upscale_one(job, inputs[0], Path(out), kind, threads)
     sources, strays = find_sources(inputs, suffixes.PICTURES, folder)
     job = replace(job, scratch=state_folder(folder))
@@ -69,6 +72,9 @@ def command(
     with job_folder(folder, deciding, overwrite=overwrite) as record:
         plan = plan_upscaling(sources, folder, record, kind and f".{kind}", overwrite=overwrite)
         mention_strays(strays)
+        _warn_of_ignored(worker, plan.tasks)
+        if overwrite and plan.others:  # They may be the only copies of pictures that were deleted since.
+            warn(f"keeping {counted(len(plan.others), 'earlier picture')}, like that of {plan.others[0]}")
         run_job(
             plan,
             replace(job, model=job.model and job_options.portable(job.model, ray)).start,
@@ -76,6 +82,12 @@ def command(
             ray,
             threads,
         )
+
+
+def _warn_of_ignored(worker: Upscaler, tasks: list[Task]) -> None:
+    options.warn_of_ignored(worker.tiler.ignored_options())
+    if options.is_given("quality") and tasks and not any(task.is_lossy() for task in tasks):
+        options.warn_of_ignored({"quality": "it is for JPEG, and for WebP made from a lossy picture"})
 
 
 def _names_a_file(out: str, inputs: tuple[Path, ...]) -> bool:
@@ -97,8 +109,10 @@ def _upscale_one(job: Upscaling, source: Path, out: Path, kind: str | None, thre
     if kind and suffixes.PICTURES[f".{kind}"] != task.kind:
         raise InputError(f"--format is {kind}, but the output is {out.name!r}", remedy="leave out --format")
     refuse_overwriting([source], [out])
+    worker = job.start(threads)
+    _warn_of_ignored(worker, [task])
     with progress_bar(1) as advance:
-        (outcome,) = job.start(threads).work([task], advance)
+        (outcome,) = worker.work([task], advance)
     if outcome.error:
         raise TallowError(outcome.error)
     if outcome.warning:

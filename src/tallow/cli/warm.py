@@ -38,6 +38,9 @@ def command(
     began, before, failures = time.perf_counter(), tallow.stats(), len(kernel_cache.write_failures)
     with tallow.load(model, device, threads, winograd=winograd, precision=precision) as loaded:
         named = options.named_shapes(shapes, loaded.inputs)
+        options.check_precision(precision, device)
+        if tune and loaded.device.name == "cpu":
+            options.warn_of_ignored({"tune": "it is for a GPU, which --device gpu chooses"})
         for line in loaded.device.tune() if tune else ():
             say(line)
         is_complete = loaded.warm()

@@ -14,18 +14,25 @@ if TYPE_CHECKING:
 
 Feeds = dict[str, Any]
 Result = Feeds | TallowError
+BATCH_SIZE = 8
 MOST_BATCH_BYTES = 16 << 20
 
 
 class Batcher:
-    def __init__(self, model: Model, size: int, outputs: Sequence[str] | None) -> None:
+    def __init__(self, model: Model, size: int | None, outputs: Sequence[str] | None) -> None:
+        """A fixed batch is filled with samples, unless `size` allows fewer."""
         self._model, self._outputs = model, outputs
         self._ranks = {info.name: len(info.shape) for info in model.inputs if info.shape is not None}
         fixed = [info.shape[0] for info in model.inputs if info.shape and isinstance(info.shape[0], int)]
         self._fixed = max(fixed, default=None)
         # Where data decides a shape, as in a list of detections, a first axis may only look like the batch.
         self._is_static = model.warm()
-        self._size = self._fixed or (size if self._is_static else 1)
+        self._size = size or self._fixed or BATCH_SIZE
+        self.size_ignored = ""  # Why batches can't have the size that was asked for.
+        if self._fixed and self._size > self._fixed:
+            self._size, self.size_ignored = self._fixed, f"the model has a fixed batch of {self._fixed}"
+        elif not self._fixed and not self._is_static and self._size > 1:
+            self._size, self.size_ignored = 1, "data decides a shape in the model, so samples run singly"
         self._keeps_samples_apart: bool | None = None
 
     def results(self, samples: Iterable[Result]) -> Iterator[Result]:

@@ -38,7 +38,8 @@ class JobFolder:
         self._settings = json.loads(json.dumps(settings))
         earlier = self._read()
         self.is_resumed = earlier.get("settings") == self._settings
-        self.notes: dict[str, Any] = earlier["notes"] if self.is_resumed else {}
+        self.earlier_notes: dict[str, Any] = earlier.get("notes", {})
+        self.notes = dict(self.earlier_notes) if self.is_resumed else {}
         has_results = any(entry != state_folder(path) for entry in path.iterdir())
         if self._file.exists() and has_results and not self.is_resumed and not overwrite:
             cause = f"{str(path)!r} holds the results of {self._difference(earlier)}"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import warnings
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -13,15 +14,13 @@ import numpy as np
 
 from tallow.driver import settings
 from tallow.ir.errors import InputError, TallowError
-from tallow.jobs.batching import Batcher, Feeds, Result
+from tallow.jobs.batching import BATCH_SIZE, Batcher, Feeds, Result
 from tallow.jobs.preprocessing import Preprocessing
-from tallow.jobs.samples import feeds_of, is_picture
+from tallow.jobs.samples import feeds_of, ignored_options, is_picture
 from tallow.runtime.feeds import unknown_name
 
 if TYPE_CHECKING:
     from tallow import Model
-
-BATCH_SIZE = 8
 
 
 class Mapper:
@@ -29,11 +28,11 @@ class Mapper:
         self,
         model: Model,
         preprocessing: Preprocessing,
-        batch_size: int = BATCH_SIZE,
+        batch_size: int | None = None,
         outputs: Sequence[str] | None = None,
         threads: int | None = None,
     ) -> None:
-        if not isinstance(batch_size, int) or batch_size < 1:
+        if batch_size is not None and (not isinstance(batch_size, int) or batch_size < 1):
             raise InputError(f"batch_size is {batch_size!r}", remedy="give a whole number from 1 up")
         names = [info.name for info in model.outputs]
         for name in outputs or ():
@@ -41,8 +40,14 @@ class Mapper:
                 raise unknown_name("output", name, names)
         self._inputs, self._preprocessing = model.inputs, preprocessing
         self._batcher = Batcher(model, batch_size, outputs)
-        self._readers = min(settings.thread_count(threads), batch_size)
-        self._ahead = batch_size + self._readers
+        self._readers = min(settings.thread_count(threads), batch_size or BATCH_SIZE)
+        self._ahead = (batch_size or BATCH_SIZE) + self._readers
+        reason = self._batcher.size_ignored
+        self._ignored = {"batch_size": reason} if batch_size and reason else {}
+
+    def ignored_options(self, item: Any) -> dict[str, str]:
+        """Why each option that was given can't affect `item`."""
+        return self._ignored | ignored_options(item, self._inputs, self._preprocessing)
 
     def results(self, items: Iterable[Any]) -> Iterator[Result]:
         """An item that fails gives its error. If `items` itself raises, earlier results come out first."""
@@ -105,7 +110,7 @@ def map_model(
     items: Iterable[Any],
     outputs: Sequence[str] | None = None,
     *,
-    batch_size: int = BATCH_SIZE,
+    batch_size: int | None = None,
     return_errors: bool = False,
     **preprocessing: Any,
 ) -> Iterator[Any]:
@@ -114,8 +119,19 @@ def map_model(
         raise InputError(f"map has no option {name!r}", remedy=f"for pictures it takes {', '.join(known)}")
     if isinstance(items, str | os.PathLike | Mapping) or not isinstance(items, Iterable):
         raise InputError(f"map was given one {type(items).__name__}", remedy="pass a list or a generator")
-    results = Mapper(model, Preprocessing(**preprocessing), batch_size, outputs).results(items)
+    mapper = Mapper(model, Preprocessing(**preprocessing), batch_size, outputs)
+    results = mapper.results(_warning_once(mapper, items))
     return results if return_errors else _raising(results)
+
+
+def _warning_once(mapper: Mapper, items: Iterable[Any]) -> Iterator[Any]:
+    warned = set()
+    for item in items:
+        for name, reason in mapper.ignored_options(item).items():
+            if name not in warned:
+                warned.add(name)
+                warnings.warn(f"map ignores {name}: {reason}", stacklevel=1)
+        yield item
 
 
 def _raising(results: Iterator[Result]) -> Iterator[Feeds]:

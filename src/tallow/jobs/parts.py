@@ -42,7 +42,10 @@ class Part(NamedTuple):
 def plan_parts(
     sources: Sequence[Source], out: Path, folder: JobFolder, rows: int, *, overwrite: bool
 ) -> Plan:
-    """Parts are cut from the whole listing, so that a resumed run makes those that an unbroken one would."""
+    """Parts are cut from the whole listing, so that a resumed run makes those that an unbroken one would.
+
+    Rows of files that are no longer given stay, unless the files are gone and `overwrite` is set.
+    """
     stamps = {source.path: stamp(Path(source.path)) for source in sources}
     done: set[str] = set()
     for path in sorted(out.glob("part-*.parquet")):
@@ -50,6 +53,8 @@ def plan_parts(
             raise InputError(f"{str(path)!r} exists, and this job did not make it", remedy=START_AGAIN)
         held = _held(path) if folder.is_resumed else {}
         changed = {source for source, was in held.items() if stamps.get(source, was) != was}
+        if overwrite:
+            changed |= {source for source in held if source not in stamps and not os.path.exists(source)}
         if changed:
             _drop_rows(path, held, changed)
         elif not held:
@@ -65,7 +70,7 @@ def plan_parts(
             digest = hashlib.sha256(json.dumps(left).encode()).hexdigest()[:12]
             parts.append(Part(out / f"part-{number:06}-{digest}.parquet", left))
     to_do = sum(len(part.stamps) for part in parts)
-    return Plan(parts, to_do, len(sources) - to_do)
+    return Plan(parts, to_do, len(sources) - to_do, sorted(done - stamps.keys()))
 
 
 def _held(path: Path) -> dict[str, str]:
@@ -104,7 +109,7 @@ def _write(path: Path, tables: Iterable[pa.Table], stamps: dict[str, str]) -> No
 class Mapping:
     model: str
     preprocessing: Preprocessing
-    batch_size: int
+    batch_size: int | None
     outputs: Sequence[str] | None = None
     device: str | None = None
 
@@ -115,7 +120,7 @@ class Mapping:
 
 class PartWriter:
     def __init__(self, mapper: Mapper) -> None:
-        self._mapper = mapper
+        self.mapper = mapper
         self._schema: pa.Schema | None = None
 
     def work(self, tasks: Iterable[Part], advance: Advance) -> Iterator[Outcome]:
@@ -129,7 +134,7 @@ class PartWriter:
         self, part: Part, advance: Advance, outcomes: list[Outcome], written: dict[str, str]
     ) -> Iterator[pa.Table]:
         rows, size = [], 0
-        for source, result in zip(part.stamps, self._mapper.results(part.stamps), strict=True):
+        for source, result in zip(part.stamps, self.mapper.results(part.stamps), strict=True):
             try:
                 rows.append(self._row(source, result))
             except TallowError as error:

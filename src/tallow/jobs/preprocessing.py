@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -41,6 +42,26 @@ class Preprocessing:
         for name, (is_valid, wanted) in valid.items():
             if not is_valid:
                 raise InputError(f"{name} is {getattr(self, name)!r}", remedy=f"give {wanted}")
+
+    def ignored(self, takes: Sequence[PictureInput]) -> dict[str, str]:
+        """Why each option that is set can't affect a sample whose pictures go to `takes`."""
+        if not takes:
+            reason = "only pictures are prepared, and arrays are fed as they are"
+            reasons = dict.fromkeys(self.changed, reason)
+        else:
+            reasons = {}
+            if not self.resize and (self.crop or not any(each.height or each.width for each in takes)):
+                reasons["filter"] = "nothing is resized"
+            if all(each.channels == 1 for each in takes):
+                reasons["bgr"] = "the model takes grey pictures"
+        return {name: reason for name, reason in reasons.items() if name in self.changed}
+
+    @functools.cached_property
+    def changed(self) -> list[str]:
+        """The options that differ from their defaults."""
+        return [
+            each.name for each in fields(self) if np.any(np.array(getattr(self, each.name)) != each.default)
+        ]
 
     def array(self, picture: Picture, takes: PictureInput) -> np.ndarray:
         """One sample, with no batch axis."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import sys
 from collections.abc import Mapping, Sequence
@@ -44,6 +45,21 @@ def read_arrays(path: Path) -> np.ndarray | dict[str, np.ndarray]:
 def is_picture(item: Any) -> bool:
     pillow = sys.modules.get("PIL.Image")
     return isinstance(item, getattr(pillow, "Image", ()))
+
+
+def ignored_options(item: Any, inputs: Sequence[TensorInfo], preprocessing: Preprocessing) -> dict[str, str]:
+    """`Preprocessing.ignored` for an item of `feeds_of`. It reads no file."""
+    if not preprocessing.changed:
+        return {}
+    values = item if isinstance(item, Mapping) else {info.name: item for info in inputs}
+    with contextlib.suppress(InputError):  # Reading the item will raise it.
+        pictured = [info for info in inputs if _is_or_names_picture(values.get(info.name))]
+        return preprocessing.ignored([picture_input(info, preprocessing.layout) for info in pictured])
+    return {}
+
+
+def _is_or_names_picture(value: Any) -> bool:
+    return not is_array_file(Path(value)) if isinstance(value, str | os.PathLike) else is_picture(value)
 
 
 def feeds_of(item: Any, inputs: Sequence[TensorInfo], preprocessing: Preprocessing) -> dict[str, Any]:

@@ -43,7 +43,10 @@ def plan_upscaling(
             notes[str(task.source)] = [name, source_is, output_is]
             left.append(task)
     folder.save()
-    return Plan(left, len(left), len(tasks) - len(left))
+    outputs = {task.output for task in tasks}
+    earlier = {source: out / note[0] for source, note in folder.earlier_notes.items() if _is_sound(note)}
+    others = [source for source, output in earlier.items() if output not in outputs and output.exists()]
+    return Plan(left, len(left), len(tasks) - len(left), others)
 
 
 def _is_sound(note: object) -> bool:

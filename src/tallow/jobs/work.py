@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
 
 LOCAL = "local"  # The address of a cluster that we start ourselves.
@@ -25,3 +25,4 @@ class Plan(NamedTuple):
     tasks: list[Any]
     to_do: int  # Files, of which a task may have many.
     done: int
+    others: Sequence[str] = ()  # Inputs whose results an earlier run made, and this one leaves as they are.
