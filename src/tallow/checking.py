@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import dataclasses
+import enum
 import importlib.util
 import os
+from collections import ChainMap
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
+from onnx import helper
 
 from tallow import standin
 from tallow.ir.errors import Origin, TallowError
@@ -34,10 +37,22 @@ class Comparison(NamedTuple):
     departure: str  # Empty if the tensors agree.
 
 
+class Verdict(enum.Enum):
+    """What running a departing node by itself shows."""
+
+    DEPARTS_ALONE = enum.auto()  # It departs on the oracle's inputs too.
+    DEPARTS_IN_PLACE = enum.auto()  # It agrees on those, but is wrong for its inputs in the model.
+    MAGNIFIES = enum.auto()  # It is right, and its inputs differ.
+    UNKNOWN = enum.auto()  # It can't be run alone.
+
+
 class Culprit(NamedTuple):
     origin: Origin
     comparison: Comparison
     only_when_fused: bool  # It agrees once every node's output is kept, which prevents fusion.
+    verdict: Verdict
+    input_error: float  # The largest among its inputs.
+    has_body: bool  # It is a loop, a branch or a function, whose inner nodes are not compared.
 
     @property
     def is_random(self) -> bool:
@@ -108,51 +123,104 @@ class Checker:
         """Of the model exactly as it is."""
         with load(self._source, **self._options) as model:
             actual = model.run(self._feeds)
-        expected = self._expected(self._source)
+        expected = self._expected(self._source, self._feeds)
         return [compare(name, actual[name], expected[name], self._tolerance) for name in actual]
 
     def first_departure(self, departed: Sequence[str] = ()) -> Culprit | None:
-        """`departed` names the model's outputs that are known to depart."""
+        """The first node that is at fault, or else the first that magnifies earlier differences.
+
+        `departed` names the model's outputs that are known to depart.
+        """
         proto = onnx.ModelProto.FromString(bytes(self._source.data))
         makers = {name: node for node in proto.graph.node for name in node.output if name}
         outputs = [output.name for output in proto.graph.output]
         names = _ancestry(makers, departed or outputs)
         proto.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names if name not in outputs)
         source = dataclasses.replace(self._source, data=memoryview(proto.SerializeToString()))
-        expected = self._expected(source)
+        expected = self._expected(source, self._feeds)
+        functions = {(function.domain, function.name) for function in proto.functions}
 
-        def culprit(comparison: Comparison, only_when_fused: bool) -> Culprit:
-            node = makers[comparison.name]
-            return Culprit(Origin(node.name or node.output[0], node.op_type), comparison, only_when_fused)
+        def culprit(name: str, actual: Mapping[str, Any], only_when_fused: bool) -> Culprit:
+            node = makers[name]
+            inputs = [compare(each, actual[each], expected[each]) for each in _reads(node) if each in makers]
+            return Culprit(
+                Origin(node.name or node.output[0], node.op_type),
+                compare(name, actual[name], expected[name], self._tolerance),
+                only_when_fused,
+                self._verdict(proto, node, name, actual, expected),
+                max((each.error for each in inputs), default=0),
+                (node.domain, node.op_type) in functions or any(a.HasField("g") for a in node.attribute),
+            )
 
         with load(source, **self._options) as model:
-
-            def departures(wanted: list[str]) -> Iterator[Comparison]:
-                actual = model.run(self._feeds, wanted)
-                found = (compare(name, actual[name], expected[name], self._tolerance) for name in wanted)
-                return (comparison for comparison in found if comparison.departure)
-
-            departing = {comparison.name: comparison for comparison in departures(names)}
-            muted = _muted_noise({name: makers[name] for name in departing}, outputs)
-            if found := next((departing[name] for name in departing if name not in muted), None):
-                return culprit(found, False)
+            actual = model.run(self._feeds, names)
+            departing = {name: makers[name] for name in names if self._departs(name, actual, expected)}
+            muted, magnifier = _muted_noise(departing, outputs), None
+            # All that follows a magnifier departs, and a real fault may hide there.
+            for suspect in (culprit(name, actual, False) for name in departing if name not in muted):
+                if suspect.verdict is not Verdict.MAGNIFIES:
+                    return suspect
+                magnifier = magnifier or suspect
+            if magnifier:
+                return magnifier
             # A tensor that is asked for alone is computed with all the fusions that lead up to it.
-            suspects = [name for name in names if name in departed][:1]
+            suspects, found = [name for name in names if name in departed][:1], {}
             while suspects:
                 probe = suspects[len(suspects) // 2]
                 ancestry = _ancestry(makers, [probe])
-                if probe not in muted and (departure := next(departures([probe]), None)):
-                    found, suspects = departure, ancestry[:-1]
+                if probe not in muted and self._departs(
+                    probe, alone := model.run(self._feeds, [probe]), expected
+                ):
+                    found, suspects = alone, ancestry[:-1]
                 else:
                     cleared = set(ancestry)
                     suspects = [name for name in suspects if name not in cleared]
-        return culprit(found, True) if found else None
+            if not found:
+                return None
+            (name,) = found
+            for each in makers.keys() & _reads(makers[name]):
+                found |= model.run(self._feeds, [each])
+        return culprit(name, found, True)
 
-    def _expected(self, source: Source) -> dict[str, Any]:
+    def _departs(self, name: str, actual: Mapping[str, Any], expected: Mapping[str, Any]) -> bool:
+        return bool(compare(name, actual[name], expected[name], self._tolerance).departure)
+
+    def _verdict(
+        self,
+        proto: onnx.ModelProto,
+        node: onnx.NodeProto,
+        name: str,
+        actual: Mapping[str, Any],
+        expected: Mapping[str, Any],
+    ) -> Verdict:
+        """Gives each runtime the other's inputs to `node`, and compares the output `name`."""
+        ours, theirs = (
+            {each: values[each] for each in _reads(node) if each in values}
+            for values in (ChainMap(actual, self._feeds), ChainMap(expected, self._feeds))  # type: ignore[arg-type]
+        )
+        alone = _model_of(proto, node, name, theirs)
+        if alone is None:
+            return Verdict.UNKNOWN
+        source = dataclasses.replace(self._source, data=memoryview(alone.SerializeToString()))
+        try:
+            with load(source, **self._options) as model:
+                rerun = model.run(theirs)
+            # Both runtimes may carry 16-bit floats from node to node unrounded, so that what they show as
+            # a node's inputs is not quite what it read.
+            is_narrow = any("float16" in str(getattr(value, "dtype", "")) for value in theirs.values())
+            if self._departs(name, rerun, self._expected(source, theirs) if is_narrow else expected):
+                return Verdict.DEPARTS_ALONE
+            if not is_narrow and self._departs(name, actual, self._expected(source, ours)):
+                return Verdict.DEPARTS_IN_PLACE
+        except TallowError:
+            return Verdict.UNKNOWN
+        return Verdict.MAGNIFIES
+
+    def _expected(self, source: Source, feeds: dict[str, Any]) -> dict[str, Any]:
         if self._oracle == REFERENCES:
             with np.errstate(all="ignore"):
                 program: Any = open_program(source)
-                return Interpreter().run(program, self._feeds)
+                return Interpreter().run(program, feeds)
         os.environ["ORT_DISABLE_TELEMETRY"] = "1"
         try:
             import onnxruntime
@@ -163,12 +231,44 @@ class Checker:
             if source.path:
                 key = "session.model_external_initializers_file_folder_path"
                 options.add_session_config_entry(key, str(source.path.parent))
+            if source.external and hasattr(options, "add_external_initializers_from_files_in_memory"):
+                # It would refuse to follow the links of a hub cache.
+                files = list(source.external.values())
+                sizes = list(map(len, files))
+                options.add_external_initializers_from_files_in_memory(list(source.external), files, sizes)
             session = onnxruntime.InferenceSession(bytes(source.data), options, ["CPUExecutionProvider"])
             names = [output.name for output in session.get_outputs()]
-            return dict(zip(names, session.run(None, self._feeds), strict=True))
+            return dict(zip(names, session.run(None, feeds), strict=True))
         except Exception as error:  # Its errors share no base.
             remedy = f"compare with the NumPy references: --against {REFERENCES}"
             raise OracleError(f"onnxruntime can't run this model: {error}", remedy=remedy) from error
+
+
+def _model_of(
+    proto: onnx.ModelProto, node: onnx.NodeProto, output: str, feeds: Mapping[str, Any]
+) -> onnx.ModelProto | None:
+    """One of `proto`'s nodes with the weights that it reads, if its inputs are tensors or sequences."""
+    inputs = []
+    for name, value in feeds.items():
+        is_sequence = isinstance(value, list) and len(value) > 0
+        example = value[0] if is_sequence else value
+        if not isinstance(example, np.ndarray):
+            return None
+        declare = helper.make_tensor_sequence_value_info if is_sequence else helper.make_tensor_value_info
+        inputs.append(declare(name, helper.np_dtype_to_tensor_dtype(example.dtype), None))
+    stored = set(_reads(node)) - set(feeds)
+    graph = helper.make_graph(
+        [node],
+        "alone",
+        inputs,
+        [onnx.ValueInfoProto(name=output)],
+        [each for each in proto.graph.initializer if each.name in stored],
+        sparse_initializer=[each for each in proto.graph.sparse_initializer if each.values.name in stored],
+    )
+    ir_version = max(proto.ir_version, 4)  # Before that, every initializer had to be an input too.
+    return helper.make_model(
+        graph, ir_version=ir_version, opset_imports=proto.opset_import, functions=proto.functions
+    )
 
 
 def _muted_noise(departing: Mapping[str, onnx.NodeProto], outputs: Sequence[str]) -> set[str]:

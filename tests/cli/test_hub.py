@@ -119,7 +119,9 @@ def test_every_layout_of_the_cache_loads(shared, tmp_path, monkeypatch):
     for source in ("hf:owner/repo/onnx/m.onnx", folder / "m.onnx", *others):
         np.testing.assert_array_equal(tallow.load(source, threads=1).run(FEEDS)["y"], expected)
     assert revisions == [None, "a" * 40]
-    assert "agrees with" in cli("check", folder / "m.onnx", "--shape", "x=1,3,8,8", "--every-node")
+    assert "agrees with onnxruntime" in cli(
+        "check", folder / "m.onnx", "--shape", "x=1,3,8,8", "--every-node"
+    )
 
 
 @pytest.mark.parametrize("way", ["snapshot", "blob", "store", "other repo", "other repo's entry"])

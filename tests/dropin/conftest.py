@@ -1,3 +1,5 @@
+import importlib
+
 import numpy as np
 import onnx
 import pytest
@@ -11,6 +13,11 @@ scaled (float[batch, 3] x, float[3] scale) => (float[batch, 3] y, int64[batch] b
     [rectifier] y = Relu(scaled)
     [choice] best = ArgMax<axis = 1, keepdims = 0>(y)
 }"""
+
+
+@pytest.fixture(params=["onnxruntime", "tallow.onnxruntime"], ids=["real", "tallow"])
+def ort(request):
+    return importlib.import_module(request.param)
 
 
 @pytest.fixture

@@ -2,6 +2,13 @@ import os
 import subprocess
 import sys
 
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+
+from tallow.onnxruntime.supplied.transformers.io_binding_helper import TypeHelper
+
 TALLOW = [sys.executable, "-c", "from tallow.cli import main; main()"]
 SCRIPT = """
 import multiprocessing, sys
@@ -60,7 +67,9 @@ import onnxruntime.capi._pybind_state as C
 import onnxruntime
 assert onnxruntime is tallow.onnxruntime and isinstance(session, C.InferenceSession)
 assert issubclass(InvalidArgument, tallow.TallowError)
-assert importlib.util.find_spec("onnxruntime.quantization") is None
+assert importlib.util.find_spec("onnxruntime.quantization") is None and not hasattr(onnxruntime, "tools")
+from onnxruntime.transformers.io_binding_helper import TypeHelper
+assert TypeHelper.ort_type_to_numpy_type(session.get_inputs()[0].type) is numpy.float32
 """
     done = run(sys.executable, "-W", "error", "-c", script, path)
     assert done.returncode == 0, done.stderr
@@ -72,3 +81,46 @@ def test_install_warns_when_it_comes_too_late():
     )
     done = run(sys.executable, "-c", script)
     assert done.stdout == "True\n" and "already been imported" in done.stderr
+
+
+@pytest.mark.parametrize("name", ["float", "double", "float16", "bool", "int8", "uint8", "int32", "int64"])
+def test_the_supplied_type_helper_matches_the_real_one(name):
+    from onnxruntime.transformers.io_binding_helper import TypeHelper as Real
+
+    name = f"tensor({name})"
+    assert np.dtype(TypeHelper.ort_type_to_numpy_type(name)) == Real.ort_type_to_numpy_type(name)
+    assert TypeHelper.ort_type_to_torch_type(name) is Real.ort_type_to_torch_type(name)
+
+
+def test_the_installed_tool_packages_run_on_tallow(save, tmp_path):
+    model = onnx.load(save("g (float[n, 32] x) => (float[n, 8] y) { y = MatMul(x, w) }"))
+    weights = np.random.default_rng(0).standard_normal((32, 8), np.float32)
+    model.graph.initializer.append(onnx.numpy_helper.from_array(weights, "w"))
+    onnx.save(model, tmp_path / "model.onnx")
+    script = """
+import importlib.util, sys, numpy as np
+sys.modules["torch"] = None  # The tools do without, and it takes seconds to import.
+folders = [importlib.util.find_spec("onnxruntime").submodule_search_locations[0]]
+from onnxruntime import quantization
+import onnxruntime, onnxruntime.transformers.onnx_model, onnxruntime.backend
+from onnxruntime.datasets import get_example
+from onnxruntime.capi import build_and_package_info
+folders.append(importlib.util.find_spec("onnxruntime").submodule_search_locations[0])
+assert folders == [sys.argv[1]] * 2, folders  # Where onnxruntime_genai looks for the C library.
+
+x = np.linspace(-1, 1, 96, dtype=np.float32).reshape(3, 32)
+
+class Reader(quantization.CalibrationDataReader):
+    batches = iter([{"x": x}])
+    def get_next(self):
+        return next(self.batches, None)
+
+quantization.quant_pre_process("model.onnx", "ready.onnx", skip_symbolic_shape=True)
+quantization.quantize_static("ready.onnx", "int8.onnx", Reader())
+from onnxruntime.capi._pybind_state import quantize_matmul_4bits
+assert callable(quantize_matmul_4bits) and onnxruntime.InferenceSession.__module__.startswith("tallow")
+exact, rounded = (onnxruntime.backend.prepare(name).run(x)[0] for name in ("model.onnx", "int8.onnx"))
+assert 0 < np.abs(exact - rounded).max() < 0.02 * np.abs(exact).max()
+"""
+    done = run(*TALLOW, "exec", "-c", script, onnxruntime.__path__[0], cwd=tmp_path)
+    assert done.returncode == 0, done.stderr

@@ -1,6 +1,8 @@
 """Most tests run on both runtimes, so that onnxruntime itself vouches for what is expected."""
 
+import contextlib
 import pathlib
+import pickle
 import queue
 import threading
 import warnings
@@ -15,11 +17,6 @@ from tallow.onnxruntime.capi.onnxruntime_pybind11_state import Fail
 
 Y, BEST = [[1, 0, 9], [9, 2, 3]], [2, 0]
 CPU = "CPUExecutionProvider"
-
-
-@pytest.fixture(params=[onnxruntime, shim], ids=["real", "tallow"])
-def ort(request):
-    return request.param
 
 
 def listed(arrays):
@@ -139,6 +136,73 @@ def test_io_binding(ort, path, x):
     assert result.numpy().tolist() == binding.get_outputs()[0].numpy().tolist() == [[1, 2, 3]] * 2
 
 
+def test_a_bound_output_stays_in_place_until_it_is_bound_again(ort, path, x):
+    session, wide = ort.InferenceSession(path), np.repeat(x, 2, axis=1)
+    binding = session.io_binding()
+    binding.bind_cpu_input("x", wide[:, ::2])
+    wide[...] = 0  # An array with gaps was copied.
+    binding.bind_output("y")
+    session.run_with_iobinding(binding)
+    (held,) = binding.get_outputs()
+    assert held.numpy().tolist() == Y
+    binding.bind_cpu_input("x", ones := np.ones_like(x))
+    session.run_with_iobinding(binding)
+    assert held.numpy().tolist() == [[1, 2, 3]] * 2
+    binding.bind_ortvalue_output("y", ort.OrtValue.ortvalue_from_numpy(x))
+    assert listed(binding.copy_outputs_to_cpu()) == [x.tolist()]
+    binding.bind_output("y")
+    ones[...] = 2
+    session.run_with_iobinding(binding)
+    assert held.numpy().tolist() == [[1, 2, 3]] * 2
+    assert listed(binding.copy_outputs_to_cpu()) == [[[2, 4, 6]] * 2]
+
+
+@pytest.mark.parametrize(
+    "declared, fed, expected",
+    [
+        ("int64", np.array([3]), [3]),
+        ("int64", np.array([[3, 4]]), [[3, 4]]),
+        ("float", [3], [3]),
+        ("int64[n]", [1.5, -2.0], [1, -2]),
+        ("bool[n]", [1, 0, 2], [True, False, True]),
+        ("string[n]", [1, 2], ["1", "2"]),
+        ("string[n]", np.array(["a", None, np.nan, 2.5], object), ["a", "None", "nan", "2.5"]),
+    ],
+)
+def test_feeds_that_onnxruntime_converts(ort, save, declared, fed, expected):
+    session = ort.InferenceSession(save(f"g ({declared} x) => ({declared} y) {{ y = Identity(x) }}"))
+    assert listed(session.run(None, {"x": fed, "unused": None})) == [expected]
+    if "[" not in declared:
+        assert session.get_inputs()[0].shape == []
+        three = np.array(3, {"float": np.float32, "int64": np.int64}[declared])
+        assert listed(session.run(None, {"x": three})) == [3]
+
+
+def test_output_names_may_be_any_iterable(ort, path, x):
+    assert listed(ort.InferenceSession(path).run((name for name in ["best"]), {"x": x})) == [BEST]
+
+
+@pytest.mark.parametrize(
+    "declared, op, shape",
+    [
+        ("float[]", "Relu", ["n", 3]),
+        ("float[?, ?]", "Transpose", [3, "n"]),
+        ("float[a, b]", "Relu", ["a", 3]),
+        ("int64[?, ?]", "NonZero", [2, None]),
+    ],
+)
+def test_open_output_sizes_are_inferred(ort, save, declared, op, shape):
+    session = ort.InferenceSession(save(f"g (float[n, 3] x) => ({declared} y) {{ y = {op}(x) }}"))
+    assert session.get_outputs()[0].shape == shape
+
+
+def test_a_session_pickles(save, x):
+    session = shim.InferenceSession(save("g (float[n, 3] x) => (float[] y) { y = Neg(x) }"))
+    session = pickle.loads(pickle.dumps(session))
+    assert listed(session.run(None, {"x": x})) == [(-x).tolist()]
+    assert session.get_outputs()[0].shape == ["n", 3]
+
+
 @pytest.mark.parametrize(
     "arguments",
     [
@@ -183,12 +247,22 @@ def test_cuda_falls_back_with_one_warning(path, x):
     assert session.get_provider_options() == {CPU: {"a": "1"}}
 
 
+@pytest.mark.parametrize("providers, options", [(CPU, None), ([CPU], {"device_id": 0})])
+def test_one_provider_needs_no_list(path, providers, options):
+    assert shim.InferenceSession(path, None, providers, options).get_providers() == [CPU]
+
+
 @pytest.mark.parametrize(
-    "providers, options", [(CPU, None), ([CPU], [{}, {}]), ([(CPU, 1)], None), ([3], None)]
+    "providers, options", [({CPU}, None), ([CPU], [{}, {}]), ([(CPU, 1)], None), ([3], None), ([CPU], 1)]
 )
-def test_malformed_providers(path, providers, options):
-    with pytest.raises(tallow.InputError, match="provider"):
-        shim.InferenceSession(path, providers=providers, provider_options=options)
+def test_malformed_providers_fall_back_unless_that_is_off(ort, path, providers, options):
+    with pytest.warns(UserWarning, match="provider") if ort is shim else contextlib.nullcontext():
+        session = ort.InferenceSession(path, providers=providers, provider_options=options)
+    assert session.get_providers() == [CPU]
+    with pytest.raises(ValueError, match="provider"):
+        ort.InferenceSession(path, providers=providers, provider_options=options, enable_fallback=0)
+    with pytest.raises(ValueError, match="provider"):
+        session.set_providers(providers, options)
 
 
 @pytest.mark.parametrize("asked, given", [(0, None), (1, 1), (3, 3)])
@@ -199,15 +273,6 @@ def test_the_thread_count_reaches_the_model(path, monkeypatch, asked, given):
     options.intra_op_num_threads = asked
     shim.InferenceSession(path, options)
     assert seen == [given]
-
-
-def test_added_initializers_are_used_or_refused(path, x):
-    options = shim.SessionOptions()
-    options.add_initializer("scale", shim.OrtValue.ortvalue_from_numpy(np.ones(3, np.float32)))
-    assert listed(shim.InferenceSession(path, options).run(["y"], {"x": x})) == [x.clip(0).tolist()]
-    options.add_initializer("other", x)
-    with pytest.raises(tallow.ModelError, match="other"):
-        shim.InferenceSession(path, options)
 
 
 def test_terminate_ends_a_running_call(save):

@@ -44,7 +44,8 @@ def command(
 ) -> None:
     """Compare a model's results with onnxruntime's.
 
-    If they differ it names the first node whose output departs, and the exit status is 1.
+    If they differ it names the first node whose output departs, and the exit status is 1. It runs that
+    node again by itself, to tell a fault from a model that magnifies rounding.
     """
     from tallow.checking import ONNXRUNTIME, REFERENCES, Checker, OracleError, has_onnxruntime
     from tallow.hub import local_source
@@ -73,16 +74,36 @@ def command(
         return
     say(f"\ntallow departs from {label}.")
     if culprit:
-        _name(culprit)
+        _name(culprit, label)
     else:
         say("No single node does: it takes these outputs being computed together.")
     sys.exit(1)
 
 
-def _name(culprit: Culprit) -> None:
+def _name(culprit: Culprit, oracle: str) -> None:
+    from tallow.checking import Verdict
+
+    if culprit.verdict is Verdict.MAGNIFIES:
+        say(
+            printable(
+                f"The model magnifies earlier rounding at {culprit.origin}, in {culprit.comparison.name!r}:"
+            )
+        )
+        say(printable(f"  {culprit.comparison.departure}"))
+        say(f"That node is correct: rerun on the inputs from {oracle}, it agrees.")
+        say(f"In the model its inputs differ by {culprit.input_error:.1e} of their largest element.")
+        return
     say(printable(f"The first to depart is {culprit.origin}, in its output {culprit.comparison.name!r}:"))
     say(printable(f"  {culprit.comparison.departure}"))
     if culprit.only_when_fused:
         say("It departs only when it is fused with the nodes before it.")
+    elif culprit.verdict is Verdict.DEPARTS_ALONE:
+        say(f"The difference arises in this node: rerun on the inputs from {oracle}, it still departs.")
+    elif culprit.verdict is Verdict.DEPARTS_IN_PLACE:
+        say("It agrees when it is rerun alone, but in the model its inputs don't explain its result.")
+    else:
+        say("It can't be rerun alone, so it may only magnify earlier rounding.")
+    if culprit.has_body:
+        say("The nodes inside it are not compared one by one, and may magnify each other's rounding.")
     if culprit.is_random:
         say("This op draws random numbers, which differ between runtimes.")

@@ -2,9 +2,29 @@
 
 from __future__ import annotations
 
-import tallow
+from types import ModuleType
+
+from tallow import standin
 from tallow.onnxruntime import capi as capi
 from tallow.onnxruntime.binding import IOBinding
+from tallow.onnxruntime.environment import (
+    disable_telemetry_events,
+    enable_telemetry_events,
+    get_build_info,
+    get_version_string,
+    has_collective_ops,
+    preload_dlls,
+    set_default_logger_severity,
+    set_default_logger_verbosity,
+    set_global_thread_pool_sizes,
+    set_seed,
+)
+from tallow.onnxruntime.memory import (
+    OrtArenaCfg,
+    OrtMemoryInfo,
+    create_and_register_allocator,
+    create_and_register_allocator_v2,
+)
 from tallow.onnxruntime.metadata import ModelMetadata, NodeArg
 from tallow.onnxruntime.options import (
     ExecutionMode,
@@ -20,7 +40,8 @@ from tallow.onnxruntime.session import InferenceSession
 from tallow.onnxruntime.values import OrtDevice, OrtValue
 from tallow.standin import VERSION, install
 
-__version__ = VERSION
+__version__ = version = VERSION
+package_name, cuda_version = standin.NAME, ""
 __all__ = [
     "ExecutionMode",
     "ExecutionOrder",
@@ -30,11 +51,15 @@ __all__ = [
     "ModelMetadata",
     "NodeArg",
     "OrtAllocatorType",
+    "OrtArenaCfg",
     "OrtDevice",
     "OrtMemType",
+    "OrtMemoryInfo",
     "OrtValue",
     "RunOptions",
     "SessionOptions",
+    "create_and_register_allocator",
+    "create_and_register_allocator_v2",
     "disable_telemetry_events",
     "enable_telemetry_events",
     "get_all_providers",
@@ -42,38 +67,15 @@ __all__ = [
     "get_build_info",
     "get_device",
     "get_version_string",
+    "has_collective_ops",
     "install",
     "preload_dlls",
     "set_default_logger_severity",
     "set_default_logger_verbosity",
+    "set_global_thread_pool_sizes",
+    "set_seed",
 ]
 
 
-def get_version_string() -> str:
-    return VERSION
-
-
-def get_build_info() -> str:
-    return f"tallow {tallow.__version__}, with the interface of onnxruntime {VERSION}"
-
-
-def set_default_logger_severity(severity: int) -> None:
-    """Does nothing: tallow logs only what TALLOW_LOG asks for."""
-
-
-def set_default_logger_verbosity(verbosity: int) -> None:
-    """Does nothing: tallow logs only what TALLOW_LOG asks for."""
-
-
-def disable_telemetry_events() -> None:
-    """Does nothing: tallow has no telemetry."""
-
-
-def enable_telemetry_events() -> None:
-    """Does nothing: tallow has no telemetry."""
-
-
-def preload_dlls(
-    cuda: bool = True, cudnn: bool = True, msvc: bool = True, directory: str | None = None
-) -> None:
-    """Does nothing: tallow needs none of these libraries."""
+def __getattr__(name: str) -> ModuleType:
+    return standin.borrowed(__name__, name, ("backend", "datasets", "quantization", "tools", "transformers"))

@@ -38,8 +38,8 @@ class IOBinding:
         ]
         self._output_names = [each.name for each in session._outputs_meta]
         self._inputs: dict[str, Any] = {}
-        self._outputs: dict[str, np.ndarray | None] = {}  # None where each call makes a new array.
-        self._results: list[Any] | None = None
+        self._outputs: dict[str, np.ndarray | None] = {}  # None where the call makes the array.
+        self._results: dict[str, Any] = {}
 
     @staticmethod
     def _known(name: str, names: list[str]) -> str:
@@ -48,6 +48,9 @@ class IOBinding:
         return name
 
     def bind_cpu_input(self, name: str, arr_on_cpu: Any) -> None:
+        """Later changes to the array are seen only if it is contiguous, as in onnxruntime."""
+        if isinstance(arr_on_cpu, np.ndarray):
+            arr_on_cpu = np.asarray(arr_on_cpu, order="C")
         self._inputs[self._known(name, self._input_names)] = arr_on_cpu
 
     def bind_ortvalue_input(self, name: str, ortvalue: OrtValue) -> None:
@@ -75,14 +78,26 @@ class IOBinding:
         buffer_ptr: int | None = None,
     ) -> None:
         array = None if buffer_ptr is None else _array_at(buffer_ptr, device_type, element_type, shape)
-        self._outputs[self._known(name, self._output_names)] = array
+        self._bind_output(name, array)
 
     def bind_ortvalue_output(self, name: str, ortvalue: OrtValue) -> None:
-        self._outputs[self._known(name, self._output_names)] = ortvalue.numpy()
+        self._bind_output(name, ortvalue.numpy())
+
+    def _bind_output(self, name: str, array: np.ndarray | None) -> None:
+        self._outputs[self._known(name, self._output_names)] = self._results[name] = array
+
+    def _receive(self, results: list[Any]) -> None:
+        """An output stays where the last call left it until it is bound again, so held values see it."""
+        for (name, last), new in zip(self._results.items(), results, strict=True):
+            are_arrays = isinstance(last, np.ndarray) and isinstance(new, np.ndarray)
+            if not are_arrays or (last.dtype, last.shape) != (new.dtype, new.shape):
+                self._results[name] = new
+            elif last is not new:
+                last[...] = new
 
     def get_outputs(self) -> list[OrtValue]:
         """In the order in which they were bound."""
-        return list(map(OrtValue, self._outputs.values() if self._results is None else self._results))
+        return list(map(OrtValue, self._results.values()))
 
     def copy_outputs_to_cpu(self) -> list[Any]:
         return [copied(unwrapped(value)) for value in self.get_outputs()]
@@ -91,7 +106,7 @@ class IOBinding:
         self._inputs = {}
 
     def clear_binding_outputs(self) -> None:
-        self._outputs, self._results = {}, None
+        self._outputs, self._results = {}, {}
 
     def synchronize_inputs(self) -> None:
         """Does nothing: bound memory is the CPU's."""

@@ -12,6 +12,7 @@ from tallow.onnx import Metadata
 
 _TYPE_NAMES = {"float32": "float", "float64": "double", "object": "string"}
 _NO_VERSION = 2**63 - 1
+Shape = list[int | str | None]
 
 
 def type_name(dtype: np.dtype | None, container: str = "") -> str:
@@ -27,7 +28,7 @@ def type_name(dtype: np.dtype | None, container: str = "") -> str:
 class NodeArg:
     name: str
     type: str
-    shape: list[int | str | None]
+    shape: Shape
 
 
 def node_arg(info: TensorInfo, overrides: Mapping[str, int]) -> NodeArg:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import enum
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,7 +12,11 @@ from tallow.driver.interrupt import Interrupt
 from tallow.onnxruntime import errors
 
 
-class GraphOptimizationLevel(enum.IntEnum):
+class _Enum(enum.IntEnum):
+    __str__ = enum.Enum.__str__
+
+
+class GraphOptimizationLevel(_Enum):
     ORT_DISABLE_ALL = 0
     ORT_ENABLE_BASIC = 1
     ORT_ENABLE_EXTENDED = 2
@@ -20,24 +24,24 @@ class GraphOptimizationLevel(enum.IntEnum):
     ORT_ENABLE_ALL = 99
 
 
-class ExecutionMode(enum.IntEnum):
+class ExecutionMode(_Enum):
     ORT_SEQUENTIAL = 0
     ORT_PARALLEL = 1
 
 
-class ExecutionOrder(enum.IntEnum):
+class ExecutionOrder(_Enum):
     DEFAULT = 0
     PRIORITY_BASED = 1
     MEMORY_EFFICIENT = 2
 
 
-class OrtAllocatorType(enum.IntEnum):
+class OrtAllocatorType(_Enum):
     INVALID = -1
     ORT_DEVICE_ALLOCATOR = 0
     ORT_ARENA_ALLOCATOR = 1
 
 
-class OrtMemType(enum.IntEnum):
+class OrtMemType(_Enum):
     CPU_INPUT = -2
     CPU_OUTPUT = -1
     CPU = -1
@@ -73,6 +77,15 @@ class SessionOptions:
     _entries: dict[str, str] = field(default_factory=dict, repr=False)
     _sizes: dict[str, int] = field(default_factory=dict, repr=False)
     _initializers: dict[str, Any] = field(default_factory=dict, repr=False)
+    _denoted_sizes: dict[str, int] = field(default_factory=dict, repr=False)
+    _files: dict[str, memoryview] = field(default_factory=dict, repr=False)
+    _providers: list[tuple[str, Mapping[str, str]]] = field(default_factory=list, repr=False)
+
+    def add_provider(self, provider_name: str, provider_options: Mapping[str, str]) -> None:
+        self._providers.append((provider_name, provider_options))
+
+    def has_providers(self) -> bool:
+        return bool(self._providers)
 
     def add_session_config_entry(self, key: str, value: str) -> None:
         self._entries[key] = value
@@ -84,7 +97,7 @@ class SessionOptions:
         self._sizes[name] = size
 
     def add_free_dimension_override_by_denotation(self, denotation: str, size: int) -> None:
-        """Does nothing: every size is taken from the inputs."""
+        self._denoted_sizes[denotation.lower()] = size
 
     def register_custom_ops_library(self, path: str) -> None:
         """Does nothing. A model that uses one of the library's ops is refused when it is loaded."""
@@ -93,10 +106,19 @@ class SessionOptions:
         self._initializers[name] = value
 
     def add_external_initializers(self, names: Sequence[str], values: Sequence[Any]) -> None:
-        raise errors.NotImplemented(
-            "add_external_initializers is not supported",
-            remedy="save the model with its external data beside it, and load it by its path",
-        )
+        if len(names) != len(values):
+            cause = f"there are {len(names)} names for {len(values)} initializers"
+            raise errors.InvalidArgument(cause, remedy="give a name for each")
+        self._initializers.update(zip(names, values, strict=True))
+
+    def add_external_initializers_from_files_in_memory(
+        self, names: Sequence[str], buffers: Sequence[Any], lengths: Sequence[int]
+    ) -> None:
+        if not len(names) == len(buffers) == len(lengths):
+            cause = f"there are {len(names)} names, {len(buffers)} buffers and {len(lengths)} lengths"
+            raise errors.InvalidArgument(cause, remedy="give a name and a length for each buffer")
+        for name, buffer, length in zip(names, buffers, lengths, strict=True):
+            self._files[name] = memoryview(memoryview(buffer).tobytes())[:length]
 
 
 class RunOptions:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import tallow
@@ -34,7 +34,13 @@ def _requested(providers: Any, options: Any) -> dict[str, Mapping]:
     remedy = "give a list of names or of (name, options) pairs, or names with a list of as many options"
     if not providers:
         return {}
-    if not isinstance(providers, list | tuple) or (options and len(options) != len(providers)):
+    providers = [providers] if isinstance(providers, str) else providers
+    options = [options] if isinstance(options, Mapping) else options
+    if (
+        not isinstance(providers, Sequence)
+        or not isinstance(options or (), Sequence)
+        or (options and len(options) != len(providers))
+    ):
         raise InvalidArgument(f"providers is {providers!r} with the options {options!r}", remedy=remedy)
     requested: dict[str, Mapping] = {}
     for entry in zip(providers, options, strict=True) if options else providers:
@@ -53,9 +59,19 @@ def _device(name: str) -> tallow.Device | None:
         return None
 
 
-def choose(providers: Any, options: Any) -> Choice:
-    """The first that tallow has. Any that are passed over make one warning."""
-    requested, missing = _requested(providers, options), []
+def choose(providers: Any, options: Any, *, fallback: bool = False) -> Choice:
+    """The first that tallow has. Any that are passed over make one warning.
+
+    With `fallback`, arguments that make no sense give a warning and the CPU, as in onnxruntime.
+    """
+    try:
+        requested = _requested(providers, options)
+    except InvalidArgument as error:
+        if not fallback:
+            raise
+        warnings.warn(f"{error.cause}, so tallow runs on {CPU}; {error.remedy}", UserWarning, stacklevel=3)
+        requested = {}
+    missing = []
     for name in [*requested, CPU]:
         if device := _device(name):
             break

@@ -2,20 +2,31 @@
 
 from __future__ import annotations
 
+import contextlib
+import copy
 import functools
 import os
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 import tallow
-from tallow.onnxruntime import errors
+from tallow.onnx.files import Source
+from tallow.onnxruntime import editing, errors
 from tallow.onnxruntime.binding import IOBinding
-from tallow.onnxruntime.metadata import ModelMetadata, NodeArg, model_metadata, node_arg
+from tallow.onnxruntime.environment import DEFAULTS
+from tallow.onnxruntime.feeds import converted
+from tallow.onnxruntime.memory import CPU_MEMORY, OrtMemoryInfo
+from tallow.onnxruntime.metadata import ModelMetadata, NodeArg, model_metadata
 from tallow.onnxruntime.options import RunOptions, SessionOptions
 from tallow.onnxruntime.providers import Choice, choose
-from tallow.onnxruntime.values import OrtValue, unwrapped
+from tallow.onnxruntime.shapes import node_args
+from tallow.onnxruntime.values import OrtValue
 
 Feeds = Mapping[str, Any]
+_ONLY_ARRAYS = {np.ndarray}
 
 
 @functools.cache
@@ -43,44 +54,72 @@ class InferenceSession:
         is_path = isinstance(path_or_bytes, str | os.PathLike)
         self._model_path = os.fspath(path_or_bytes) if is_path else None
         self._model_bytes = None if is_path else path_or_bytes
-        self._sess_options = options = sess_options or SessionOptions()
-        self.__source = os.path.abspath(path_or_bytes) if is_path else path_or_bytes
-        self.__threads = options.intra_op_num_threads if options.intra_op_num_threads > 0 else None
-        self.__open(choose(providers, provider_options))
+        self._sess_options = options = copy.copy(sess_options or SessionOptions())
+        shared = 0 if options.use_per_session_threads else DEFAULTS.threads
+        self.__threads = max(shared or options.intra_op_num_threads, 0) or None
+        fallback = int(kwargs.get("enable_fallback", 1)) == 1
+        choice = choose(providers or options._providers, provider_options, fallback=fallback)
+        try:
+            source = editing.configured(os.path.abspath(path_or_bytes) if is_path else path_or_bytes, options)
+        except tallow.TallowError as error:
+            raise errors.translated(error) from None
+        self.__open(source, choice)
 
         program: Any = self.__model._opened().program
-        self._inputs_meta, self._outputs_meta, self._overridable_initializers = (
-            [node_arg(info, options._sizes) for info in infos]
-            for infos in (program.inputs, program.outputs, program.overridable)
+        self._inputs_meta, self._outputs_meta, self._overridable_initializers = node_args(
+            source, options, program.inputs, program.outputs, program.overridable
         )
         self._model_meta = model_metadata(program.metadata)
         self.__output_names = [info.name for info in program.outputs]
-        self.__defaults = {name: unwrapped(value) for name, value in options._initializers.items()}
-        if fixed := sorted(set(self.__defaults).difference(info.name for info in program.overridable)):
-            cause = f"add_initializer can't replace {fixed}, as they are not among the graph's inputs"
-            raise errors.NotImplemented(cause, remedy="list them as inputs, or save them in the model")
+        self.__declared = declared = {info.name: info for info in (*program.inputs, *program.overridable)}
+        self.__scalars = [name for name, info in declared.items() if info.shape == () and not info.container]
+        # These are fed, so that the caller's later changes to them count.
+        added = options._initializers
+        self.__defaults = {info.name: added[info.name] for info in program.overridable if info.name in added}
+        self.__always_converts = self.__defaults or any(info.dtype == object for info in declared.values())
+        if options.optimized_model_filepath:
+            editing.save(source, options)
+        self.__profiler: Any = None
+        if options.enable_profiling:
+            from tallow.onnxruntime.profiling import Profiler
 
-    def __open(self, choice: Choice) -> None:
+            self.__profiler = Profiler(options.profile_file_prefix)
+            self.__write_profile = weakref.finalize(self, self.__profiler.write)
+
+    def __open(self, source: Source, choice: Choice) -> None:
         try:
-            self.__model = tallow.load(self.__source, choice.device, self.__threads)
+            self.__model = tallow.load(source, choice.device, self.__threads)
         except tallow.TallowError as error:
             raise errors.translated(error) from None
+        self.__source = source
         self._providers, self._provider_options = list(choice.options), choice.options
 
+    def __adapted(self, feeds: Feeds) -> Feeds:
+        if self.__always_converts or set(map(type, feeds.values())) != _ONLY_ARRAYS:
+            feeds = converted({**self.__defaults, **feeds}, self.__declared)
+        for name in self.__scalars:
+            if getattr(feeds.get(name), "ndim", 0):  # onnxruntime takes any shape for a declared scalar.
+                source = editing.without_shapes(self.__source, self.__scalars)
+                self.__open(source, Choice(self.__model.device, self._provider_options))
+                self.__scalars = []
+                break
+        return feeds
+
     def __run(self, names: Any, feeds: Feeds, options: RunOptions | None, out: Feeds | None = None) -> list:
-        chosen = None
-        if not names:
-            names = self.__output_names
-        elif names != self.__output_names:
-            chosen = names if isinstance(names, str) else list(names)
-        if self.__defaults or (isinstance(feeds, dict) and OrtValue in map(type, feeds.values())):
-            feeds = self.__defaults | {name: unwrapped(value) for name, value in feeds.items()}
+        if names is not None and not isinstance(names, list | str):
+            names = list(names)
+        names = names or self.__output_names
+        chosen = None if names == self.__output_names else names
         try:
-            if options is None:
+            if type(feeds) is dict or isinstance(feeds, Mapping):
+                feeds = self.__adapted(feeds)
+            if options is None and self.__profiler is None:
                 results = self.__model.run(feeds, chosen, out=out)
             else:
-                with options._call() as interrupt:
-                    results = self.__model.run(feeds, chosen, out=out, timeout=interrupt)
+                with options._call() if options else contextlib.nullcontext() as interrupt:
+                    call = functools.partial(self.__model.run, feeds, chosen, out=out, timeout=interrupt)
+                    profiler = self.__profiler
+                    results = profiler.run(call, self._providers[0]) if profiler else call()
         except tallow.TallowError as error:
             raise errors.translated(error) from None
         return [results[name] for name in names]
@@ -125,7 +164,7 @@ class InferenceSession:
         if not iobinding._outputs:
             raise errors.InvalidArgument("no output is bound", remedy="call bind_output first")
         out = {name: array for name, array in iobinding._outputs.items() if array is not None}
-        iobinding._results = self.__run(list(iobinding._outputs), iobinding._inputs, run_options, out or None)
+        iobinding._receive(self.__run(list(iobinding._outputs), iobinding._inputs, run_options, out or None))
 
     def get_inputs(self) -> list[NodeArg]:
         return self._inputs_meta
@@ -135,6 +174,12 @@ class InferenceSession:
 
     def get_overridable_initializers(self) -> list[NodeArg]:
         return self._overridable_initializers
+
+    def get_input_memory_infos(self) -> list[OrtMemoryInfo]:
+        return [CPU_MEMORY] * len(self._inputs_meta)
+
+    def get_output_memory_infos(self) -> list[OrtMemoryInfo]:
+        return [CPU_MEMORY] * len(self._outputs_meta)
 
     def get_modelmeta(self) -> ModelMetadata:
         return self._model_meta
@@ -157,7 +202,7 @@ class InferenceSession:
         if choice.device is self.__model.device:
             self._providers, self._provider_options = list(choice.options), choice.options
         else:
-            self.__open(choice)
+            self.__open(self.__source, choice)
 
     def enable_fallback(self) -> None:
         """Does nothing: a call that fails is never tried on another device."""
@@ -166,5 +211,9 @@ class InferenceSession:
         """Does nothing: a call that fails is never tried on another device."""
 
     def end_profiling(self) -> str:
-        """The path of the profile, which is empty as none is written. See `tallow explain`."""
-        return ""
+        """Writes the profile and gives its path, or "" if none is being recorded."""
+        profiler, self.__profiler = self.__profiler, None
+        return self.__write_profile() or "" if profiler else ""
+
+    def get_profiling_start_time_ns(self) -> int:
+        return self.__profiler.start_ns if self.__profiler else 0

@@ -62,6 +62,7 @@ class OrtValue:
         device_type: str = "cpu",
         device_id: int = 0,
         vendor_id: int = -1,
+        memory_info: Any = None,
     ) -> OrtValue:
         return cls(np.zeros(tuple(shape), as_dtype(element_type)))
 

@@ -1,0 +1,1 @@
+"""Stand-ins for the tool packages, which `tallow.standin` finds here."""
