@@ -23,7 +23,14 @@ class TensorInfo(NamedTuple):
     name: str
     dtype: np.dtype | None  # None where the model does not say.
     shape: tuple[int | str | None, ...] | None  # None where the rank is not declared.
-    container: str = ""  # "", "sequence", "optional" or "optional sequence".
+    # "", "sequence", "optional" or "optional sequence". A dict whose values are of `dtype` is a
+    # "map(int64)" or a "map(string)", and a list of those a "sequence map(int64)", for instance.
+    container: str = ""
+
+    @property
+    def map_keys(self) -> str:
+        """The type of a map's keys, "int64" or "string". It is empty if this holds no map."""
+        return self.container.partition("map(")[2].removesuffix(")")
 
 
 class Runner(Protocol):

@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from tallow.ir.errors import TallowError
+from tallow.ir.errors import ModelError, TallowError
 from tallow.ir.facts import SizeFacts
 from tallow.ir.graph import Value
 from tallow.ir.program import HostStage, Program, Runner, TensorInfo
 from tallow.onnx.dtypes import STRING, is_half
 from tallow.onnx.lowering import Lowering, OnHost, misfits_as_errors
-from tallow.onnx.resolve import Step
+from tallow.onnx.resolve import EXPORT_AGAIN, Step
 from tallow.onnx.slots import Carried, fetch, is_text
 from tallow.ops.builder import constant
 from tallow.ops.interpreter import interpret
@@ -77,13 +77,13 @@ def _body_function(body: Program, arity: int, values: dict[str, Any], runner: Ru
 
 
 def output_action(info: TensorInfo, carried: Carried) -> Action:
-    """Delivers an output that no graph can: a sequence, an optional or strings."""
+    """Delivers an output that no graph can: a sequence, an optional, a map or strings."""
 
     def deliver(held: Any) -> Any:
         if isinstance(held, list | tuple):
             return list(map(deliver, held))
-        if held is None:
-            return None
+        if held is None or isinstance(held, dict):
+            return held
         narrow = info.dtype is not None and is_half(info.dtype)
         return np.array(held, info.dtype if narrow else None)  # A copy, for the caller to keep.
 
@@ -102,6 +102,8 @@ def eagerly(step: Step) -> OnHost:
         def wrap(held: Any) -> Any:
             if isinstance(held, list | tuple):
                 return list(map(wrap, held))
+            if isinstance(held, dict):
+                raise ModelError("it takes tensors, but is given a map", remedy=EXPORT_AGAIN)
             return None if held is None else constant(_widened(held), STRING if is_text(held) else None)
 
         def unwrap(item: Any) -> Any:

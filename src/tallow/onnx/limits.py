@@ -14,6 +14,7 @@ MOST_SPARSE_ELEMENTS = 2**28  # In all sparse tensors together, once they are ma
 MOST_WINDOW = 2**24  # Cells in a window; also any stride, dilation or padding of one.
 MOST_FILTER = 2**22  # Elements in one Fourier transform, generated window or mel matrix.
 MOST_PARTS = 2**16  # Tensors that one node splits its input into, while the graph is built.
+MAX_COLUMNS = 2**24  # Targets of a tree ensemble, or columns that a map is spread over.
 
 
 def over_limit(what: str, limit: int) -> ModelError:

@@ -68,7 +68,7 @@ def _check_feed(info: TensorInfo, values: Mapping[str, Any]) -> None:
     if info.name not in values:
         raise InputError(f"the input {info.name!r} is missing", remedy="give an array for it")
     array = values[info.name]
-    if "sequence" in info.container or (array is None and info.container):
+    if "sequence" in info.container or info.map_keys or (array is None and info.container):
         return
     if info.dtype is not None and array.dtype != info.dtype and not (is_text(array) and info.dtype == object):
         cause = f"the input {info.name!r} is {array.dtype}, but the model takes {info.dtype}"

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from tallow.ir.errors import ModelError
 from tallow.ir.graph import Value
 from tallow.ir.program import TensorInfo
@@ -12,12 +14,14 @@ from tallow.onnx import wire
 from tallow.onnx.dtypes import dtype_of
 from tallow.onnx.files import ExternalData, LocationRecorder, Source, not_a_model
 from tallow.onnx.limits import MOST_NESTING, MOST_NODES, MOST_SPARSE_ELEMENTS, check_shape, over_limit
+from tallow.onnx.long_lists import split_list
 from tallow.onnx.metadata import Metadata
 from tallow.onnx.tensors import read_sparse_tensor, read_tensor
 
 # The field of an AttributeProto that holds each of its types.
 _ATTRIBUTE_FIELDS = {1: 2, 2: 3, 3: 4, 4: 5, 5: 6, 6: 7, 7: 8, 8: 9, 11: 22, 13: 14}
 _LONGEST_CACHED_ATTRIBUTE = 128
+_LONG_ATTRIBUTE = 1024  # Bytes. The numbers of a longer list are read in bulk, and come as an array.
 
 
 class Reference(NamedTuple):
@@ -103,13 +107,19 @@ def _read_type(name: str, fields: wire.Fields | None) -> TensorInfo:
             code, declared = wire.integer(tensor, 1), wire.message(tensor, 2)
             shape = None if declared is None else tuple(map(_size, wire.messages(declared, 1)))
             check_shape(tuple(size if isinstance(size, int) else 1 for size in shape or ()), repr(name))
-            return TensorInfo(name, dtype_of(code) if code else None, shape, " ".join(containers))
+            info = TensorInfo(name, dtype_of(code) if code else None, shape, " ".join(containers))
+            return info._replace(shape=None) if info.map_keys else info  # A map holds single values.
         if (inner := wire.message(fields, 4)) is not None:
             containers.append("sequence")
         elif (inner := wire.message(fields, 9)) is not None:
             containers.append("optional")
-        elif wire.blobs(fields, 5) or wire.blobs(fields, 8):
-            return TensorInfo(name, None, None, "map" if wire.blobs(fields, 5) else "sparse tensor")
+        elif (inner := wire.message(fields, 5)) is not None:
+            key = wire.integer(inner, 1)
+            containers.append(f"map({'string' if key == 8 else dtype_of(key)})")
+            fields = wire.message(inner, 2)
+            continue
+        elif wire.blobs(fields, 8):
+            return TensorInfo(name, None, None, "sparse tensor")
         fields = wire.message(inner or {}, 1)
     return TensorInfo(name, None, None, " ".join(containers))
 
@@ -195,12 +205,15 @@ class Reader:
         key = bytes(encoded) if len(encoded) <= _LONGEST_CACHED_ATTRIBUTE else None
         if key in self._attributes:
             return self._attributes[key]
-        fields = wire.read_fields(encoded)
+        first, rest = (len(encoded) > _LONG_ATTRIBUTE and split_list(encoded)) or ((), encoded)
+        fields = wire.read_fields(rest)
         name, referred = wire.text(fields, 1), wire.text(fields, 21)
-        attribute = name, Reference(referred) if referred else self._attribute_value(name, fields, depth)
+        value = Reference(referred) if referred else self._attribute_value(name, fields, depth)
+        if len(first) and type(value) is tuple:
+            value = (*np.array(first, object).tolist(), *value) if value else first
         if key:
-            self._attributes[key] = attribute
-        return attribute
+            self._attributes[key] = name, value
+        return name, value
 
     def _attribute_value(self, name: str, fields: wire.Fields, depth: int) -> Any:
         number = _ATTRIBUTE_FIELDS.get(wire.integer(fields, 20))

@@ -15,16 +15,27 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, TypeVar
 
+import numpy as np
+from numpy.typing import NDArray
+
 Flag = Literal[0, 1]
 Ints = tuple[int, ...]
 Floats = tuple[float, ...]
 Strings = tuple[str, ...]
+# For lists that may have millions of entries.
+IntArray = NDArray[np.int64]
+FloatArray = NDArray[np.float32]
+NO_INTS, NO_FLOATS = np.empty(0, np.int64), np.empty(0, np.float32)
+_ARRAYS: dict[Any, tuple[np.dtype, tuple[type, ...]]] = {
+    IntArray: (NO_INTS.dtype, (int,)),
+    FloatArray: (NO_FLOATS.dtype, (int, float)),
+}
 
 # Where an op's work is done: in generated kernels, in NumPy, or while the graph is built.
 Runs = Literal["native", "host", "plan"]
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-MICROSOFT = "com.microsoft"
+MICROSOFT, ML = "com.microsoft", "ai.onnx.ml"
 NEWEST_OPSET = 29
 # Modules of `importers`, loaded in this order until an op is found.
 FAMILIES = (
@@ -57,6 +68,13 @@ FAMILIES = (
     "language",
     "packing",
     "text",
+    "ml_trees",
+    "ml_linear",
+    "ml_features",
+    "ml_categories",
+    "ml_maps",
+    "ml_svms",
+    "microsoft_text",
 )
 
 
@@ -65,7 +83,7 @@ class Importer:
     function: Callable[..., Any]
     runs: Runs
     note: str  # For the manual.
-    takes_containers: bool  # Whether inputs may be sequences and optionals.
+    takes_containers: bool  # Whether inputs may be sequences, optionals, maps, and slots of strings.
 
     @functools.cached_property
     def _parameters(self) -> list[inspect.Parameter]:
@@ -82,6 +100,17 @@ class Importer:
     @functools.cached_property
     def _required_attributes(self) -> list[str]:
         return [name for name, each in self.attributes.items() if each.default is each.empty]
+
+    def converted(self, attributes: Mapping[str, Any]) -> dict[str, Any]:
+        """Each list as a tuple, or as an array if the importer declares one. A file gives either."""
+        result = dict(attributes)
+        for name in attributes.keys() & self.attributes.keys():
+            value, as_array = attributes[name], _ARRAYS.get(self.attributes[name].annotation)
+            if isinstance(value, np.ndarray) and not (as_array and value.dtype == as_array[0]):
+                value = result[name] = tuple(value.tolist())
+            if as_array and type(value) is tuple and set(map(type, value)).issubset(as_array[1]):
+                result[name] = np.array(value, as_array[0])
+        return result
 
     def objections(self, inputs: Sequence[str], attributes: Mapping[str, Any]) -> Iterator[str]:
         """Why a node with these inputs and attributes can't be imported."""
@@ -110,6 +139,10 @@ def _acceptor(annotation: Any) -> Callable[[Any], bool]:
     origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
     if origin is Literal:
         return lambda value: type(value) in (int, str) and value in arguments
+    if annotation in _ARRAYS:
+        return lambda value: isinstance(value, np.ndarray)
+    if annotation == Strings:  # A forest has millions.
+        return lambda value: type(value) is tuple and set(map(type, value)) <= {str}
     if origin is tuple:
         element = _acceptor(arguments[0])
         return lambda value: type(value) is tuple and all(map(element, value))

@@ -21,6 +21,8 @@ from tallow.onnx.proto import FunctionDef, GraphDef, ModelDef, NodeDef, Referenc
 from tallow.onnx.registry import NEWEST_OPSET, Importer, find_importer
 
 EXPORT_AGAIN = "export the model again, and check it with onnx.checker"
+_MAPS = ("map(int64)", "map(string)", "sequence map(int64)", "sequence map(string)")
+_CONTAINERS = ("", "sequence", "optional", "optional sequence", *_MAPS)
 _serials = itertools.count()
 
 
@@ -81,7 +83,7 @@ class Resolver:
         if not model.graph.outputs:
             raise ModelError("the model has no outputs", remedy=EXPORT_AGAIN)
         for info in model.graph.inputs + model.graph.outputs:
-            if info.container not in ("", "sequence", "optional", "optional sequence"):
+            if info.container not in _CONTAINERS:
                 self.refused[f"an input or output of type {info.container}"].append(info.name)
         return self._graph(model.graph, Scope({}, model.metadata.opsets, {}))
 
@@ -163,6 +165,7 @@ class Resolver:
         if not node.domain and not 1 <= scope.opsets.get("", 0) <= NEWEST_OPSET:
             reason = f"opset {scope.opsets.get('', 'none')} (those from 1 to {NEWEST_OPSET} are known)"
             self.refused[reason].append(origin.name)
+        attributes = importer.converted(attributes)
         for objection in importer.objections(inputs, attributes):
             self.refused[f"{label}: {objection}"].append(origin.name)
         return [Step(importer, origin, opset, inputs, outputs, attributes, tuple(reads), {})]

@@ -77,7 +77,7 @@ class SlotOpener:
         self._opened: dict[str, Any] = {}
 
     def open(self, carried: Carried) -> Any:
-        """An `Item`; or the slot itself for what graphs can't hold: strings and lists of any length."""
+        """An `Item`; or the slot itself for what graphs can't hold: strings, maps and lists of any length."""
         if isinstance(carried, list):
             return [self.open(part) for part in carried]
         if isinstance(carried, Constant):
@@ -100,7 +100,7 @@ class SlotOpener:
         held = self._values[slot.name]
         if held is None:
             return None
-        if isinstance(held, list | tuple) or is_text(held):
+        if isinstance(held, list | tuple | dict) or is_text(held):
             return slot
         return self._input(slot, held.dtype, held.shape)
 

@@ -112,11 +112,11 @@ def integers(fields: Fields, number: int) -> tuple[int, ...]:
 
 
 def integer_array(fields: Fields, number: int) -> np.ndarray:
-    parts = [_unpack_varints(blob) for blob in blobs(fields, number) if len(blob)]
+    parts = [unpack_varints(blob) for blob in blobs(fields, number) if len(blob)]
     return np.concatenate([np.array(fields.get(number << 3, ()), np.int64), *parts])
 
 
-def _unpack_varints(blob: memoryview) -> np.ndarray:
+def unpack_varints(blob: memoryview) -> np.ndarray:
     data = np.frombuffer(blob, np.uint8)
     if data[-1] > 127:
         raise WireError("a list of numbers ends in the middle of one")

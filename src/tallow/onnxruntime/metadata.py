@@ -19,6 +19,8 @@ def type_name(dtype: np.dtype | None, container: str = "") -> str:
     """As ONNX writes it: `tensor(float)`, `seq(tensor(int64))`."""
     element = "undefined" if dtype is None else _TYPE_NAMES.get(dtype.name, dtype.name.replace("_", ""))
     name = f"tensor({element})"
+    if keys := TensorInfo("", dtype, None, container).map_keys:
+        name = f"map({keys},{name})"
     if "sequence" in container:
         name = f"seq({name})"
     return f"optional({name})" if "optional" in container else name

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import numbers
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -15,6 +16,7 @@ from tallow.ir.program import Program, TensorInfo
 
 _PYTHON_DATA = (list, tuple, range, bool, int, float, complex, str, bytes)
 _TEXT_KINDS = "OSUT"
+_MAP_ENTRIES: dict[str, Any] = {"O": str, "f": (float, int, numbers.Real, np.bool_)}  # By the dtype's kind.
 
 
 def listed(names: Iterable[Any]) -> str:
@@ -43,7 +45,7 @@ class FeedChecker:
         }
 
     def checked(self, feeds: Any) -> dict[str, Any]:
-        """The feeds as arrays, lists of arrays and None. Arrays are not copied unless they must be."""
+        """The feeds as arrays, dicts, lists and None. Arrays are not copied unless they must be."""
         if type(feeds) is dict and len(feeds) == len(self._required) and self._are_plain(feeds):
             return feeds.copy()
         if not isinstance(feeds, Mapping):
@@ -64,7 +66,7 @@ class FeedChecker:
     def _converted(self, info: TensorInfo, value: Any) -> Any:
         """A Tensor on a GPU stays there. Anything on the host may feed any device."""
         array = value._device_array() if hasattr(value, "_device_array") else value
-        if not isinstance(array, DeviceArray) or "sequence" in info.container:
+        if not isinstance(array, DeviceArray) or "sequence" in info.container or info.map_keys:
             return _converted(info, value)
         if array.device is not self._device:
             cause = (
@@ -96,6 +98,9 @@ def _described(info: TensorInfo) -> str:
     tensor = ("an array" if info.dtype is None else str(info.dtype)) + (
         "" if info.shape is None else f"[{sizes}]"
     )
+    if info.map_keys:
+        values = "string" if info.dtype == np.dtype(object) else info.dtype
+        tensor = f"a dict from {info.map_keys} to {values}"
     return f"a list of {tensor}" if "sequence" in info.container else tensor
 
 
@@ -106,10 +111,31 @@ def _converted(info: TensorInfo, value: Any) -> Any:
     if value is None or ("sequence" in info.container and not is_list):
         cause = f"the input {info.name!r} is {'None' if value is None else 'not a list'}"
         raise InputError(cause, remedy=f"feed it as {_described(info)}")
+    if info.map_keys:
+        return [_map(info, each) for each in value] if "sequence" in info.container else _map(info, value)
     if "sequence" in info.container:
         # Exporters declare one element's shape even for sequences whose elements differ.
         return [_tensor(info._replace(shape=None), element) for element in value]
     return _tensor(info, value)
+
+
+def _map(info: TensorInfo, value: Any) -> dict[Any, Any]:
+    """A new dict of Python's own strings and numbers."""
+    remedy = f"feed it as {_described(info)}"
+    if not isinstance(value, Mapping):
+        raise InputError(f"the input {info.name!r} is a {type(value).__name__}, not a dict", remedy=remedy)
+    columns = []
+    key_dtype = np.dtype(object if info.map_keys == "string" else np.int64)
+    for role, given, dtype in (("key", value.keys(), key_dtype), ("value", value.values(), info.dtype)):
+        kinds = _MAP_ENTRIES.get("f" if dtype is None else dtype.kind, numbers.Integral)
+        for entry in given:
+            if not isinstance(entry, kinds):
+                raise InputError(f"the input {info.name!r} has the {role} {entry!r:.60}", remedy=remedy)
+        try:
+            columns.append(np.array(list(given), dtype).tolist())
+        except OverflowError as error:
+            raise InputError(f"a {role} of the input {info.name!r} is too large", remedy=remedy) from error
+    return dict(zip(*columns, strict=True))
 
 
 def _tensor(info: TensorInfo, value: Any) -> np.ndarray:

@@ -10,11 +10,13 @@ from tallow.ir.types import TensorType
 from tallow.ops.attention import Attention
 from tallow.ops.linear import MatMul, Resample
 from tallow.ops.movement import Gather
+from tallow.ops.pairwise import Pairwise
 from tallow.ops.pointwise import Fused, Pointwise
 from tallow.ops.quantized import DynamicQuantize, IntegerMatMul
 from tallow.ops.recurrent import Recurrence
 from tallow.ops.reductions import ArgReduce, Normalize, Reduce, Softmax
 from tallow.ops.scans import Accumulate, Scatter
+from tallow.ops.trees import TreeEnsemble
 from tallow.ops.windows import Conv, Pool
 from tallow.passes.rewriting import rewrite
 from tallow.targets.cpu.codegen.formulas import can_render
@@ -24,10 +26,12 @@ from tallow.targets.cpu.lowering.attention import lower_attention
 from tallow.targets.cpu.lowering.context import Context, NoKernel, Task, core_of
 from tallow.targets.cpu.lowering.dense_blocks import share_transforms
 from tallow.targets.cpu.lowering.neighbours import absorb_neighbours
+from tallow.targets.cpu.lowering.pairwise import lower_pairwise
 from tallow.targets.cpu.lowering.quantized import lower_dynamic_quantize, lower_integer_matmul
 from tallow.targets.cpu.lowering.recurrent import lower_recurrence
 from tallow.targets.cpu.lowering.scans import lower_accumulate, lower_scatter
 from tallow.targets.cpu.lowering.separable import find_chains, join
+from tallow.targets.cpu.lowering.trees import lower_tree_ensemble
 from tallow.targets.cpu.steps import Schedule
 from tallow.targets.shared.lowering import fill_outputs
 from tallow.targets.shared.movement import MOVEMENT_RULES
@@ -50,6 +54,8 @@ RULES: dict[type[Op], Callable[[Context, Task, Any], None]] = {
     Recurrence: lower_recurrence,
     IntegerMatMul: lower_integer_matmul,
     DynamicQuantize: lower_dynamic_quantize,
+    TreeEnsemble: lower_tree_ensemble,
+    Pairwise: lower_pairwise,
 }
 
 

@@ -1,0 +1,134 @@
+"""What the operators of classic machine learning share: rows of features, scores and labels."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any, Literal, TypeVar
+
+import numpy as np
+
+from tallow.ir.formula import Term, scalar, where
+from tallow.ir.graph import Value
+from tallow.ir.types import FLOAT32, INT64
+from tallow.onnx.dtypes import STRING, is_ordinary
+from tallow.onnx.lowering import Inline, Lowering, Pattern
+from tallow.onnx.registry import ML, find_importer
+from tallow.onnx.resolve import Step, unique_name
+from tallow.onnx.slots import Slot
+from tallow.ops.builder import constant
+from tallow.ops.compose.arithmetic import drop_axes, elementwise, reduce
+from tallow.ops.movement import Gather
+from tallow.ops.reductions import ArgReduce, Softmax
+
+Transform = Literal["NONE", "SOFTMAX", "LOGISTIC", "SOFTMAX_ZERO", "PROBIT"]
+T = TypeVar("T")
+
+
+def kept(g: Lowering, key: str, make: Callable[[], T]) -> T:
+    """A node is imported again for each kind of call, and its tables need making only once."""
+    if key not in g.step.state:
+        g.step.state[key] = make()
+    return g.step.state[key]
+
+
+def is_strings(x: Any) -> bool:
+    """For an importer that takes containers. Only a call holds strings, unless they are constants."""
+    return isinstance(x, Slot) or (isinstance(x, Value) and x.dtype == STRING)
+
+
+def shape_with(x: Value | Slot, *more: int) -> list[Pattern | None]:
+    """The shapes of an `OnHost` whose output has the axes of `x`, and then `more`."""
+    return [None if x.shape is None else (*x.shape, *more)]
+
+
+def strings_in(held: Any) -> list[str]:
+    strings = held.ravel().tolist() if isinstance(held, np.ndarray) else [held]
+    if not set(map(type, strings)) <= {str}:
+        for odd in (each for each in strings if not isinstance(each, str)):
+            raise TypeError(f"{odd!r:.60} is not a string")
+    return strings
+
+
+def expect_numbers(g: Lowering, x: Any) -> None:
+    if not isinstance(x, Value) or not is_ordinary(x.dtype):
+        raise g.invalid("it takes a tensor of numbers")
+
+
+def as_rows(g: Lowering, x: Value, dtype: np.dtype = FLOAT32) -> Value:
+    """[rows, features]. A vector is one row."""
+    expect_numbers(g, x)
+    g.expect_rank(x, 1, 2)
+    return g.cast(g.with_rank(x, 2), dtype)
+
+
+def matrix(g: Lowering, name: str, numbers: np.ndarray, rows: int) -> np.ndarray:
+    if rows < 1 or not len(numbers) or len(numbers) % rows:
+        raise g.invalid(f"its {len(numbers):,} {name} don't make {rows:,} rows")
+    return numbers.reshape(rows, -1)
+
+
+def _probit(p: Term) -> Term:
+    """With Winitzki's approximation of the inverse of erf, which onnxruntime and ONNX's reference use."""
+    x = 2 * p - 1
+    log = scalar("log", (1 - x) * (1 + x))
+    middle = 2 / (math.pi * 0.147) + 0.5 * log
+    size = scalar("sqrt", 2 * (scalar("sqrt", middle * middle - log / 0.147) - middle))
+    return where(x < 0, -size, size)
+
+
+def _softmax_zero(g: Lowering, scores: Value) -> Value:
+    """Scores of zero stay zero, and have no share."""
+    peaks = reduce(g, "max", g.pointwise(lambda x: where(abs(x) <= 1e-7, -math.inf, x), scores), [1])
+    shares = g.pointwise(lambda x, peak: where(abs(x) <= 1e-7, 0, scalar("exp", x - peak)), scores, peaks)
+    return elementwise(g, "div", shares, reduce(g, "sum", shares, [1]))
+
+
+def transformed(g: Lowering, scores: Value, transform: str) -> Value:
+    match transform:
+        case "LOGISTIC":
+            return elementwise(g, "sigmoid", scores)
+        case "PROBIT":
+            return g.pointwise(_probit, scores)
+        case "SOFTMAX":
+            return g.apply(Softmax(1), scores)
+        case "SOFTMAX_ZERO":
+            return _softmax_zero(g, scores)
+    return scores
+
+
+def both_classes(g: Lowering, score: Value, total: float) -> Value:
+    """From the column of the second class's score: `total` less it, and the score itself."""
+    return g.concat([g.pointwise(lambda x: total - x if total else -x, score), score], 1)
+
+
+def label_above(g: Lowering, score: Value, threshold: float, labels: np.ndarray) -> Value:
+    """The second label where a column of scores is above `threshold`, and elsewhere the first."""
+    first, second = (constant(label, INT64) for label in labels)
+    return g.pointwise(lambda x, a, b: where(x > threshold, b, a), drop_axes(g, score, [1]), first, second)
+
+
+def best_label(g: Lowering, scores: Value, labels: np.ndarray) -> Value:
+    best = drop_axes(g, g.apply(ArgReduce("max", 1), scores), [1])
+    return best if (labels == np.arange(len(labels))).all() else g.apply(Gather(0), constant(labels), best)
+
+
+def with_named_labels(g: Lowering, numbered: str) -> Inline | None:
+    """For a classifier whose labels are strings: itself with numbers for labels, and then a lookup.
+
+    `numbered` is its attribute for labels that are integers.
+    """
+    step, attributes = g.step, dict(g.step.attributes)
+    names = attributes.pop("classlabels_strings", ())
+    if bool(names) == bool(len(attributes.get(numbered, ()))):
+        raise g.invalid(f"it needs either classlabels_strings or {numbered}")
+    if not names:
+        return None
+    attributes[numbered], number = np.arange(len(names)), unique_name("label")
+    encoder = find_importer(ML, "LabelEncoder")
+    assert encoder is not None
+    lookup = Step(
+        encoder, step.origin, 1, (number,), step.outputs[:1], {"classes_strings": names}, (number,), {}
+    )
+    classifier = step._replace(outputs=(number, *step.outputs[1:]), attributes=attributes)
+    return Inline([classifier, lookup] if g.wants(0) else [classifier], {})

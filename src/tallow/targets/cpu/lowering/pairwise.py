@@ -1,0 +1,23 @@
+"""Distances between rows, and products that are summed in float64."""
+
+from __future__ import annotations
+
+from tallow.ir import sizes
+from tallow.ops.pairwise import Pairwise
+from tallow.targets.cpu.kernels.pairwise import COLUMNS, ROWS, PairSums
+from tallow.targets.cpu.lowering.context import Context, Task
+from tallow.targets.cpu.lowering.epilogues import dense_result
+from tallow.targets.cpu.lowering.splits import grid
+from tallow.targets.shared.lowering import dense
+
+
+def lower_pairwise(context: Context, task: Task, op: Pairwise) -> None:
+    a, b = (dense(context, context.layout[value], (0, 1)) for value in task.inputs)
+    (rows, depth), columns = a.shape, b.shape[1]
+    vectors = sizes.ceil_div(sizes.minimum(columns, COLUMNS), context.isa.lanes // 2)
+    cycles = 2 * ROWS * vectors * (depth + 1)
+    jobs, units = grid(
+        [sizes.ceil_div(columns, COLUMNS), sizes.ceil_div(rows, ROWS)], cycles, context.threads
+    )
+    arguments = [a, b, dense_result(context, task.output, (0, 1)), rows, depth, columns, *units]
+    context.step(f"pairwise {op.measure}", PairSums(a.dtype, op.measure), arguments, jobs)
