@@ -69,6 +69,15 @@ class Renaming(NamedTuple):
     own: Callable[[Origin], Origin]
 
 
+class Retrace:
+    """The `detail` of a trace by `tallow.compile`. The reason is known once the function has run."""
+
+    __slots__ = ("function", "reason")
+
+    def __init__(self, function: str) -> None:
+        self.function, self.reason = function, ""  # There is none for a first trace that is kept.
+
+
 class CallTag:
     """Tells one call from another while a `Recording` listens."""
 

@@ -66,7 +66,7 @@ class Tracing:
 
     def __init__(self) -> None:
         self.read_sizes = False
-        self.is_repeatable = True  # False once it has drawn random numbers, or kept a tensor for later.
+        self.unrepeatable = ""  # Why the trace holds for one call only, such as "draws random numbers".
         self.scopes: set[Scope] = set()  # Of the modules that it called.
 
 

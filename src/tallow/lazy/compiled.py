@@ -15,15 +15,16 @@ from tallow.driver.device import MOST_BINDINGS, Device
 from tallow.driver.lru import Lru
 from tallow.ir.errors import InputError, TallowError
 from tallow.lazy import evaluation, trees
+from tallow.lazy.captures import Captures
 from tallow.lazy.cells import Tracing, current_tracing, tally
 from tallow.lazy.creation import tensor
 from tallow.lazy.functions import together
 from tallow.lazy.launches import Launch, Queued
 from tallow.lazy.plans import Options, Route, plans_for
 from tallow.lazy.sites import name_culprit, running_scope
-from tallow.lazy.surroundings import Surroundings, Watch, may_keep_state
 from tallow.lazy.tapes import Tape
 from tallow.lazy.tensors import Tensor
+from tallow.lazy.watches import Watch, own_effect
 from tallow.runtime.planned import plan_options
 
 _JUST_TENSORS = {Tensor}
@@ -54,6 +55,8 @@ class _Bound(NamedTuple):
 
 
 class _Trace:
+    watch: Watch
+
     def __init__(
         self, function: Callable[..., Any], call: Any, arguments: Sequence[Tensor], options: Options
     ) -> None:
@@ -61,8 +64,6 @@ class _Trace:
         stand_ins = [Tensor(each._type, each._device, tracing=tracing) for each in arguments]
         remaining = iter(stand_ins)
         positional, named = trees.mapped(call, _Array, lambda _: next(remaining))
-        reachable = [function, *(leaf for leaf in trees.leaves(call) if not isinstance(leaf, _Array))]
-        before = Surroundings(reachable)
         token, outer = current_tracing.set(tracing), running_scope.set(None)
         try:
             result = function(*positional, **named)
@@ -85,10 +86,7 @@ class _Trace:
             raise InputError(cause, remedy="move them to one device with .to(device)")
         _freeze_captured([*stand_ins, *roots])
         tape = Tape([*stand_ins, *roots])
-        after = Surroundings(reachable)
-        holders = {leaf._holder for leaf in tape.leaves if hasattr(leaf, "_holder")}
-        self.watch = Watch(before, after, tracing.scopes | holders)
-        tracing.is_repeatable &= not may_keep_state(before, after)
+        tracing.scopes |= {leaf._holder for leaf in tape.leaves if hasattr(leaf, "_holder")}
         self._captured, writers = evaluation.stored_arrays(tape.leaves[len(stand_ins) :], wait=True)
         for writer in writers:
             writer.wait()
@@ -164,18 +162,22 @@ def _layout(tree: Any, found: list[Any]) -> Hashable:
 class Compiled:
     """What `tallow.compile` returns. Any number of threads may call it at once."""
 
-    def __init__(self, function: Callable[..., Any], options: Options) -> None:
-        self._function, self._options = function, options
-        self._traces: Lru[_Trace] = Lru(MOST_BINDINGS)
-        self._bound: Lru[_Bound] = Lru(MOST_BINDINGS)
+    def __init__(self, function: Callable[..., Any], options: Options, assume_constant: bool = False) -> None:
         if inspect.isroutine(function):
             functools.update_wrapper(self, function)
+        self._function, self._options = function, options
+        self._watched = None if assume_constant else function
+        self._name = getattr(function, "__name__", type(function).__name__)
+        self._traces: Lru[_Trace] = Lru(MOST_BINDINGS)
+        self._bound: Lru[_Bound] = Lru(MOST_BINDINGS)
+        # What can't be watched, by the layout of the call. It is not looked for again while it stands.
+        self._obstacles: Lru[tuple[str, Watch]] = Lru(MOST_BINDINGS)
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         return self if instance is None else functools.partial(self, instance)
 
     def __reduce__(self) -> Any:
-        return Compiled, (self._function, self._options)
+        return Compiled, (self._function, self._options, self._watched is None)
 
     def __call__(self, *positional: Any, **named: Any) -> Any:
         if current_tracing.get():
@@ -199,7 +201,7 @@ class Compiled:
         bound = self._bound.get(key := tuple(signature))
         if bound is None or not bound.trace.watch.is_current():
             bound = self._traced((positional, named), layout, arguments).bind(arguments)
-            if bound.trace.tracing.is_repeatable:
+            if not bound.trace.tracing.unrepeatable:
                 self._bound.put(key, bound)
         return bound.trace.call(bound, arguments)
 
@@ -213,30 +215,65 @@ class Compiled:
     def _traced(self, call: Any, layout: Hashable, arguments: Sequence[Tensor]) -> _Trace:
         any_size = layout, *[(each.dtype, each.ndim, each.device) for each in arguments]
         these_sizes = any_size, *[each._type for each in arguments]
+        note = trace.Retrace(self._name)
         for key in (any_size, these_sizes):
-            if (traced := self._traces.get(key)) and traced.watch.is_current():
-                return traced
-        with trace.span("plan", "trace"):
-            traced = _Trace(self._function, call, arguments, self._options)
-        if traced.tracing.is_repeatable:
+            if traced := self._traces.get(key):
+                if traced.watch.is_current():
+                    return traced
+                note.reason = f"{traced.watch.change()} had changed" if trace.listeners else ""
+        with trace.span("plan", "trace", note):
+            if self._watched is None:
+                traced = _Trace(self._function, call, arguments, self._options)
+                traced.watch = Watch()
+            else:
+                traced = self._watched_trace(call, layout, arguments)
+        if traced.tracing.unrepeatable:
+            note.reason = f"it {traced.tracing.unrepeatable}"
+        else:
             self._traces.put(these_sizes if traced.tracing.read_sizes else any_size, traced)
+        return traced
+
+    def _watched_trace(self, call: Any, layout: Hashable, arguments: Sequence[Tensor]) -> _Trace:
+        others = [(leaf, "an argument") for leaf in trees.leaves(call) if not isinstance(leaf, _Array)]
+        roots = [(self._function, self._name), *others]
+        obstacle, standing = self._obstacles.get(layout) or ("", None)
+        before = None if standing and standing.is_current() else Captures(roots)
+        traced = _Trace(self._function, call, arguments, self._options)
+        tracing = traced.tracing
+        if before:
+            after = before if before.obstacle else Captures(roots)
+            traced.watch, obstacle = Watch(after, before, tracing.scopes), after.obstacle
+            if obstacle:
+                self._obstacles.put(layout, (obstacle, traced.watch))
+            else:
+                tracing.unrepeatable = tracing.unrepeatable or own_effect(before, after)
+        if obstacle:
+            tracing.unrepeatable = (
+                f"reaches {obstacle}. That can't be watched: pass it as an argument, or compile with "
+                "assume_constant=True if it never changes"
+            )
         return traced
 
 
 def compile(
-    function: Callable[..., Any] | None = None, /, *, threads: int | None = None, **options: Any
+    function: Callable[..., Any] | None = None,
+    /,
+    *,
+    threads: int | None = None,
+    assume_constant: bool = False,
+    **options: Any,
 ) -> Any:
     """Traces a function or module on its first call, and then runs it as one plan. It also decorates.
 
     The function runs again only for other dtypes, ranks or non-tensor arguments, for new sizes if it
-    read a shape, and after something that it reads from outside has changed. `options` are those of
-    `tallow.load`.
+    read a shape, and after something that it reads from outside has changed. If it reaches something
+    that can't be watched it runs on every call, and a profile says why. `assume_constant` declares that
+    nothing that it captures will change, so that nothing is watched. `options` are those of `tallow.load`.
     """
     if function is None:
-        return functools.partial(compile, threads=threads, **options)
+        return functools.partial(compile, threads=threads, assume_constant=assume_constant, **options)
     if not callable(function):
         raise InputError(f"can't compile a {type(function).__name__}", remedy="give a function or a module")
     plan_options(threads, **options)
-    return Compiled(
-        function, tuple(sorted((options if threads is None else {"threads": threads, **options}).items()))
-    )
+    options = options if threads is None else {"threads": threads, **options}
+    return Compiled(function, tuple(sorted(options.items())), bool(assume_constant))

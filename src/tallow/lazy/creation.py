@@ -112,8 +112,8 @@ def randn(*shape: Any, dtype: Any = None, device: Where = None, seed: Any = None
     shape, dtype = shape_of(shape), dtypes.checked(dtype)
     if dtype.kind != "f":
         raise InputError(f"normal numbers can't be {dtype}", remedy="use a float dtype")
-    if (tracing := current_tracing.get()) and not isinstance(seed, int):
-        tracing.is_repeatable = False
+    if (tracing := current_tracing.get()) and not isinstance(seed, int | np.integer):
+        tracing.unrepeatable = "draws random numbers"
     pool.check_fits([(shape, dtype)])
     drawn = pool.empty(shape, FLOAT64 if dtype == FLOAT64 else FLOAT32)
     with trace.span("host steps", "randn"):

@@ -195,7 +195,7 @@ class ModuleList(Module):
             cause = f"{type(self).__name__} got a {type(module).__name__}"
             raise InputError(cause, remedy="give modules or functions; Sequential takes a list as *list")
         setattr(self, name, module)
-        self._names += (name,)
+        vars(self)["_names"] += (name,)  # An assignment would search them all for parts.
         return self
 
     def extend(self, modules: Iterable[Any]) -> Self:

@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
 
-from tallow.driver.trace import Site
+from tallow.driver.trace import Retrace, Site, Span
 from tallow.timing.ledger import NANOSECOND, UNACCOUNTED, Step, Wait
 from tallow.timing.wording import counted, duration, lines, place, rate
 
@@ -36,6 +36,7 @@ def find(report: Report) -> list[str]:
         _kernels,
     )
     found = sorted((each for rule in rules for each in rule(report)), key=lambda each: -each[0])
+    found[:0] = _retracing(report)
     if not report.steps and not report.waits:  # Work that was queued before the block is not recorded.
         found.insert(0, (0, "No kernel ran. A lazy tensor does no work until it is evaluated or read."))
     return [text for _, text in found[:_MOST_FINDINGS]]
@@ -60,7 +61,8 @@ def _one_off_costs(report: Report) -> Iterator[Finding]:
         on_cpu = all(step.device == "cpu" for step in report.steps)
         until = ": they are kept on disk" if on_cpu else " in this process"
         yield seconds, f"{_share(report, seconds)} was compiling {kernels}; it won't recur{until}."
-    if _is_notable(report, seconds := phases["plan"] + phases["cache load"] + phases["pack"]):
+    planning = phases["plan"] - sum(span.end - span.begin for span in _retraces(report)) * NANOSECOND
+    if _is_notable(report, seconds := planning + phases["cache load"] + phases["pack"]):
         work = "planning, loading cached kernels and packing weights"
         yield seconds, f"{_share(report, seconds)} was {work}, which a model does once after it is loaded."
     if _is_notable(report, seconds := phases["bind"]):
@@ -68,6 +70,20 @@ def _one_off_costs(report: Report) -> Iterator[Finding]:
         yield seconds, f"{_share(report, seconds)} was binding {sizes} of sizes; a size that recurs is free."
     if _is_notable(report, seconds := phases["allocation"]):
         yield seconds, f"{_share(report, seconds)} was allocating memory, which later calls reuse."
+
+
+def _retraces(report: Report) -> list[Span]:
+    return [span for span in report._spans if isinstance(span.detail, Retrace) and span.detail.reason]
+
+
+def _retracing(report: Report) -> Iterator[Finding]:
+    """Said however little it took, as the program expects a compiled function's Python not to run."""
+    by_cause: dict[tuple[str, str], list[float]] = defaultdict(list)
+    for span in _retraces(report):
+        by_cause[span.detail.function, span.detail.reason].append((span.end - span.begin) * NANOSECOND)
+    for (function, reason), times in by_cause.items():
+        cost = f"{counted(len(times), 'time')}, for {duration(sum(times))}"
+        yield sum(times), f"tallow.compile had to trace {function} again ({cost}), because {reason}."
 
 
 def _reloading(report: Report) -> Iterator[Finding]:
