@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 import weakref
-from collections.abc import Iterator, Set
+from collections.abc import Callable, Iterator, Set
 from typing import Any
 
 from tallow.lazy.captures import ABSENT, Captures, Place, are_same_items
@@ -21,36 +21,37 @@ class Watch:
         self, after: Captures | None = None, before: Captures | None = None, scopes: Set[Scope] = frozenset()
     ) -> None:
         """`before` and `after` the function ran. Without them nothing is watched."""
-        places, self._shared = {}, []
+        places, modules = {}, set(scopes)
         if after and before:
-            places, scopes = dict(after.places), scopes | after.scopes
+            places, modules = dict(after.places), modules | after.scopes
             for key, old, new in _changes(before, after):
-                place = _written.get(key)
-                if place is None or old is ABSENT or not place.is_same(place.found, old):
-                    place = _written[key] = places[key]
-                place.found = new
-                self._shared.append(place)
-                del places[key]
-        self._labels = [place.label for place in places.values()]
-        self._places = [(place.look, place.found, place.is_same) for place in places.values()]
-        self._versions = [(scope, scope.version) for scope in scopes if not scope.is_inside(set(scopes))]
+                shared = _written.get(key)
+                if shared is None or old is ABSENT or not shared.is_same(shared.found, old):
+                    shared = _written[key] = places[key]
+                shared.found, places[key] = new, shared
+        self._places = list(places.values())
+        self._versions = [(scope, scope.version) for scope in modules if not scope.is_inside(modules)]
+        self.is_current = self._as_one_expression()
 
-    def is_current(self) -> bool:
-        for scope, seen in self._versions:
-            if scope.version != seen:
-                return False
-        for look, found, is_same in self._places:
-            if not is_same(look(), found):
-                return False
-        for place in self._shared:  # noqa: SIM110 (a generator would slow every call)
-            if not place.is_same(place.look(), place.found):
-                return False
-        return True
+    def _as_one_expression(self) -> Callable[[], bool]:
+        """Every call evaluates it, and a loop would take twice as long."""
+        names: dict[str, Any] = {}
+        terms = []
+        for i, (scope, version) in enumerate(self._versions):
+            names[f"scope{i}"] = scope
+            terms.append(f"scope{i}.version == {version}")
+        for i, place in enumerate(self._places):
+            names |= {f"place{i}": place, f"look{i}": place.look, f"is_same{i}": place.is_same}
+            now, found = f"look{i}()", f"place{i}.found"
+            terms.append(
+                f"{now} is {found}" if place.is_same is operator.is_ else f"is_same{i}({now}, {found})"
+            )
+        check: Callable[[], bool] = eval(f"lambda: {' and '.join(terms) or True}", names)
+        return check
 
     def change(self) -> str:
         """What is no longer as it was."""
-        labelled = [Place(label, *place) for label, place in zip(self._labels, self._places, strict=True)]
-        for place in labelled + self._shared:
+        for place in self._places:
             if not place.is_same(place.look(), place.found):
                 return place.label
         modules = (scope.path() for scope, seen in self._versions if scope.version != seen)
