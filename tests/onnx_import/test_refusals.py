@@ -174,9 +174,9 @@ def test_size_arithmetic_that_would_blow_up_is_left_to_run_time(link, count):
     assert_same(on_tallow(model, feeds), on_reference(model, feeds))
 
 
-def test_size_arithmetic_that_overflows_is_an_error():
-    with pytest.raises(tallow.ShapeError, match="overflow"):
-        on_tallow(chain("v0 = Shape(x)", "{b} = Mul({a}, {a})", 4, "Identity({})"), {"x": floats(100)})
+def test_size_arithmetic_that_overflows_wraps():
+    model = chain("v0 = Shape(x)", "{b} = Mul({a}, {a})", 4, "Identity({})")
+    assert_same(on_tallow(model, {"x": floats(100)}), [ints(100) ** 16])
 
 
 def test_shapes_too_intricate_to_follow_get_a_graph_for_each_size():

@@ -30,6 +30,8 @@ def _divide(a: Array, b: Array) -> Array:
 
 
 def _power(a: Array, b: Array) -> Array:
+    if a.dtype.kind == "f" and np.size(b) == 1 and b == 0.5:  # NumPy would take a square root.
+        return np.where(a == -np.inf, -a, np.abs(np.power(a, b)))
     if a.dtype.kind != "i":
         return np.power(a, b)
     inverse = np.where(np.abs(a) == 1, np.where(b % 2 == 0, 1, a), 0)

@@ -16,6 +16,7 @@ from tallow.lazy.cells import Cell
 from tallow.lazy.recipes import arithmetic
 from tallow.lazy.recording import AnyCell, record
 
+# NumPy and PyTorch take these for a Python number too, so (-inf) ** 0.5 is NaN here and +inf in ONNX's Pow.
 _CHEAP_POWERS = {2: "square", 3: "cube", 0.5: "sqrt", -1: "reciprocal"}
 
 

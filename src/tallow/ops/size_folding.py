@@ -79,7 +79,7 @@ def _fold(op: Op, inputs: Sequence[Value], output: TensorType, facts: SizeFacts)
         result = known[0]
         for axis in op.axes:
             result = np.frompyfunc(combine, 2, 1).reduce(result, axis, keepdims=True)
-        return np.asarray(result, object)
+        return np.asarray(np.frompyfunc(lambda x: _wrapped(x, output.dtype, facts), 1, 1)(result), object)
     return None
 
 
@@ -94,6 +94,18 @@ def _fixed(facts: SizeFacts) -> Callable[[Any], Any]:
 
 def _is_wide_integer(dtype: np.dtype) -> bool:
     return dtype.kind == "i" and dtype.itemsize >= 4
+
+
+def _wrapped(size: Dim, dtype: np.dtype, facts: SizeFacts) -> Dim:
+    """What is left of `size` in `dtype`. It nearly always fits, and then stays a polynomial."""
+    limit = 1 << (8 * dtype.itemsize - 1)
+    if all(facts.decide(at_least(room, 0), guess=True) for room in (size + limit, limit - 1 - size)):
+        return size
+    return sizes.call(_twos_complement, size, limit, natural=False)
+
+
+def _twos_complement(number: int, limit: int) -> int:
+    return (number + limit) % (2 * limit) - limit
 
 
 def _run(formula: Formula, operands: Sequence[Any], facts: SizeFacts) -> Any:
@@ -114,14 +126,20 @@ def _run_one(formula: Formula, values: list[Any], facts: SizeFacts) -> Any:
         return values[1] if values[0] else values[2]
     if all(map(_is_wide_integer, formula.inputs)):
         a, b = values[0], values[-1]
-        if op in _POLYNOMIAL:
+        if op in ("add", "sub", "mul", "neg"):
+            return _wrapped(_POLYNOMIAL[op](*values), formula.dtype, facts)
+        if op in ("min", "max") or (op == "mod" and facts.decide(differ(b, 0), guess=True)):
             return _POLYNOMIAL[op](*values)
         if op in ("lt", "le"):
             return facts.decide(at_least(b, a + (op == "lt")))
         if op == "eq":
             return facts.decide(equal(a, b))
         if op == "cast" and _is_wide_integer(formula.dtype):
-            return a
+            return (
+                a
+                if formula.dtype.itemsize >= formula.inputs[0].itemsize
+                else _wrapped(a, formula.dtype, facts)
+            )
         if op == "div" and facts.decide(at_least(a, 0)) and facts.decide(at_least(b, 1)):
             return a // b
     if formula.dtype.kind == "b":

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 from tallow.ir.formula import Formula
 from tallow.ir.graph import Graph, Node, Value
 from tallow.ir.types import FLOAT32
@@ -18,13 +20,18 @@ def _mean_square(x: Pattern) -> Pattern:
     return ("mean", ("mul", x, x))
 
 
-def _inverse_root(variance: Pattern) -> Pattern:
+def _root(variance: Pattern) -> Pattern:
     padded = ("add", variance, "epsilon")
-    return [("div", 1, ("sqrt", padded)), ("pow", padded, -0.5)]
+    half_power = ("where", ("eq", padded, -math.inf), math.inf, ("abs", ("sqrt", padded)))
+    return [("sqrt", padded), half_power]
+
+
+def _inverse_root(variance: Pattern) -> Pattern:
+    return [("div", 1, _root(variance)), ("pow", ("add", variance, "epsilon"), -0.5)]
 
 
 def _divided(x: Pattern, variance: Pattern) -> Pattern:
-    return [("div", x, ("sqrt", ("add", variance, "epsilon"))), ("mul", x, _inverse_root(variance))]
+    return [("div", x, _root(variance)), ("mul", x, _inverse_root(variance))]
 
 
 _LAYER = _divided(_DEVIATION, _mean_square(_DEVIATION))

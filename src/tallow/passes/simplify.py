@@ -2,24 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 
-from tallow.ir.formula import Formula, Term, scalar, where
+from tallow.ir.formula import Formula, scalar
 from tallow.ir.graph import Graph, Node, Value
+from tallow.ops.compose.arithmetic import CHEAP_POWERS
 from tallow.ops.host import HostOp
 from tallow.ops.pointwise import Pointwise
 from tallow.ops.views import Reshape, Transpose
 from tallow.passes.rewriting import rewrite
-
-_INFINITY = float("inf")
-_POWERS: dict[float, Callable[[Term], Term]] = {
-    1: lambda x: x,
-    2: lambda x: x * x,
-    3: lambda x: x * x * x,
-    4: lambda x: (x * x) * (x * x),
-    0.5: lambda x: where(x.equals(-_INFINITY), abs(x), scalar("sqrt", x)),
-    -1: lambda x: 1 / x,
-}
 
 
 def simplify(graph: Graph) -> None:
@@ -67,6 +58,6 @@ def _weaken_power(node: Node) -> None:
     base, exponent = node.inputs
     plain = Formula.trace(lambda x, y: scalar("pow", x, y.cast(x.dtype)), formula.inputs)
     if formula == plain and exponent.is_constant and exponent.type.size == 1:
-        power = _POWERS.get(exponent.data.item())
+        power = CHEAP_POWERS.get(exponent.data.item())
         if power:
             rewrite(node, Pointwise(Formula.trace(power, [base.dtype])), [base])

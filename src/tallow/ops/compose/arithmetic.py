@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 
 from tallow.ir.facts import equal
@@ -14,11 +15,19 @@ from tallow.ops.builder import GraphBuilder, constant
 from tallow.ops.linear import MatMul
 from tallow.ops.reductions import Reduce, ReduceKind
 
-_CHEAP_POWERS: dict[float, Callable[[Term], Term]] = {
+
+def _half_power(x: Term) -> Term:
+    """Unlike a square root, IEEE 754's `pow` gives +inf for -inf, and +0 for -0."""
+    return where(x.equals(-math.inf), math.inf, abs(scalar("sqrt", x)))
+
+
+CHEAP_POWERS: dict[float, Callable[[Term], Term]] = {
     1: lambda x: x,
     2: lambda x: x * x,
     3: lambda x: x * x * x,
-    0.5: lambda x: scalar("sqrt", x),
+    4: lambda x: (x * x) * (x * x),
+    0.5: _half_power,
+    -1: lambda x: 1 / x,
 }
 
 
@@ -38,7 +47,7 @@ def scaled(g: GraphBuilder, x: Value, factor: float) -> Value:
 def power(g: GraphBuilder, base: Value, exponent: Value) -> Value:
     """The result has the dtype of `base`."""
     if exponent.is_constant and exponent.type.size == 1 and exponent.rank <= base.rank:
-        cheap = _CHEAP_POWERS.get(float(exponent.data.item()))
+        cheap = CHEAP_POWERS.get(float(exponent.data.item()))
         if cheap and base.dtype.kind == "f":
             return g.pointwise(cheap, base)
     dtype = FLOAT64 if base.dtype.kind in "iu" and exponent.dtype.kind == "f" else base.dtype

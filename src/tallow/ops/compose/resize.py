@@ -33,6 +33,8 @@ Coordinates = Literal[
     "tf_crop_and_resize",
 ]
 _LARGEST_REPEAT = 4096
+# A place this near the middle of two cells is a tie that rounding has moved. The width is onnxruntime's.
+_TIE_WIDTH = 1e-6
 
 
 @dataclass(frozen=True)
@@ -95,8 +97,8 @@ def _sources(method: Method, old: int, new: int, scale: Any, start: float, end: 
 def _rounded(sources: np.ndarray, rounding: Rounding) -> np.ndarray:
     sources = sources.astype(np.float64)
     if rounding in ("floor", "round_prefer_ceil"):
-        return np.floor(sources + 0.5 * (rounding != "floor"))
-    return np.ceil(sources - 0.5 * (rounding != "ceil"))
+        return np.floor(sources + (0.5 + _TIE_WIDTH) * (rounding != "floor"))
+    return np.ceil(sources - (0.5 + _TIE_WIDTH) * (rounding != "ceil"))
 
 
 def _nearest(method: Method, old: int, *target: Any) -> np.ndarray:
