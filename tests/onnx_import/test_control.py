@@ -86,7 +86,57 @@ def test_a_loop_that_never_starts(most, go):
         {"most": np.array(most), "go": np.array(go), "x": floats(2)}
     )
     assert_same(results["grown"], floats(2))
-    assert (len(results["history"]), results["history"].ndim) == (0, 2)
+    assert results["history"].shape == (0, 2)
+
+
+@pytest.mark.parametrize("declared", ["float[] seen", "seen", "float[a, b] seen"])
+def test_the_stack_of_a_loop_that_never_starts_joins_others(declared):
+    model = parsed(
+        f"""(float[n, 3] x, int64 trips) => (joined, counts) {{
+            last, trail, counts = Loop(trips, , x) <
+                body = b (int64 i, bool go, float[] s) => (bool on, float[] next, {declared}, count) {{
+                    on = Identity(go)  next = Add(s, s)  seen = Neg(s)  count = Shape(s)
+                }}>
+            head = Unsqueeze(last, first)
+            joined = Concat <axis = 0> (head, trail)
+        }}""",
+        first=ints(0),
+    )
+    loaded = load(model)
+    for rows, trips in (2, 0), (2, 2), (5, 0):
+        x = floats(rows, 3)
+        wanted = [np.stack([x * 2**trips, *(-x * 2**i for i in range(trips))]), np.tile(x.shape, (trips, 1))]
+        assert_same(list(loaded.run({"x": x, "trips": np.array(trips)}).values()), wanted)
+
+
+def test_a_scan_over_nothing_keeps_the_other_axes():
+    model = parsed(
+        """(float[n] first, float[t, n] x) => (last, trail) {
+            last, trail = Scan(first, x) <num_scan_inputs = 1, scan_output_axes = [-1],
+                body = b (s, row) => (next, seen) { next = Add(s, row)  seen = Greater(s, row) }>
+        }"""
+    )
+    results = load(model).run({"first": floats(3), "x": floats(0, 3)})
+    assert_same(list(results.values()), [floats(3), np.empty((3, 0), bool)])
+
+
+def test_a_body_that_never_runs_need_not_fit_its_inputs():
+    model = parsed(
+        """(float[n] x, int64 trips) => (y) {
+            y = Loop(trips, "") <body = b (int64 i, bool go) => (bool on, float[2, k] seen) {
+                on = Identity(go)  seen = Reshape(x, shape)
+            }>
+        }""",
+        shape=ints(2, 2),
+    )
+    assert load(model).run({"x": floats(3), "trips": np.array(0)})["y"].shape == (0, 2, 0)
+
+
+def test_a_list_that_turns_out_empty_joins_a_tensor_of_any_rank():
+    model = load(parsed("(float[n] none, float[2, 3] x) => (y) { y = Concat <axis = 1> (none, x) }"))
+    assert_same(model.run({"none": floats(0), "x": floats(2, 3)})["y"], floats(2, 3))
+    with pytest.raises(tallow.ShapeError):
+        model.run({"none": floats(2), "x": floats(2, 3)})
 
 
 def test_nested_loops_fill_and_read_a_sequence():

@@ -114,7 +114,6 @@ def test_packed_projections_are_the_same_as_separate_ones():
     np.testing.assert_allclose(results[1:], [results[0]] * 2, atol=1e-6)
 
 
-@pytest.mark.parametrize("attribute", ["do_rotary", "past_present_share_buffer"])
-def test_what_is_not_implemented_is_refused_by_name(attribute):
-    with pytest.raises(tallow.TallowError, match=attribute):
-        run_node("Attention", PROJECTION, domain=MICROSOFT, **HEADS, **{attribute: 1})
+def test_what_is_not_implemented_is_refused_by_name():
+    with pytest.raises(tallow.TallowError, match="do_rotary"):
+        run_node("Attention", PROJECTION, domain=MICROSOFT, **HEADS, do_rotary=1)

@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from tallow.ir.errors import ModelError, TallowError
+from tallow.ir.errors import InputError, ModelError, TallowError
 from tallow.ir.facts import SizeFacts
 from tallow.ir.graph import Value
 from tallow.ir.program import HostStage, Program, Runner, TensorInfo
+from tallow.ir.types import TensorType
 from tallow.onnx.dtypes import STRING, is_half
 from tallow.onnx.lowering import Lowering, OnHost, misfits_as_errors
 from tallow.onnx.resolve import EXPORT_AGAIN, Step
@@ -34,7 +35,7 @@ def node_action(step: Step, work: OnHost, inputs: Sequence[Carried], body: Progr
     def run(values: dict[str, Any], runner: Runner) -> None:
         arguments = [_widened(fetch(carried, values)) for carried in inputs]
         if body is not None:
-            arguments.insert(0, _body_function(body, work.arity, values, runner))
+            arguments.insert(0, BodyFunction(body, work.arity, values, runner))
         try:
             with misfits_as_errors(step.origin), np.errstate(all="ignore"):
                 results = work.function(*arguments)
@@ -64,16 +65,31 @@ def _widened(held: Any) -> Any:
     return held.astype(np.float32) if isinstance(held, np.ndarray) and is_half(held.dtype) else held
 
 
-def _body_function(body: Program, arity: int, values: dict[str, Any], runner: Runner) -> Callable[..., Any]:
-    names = [info.name for info in body.inputs[:arity]]
-    captured = {info.name: values[info.name] for info in body.inputs[arity:]}
+class BodyFunction:
+    """A loop's body, from its own inputs to its outputs."""
 
-    def run(*inputs: Any) -> list[Any]:
-        runner.check_interrupt()
-        results = runner.run(body, captured | dict(zip(names, inputs, strict=True)))
-        return [results[info.name] for info in body.outputs]
+    def __init__(self, body: Program, arity: int, values: dict[str, Any], runner: Runner) -> None:
+        self._body, self._runner = body, runner
+        self._names = [info.name for info in body.inputs[:arity]]
+        self._captured = {info.name: values[info.name] for info in body.inputs[arity:]}
 
-    return run
+    def _feeds(self, inputs: Sequence[Any]) -> dict[str, Any]:
+        return self._captured | dict(zip(self._names, inputs, strict=True))
+
+    def __call__(self, *inputs: Any) -> list[Any]:
+        self._runner.check_interrupt()
+        results = self._runner.run(self._body, self._feeds(inputs))
+        return [results[info.name] for info in self._body.outputs]
+
+    def output_types(self, *inputs: Any) -> list[TensorType | None]:
+        """What a call would give, where that can be told without running the body."""
+        try:
+            stage = self._body.entry.build(self._feeds(inputs))
+        except (InputError, ModelError):  # A body that never runs need not fit its inputs.
+            return [None] * len(self._body.outputs)
+        pairs = zip(stage.output_names, stage.graph.outputs, strict=True)
+        types = {name: TensorType(y.dtype, stage.graph.facts.hint(y.shape)) for name, y in pairs}
+        return [types.get(info.name) for info in self._body.outputs]
 
 
 def output_action(info: TensorInfo, carried: Carried) -> Action:

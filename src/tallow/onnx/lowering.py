@@ -172,7 +172,8 @@ class Lowering(GraphBuilder):
         return self.step.opset
 
     def wants(self, output: int) -> bool:
-        return any(self.step.outputs[output : output + 1])
+        """Whether an optional output is read. If it is not, the importer may give None for it."""
+        return any(name and name not in self.step.unread for name in self.step.outputs[output : output + 1])
 
     def invalid(self, cause: str, remedy: str = EXPORT_AGAIN) -> ModelError:
         return ModelError(cause, remedy=remedy, origin=self.facts.origin)

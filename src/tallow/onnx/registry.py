@@ -67,6 +67,7 @@ FAMILIES = (
     "losses",
     "language",
     "packing",
+    "experimental",
     "text",
     "ml_trees",
     "ml_linear",

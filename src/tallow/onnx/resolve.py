@@ -35,6 +35,7 @@ class Step(NamedTuple):
     attributes: dict[str, Any]
     reads: tuple[str, ...]  # Its inputs, and the outer values that its subgraphs read.
     state: dict[str, Any]  # What the importer keeps from one import of this node to the next.
+    unread: tuple[str, ...] = ()  # Its outputs after the first that nothing reads.
 
 
 @dataclass(frozen=True, repr=False)
@@ -151,7 +152,8 @@ class Resolver:
                 value = self._graph(value, scope._replace(depth=scope.depth + 1))
             if isinstance(value, Body):
                 reads += value.captures
-            if value is not None and name != "consumed_inputs":  # A memory hint in the first opsets.
+            # A memory hint in the first opsets, and the notes that ONNX lets a tool keep for itself.
+            if value is not None and name != "consumed_inputs" and not name.startswith("__"):
                 attributes[name] = value
         label = op_label(node)
         if function := self._functions.get((node.domain, node.op, node.overload)):
@@ -249,5 +251,6 @@ def needed_steps(steps: list[Step], outputs: Iterable[str]) -> list[Step]:
     for step in reversed(steps):
         if not needed.isdisjoint(step.outputs):
             needed.update(step.reads)
-            kept.append(step)
+            unread = tuple([name for name in step.outputs[1:] if name not in needed])
+            kept.append(step._replace(unread=unread) if unread else step)
     return kept[::-1]

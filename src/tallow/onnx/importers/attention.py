@@ -69,11 +69,11 @@ def attention(
     kv_num_heads: int | None = None,
     scale: float | None = None,
     softcap: float = 0.0,
-    softmax_precision: Literal[1, 10, 11, 16] = 1,
+    softmax_precision: int = 1,
     qk_matmul_output_mode: Literal[0, 1, 2, 3] = 0,
     left_window_size: int = -1,
     right_window_size: int = -1,
-) -> tuple[Value, ...]:
+) -> tuple[Value | None, ...]:
     if (past_key is None) != (past_value is None) or (past_key and lengths):
         raise g.invalid("past_key and past_value go together, and not with nonpad_kv_seqlen")
     if min(left_window_size, right_window_size) < -1:
@@ -102,7 +102,7 @@ def attention(
     y = g.cast(attend(masks, softcap=softcap, diagonal=diagonal), q.dtype)
     results = compose.join_heads(g, y) if query.rank == 3 else y, k, v
     if not g.wants(3):
-        return results
+        return *results, None
     if mode < 2:
         seen = attend(softcap=softcap if mode else 0.0, result="scores")
     else:

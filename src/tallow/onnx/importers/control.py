@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -11,11 +11,12 @@ import numpy as np
 from tallow.ir.errors import InputError
 from tallow.ir.graph import Value
 from tallow.ir.program import TensorInfo
+from tallow.ir.sizes import static
+from tallow.onnx.host_steps import BodyFunction
 from tallow.onnx.lowering import Inline, Item, Lowering, OnHost
 from tallow.onnx.registry import Flag, Ints, importer
 from tallow.onnx.resolve import Body, alias
 
-BodyFunction = Callable[..., list[Any]]
 Flags = tuple[Flag, ...]
 _BODY_NOTE = "the body is native"
 
@@ -43,13 +44,19 @@ def branch(g: Lowering, condition: Value, *, then_branch: Body, else_branch: Bod
     return Inline([*body.steps, *results], body.constants)
 
 
-def _stacked(parts: Sequence[np.ndarray], declared: TensorInfo, axis: int = 0) -> np.ndarray:
-    if parts:
-        return np.stack(parts, axis)
-    shape = [size if isinstance(size, int) else 0 for size in declared.shape or ()]
-    return np.moveaxis(
-        np.empty((0, *shape), np.float32 if declared.dtype is None else declared.dtype), 0, axis
-    )
+def _is_complete(info: TensorInfo) -> bool:
+    return info.dtype is not None and info.shape is not None and all(type(n) is int for n in info.shape)
+
+
+def _empty_stacks(step: BodyFunction, declared: Sequence[TensorInfo], *first: Any) -> list[np.ndarray]:
+    """The scan outputs of a loop that never ran, shaped as if it had on its `first` inputs."""
+    found = [None] * len(declared) if all(map(_is_complete, declared)) else step.output_types(*first)
+    stacks = []
+    for info, type_ in zip(declared, found[len(found) - len(declared) :], strict=True):
+        shape = static(type_.shape) if type_ else [n if type(n) is int else 0 for n in info.shape or ()]
+        dtype = info.dtype if info.dtype is not None else type_.dtype if type_ else np.float32
+        stacks.append(np.empty((0, *shape), dtype))
+    return stacks
 
 
 @importer("Loop", runs="host", note=_BODY_NOTE, takes_containers=True)
@@ -70,7 +77,9 @@ def loop(
             goes_on, state = condition.item(), tuple(results[:carried])
             if declared:
                 history.append(results[carried:])
-        return *state, *(_stacked([each[i] for each in history], info) for i, info in enumerate(declared))
+        if not history:
+            return *state, *_empty_stacks(step, declared, np.zeros(counter_shape, np.int64), true, *state)
+        return *state, *map(np.stack, zip(*history, strict=True))
 
     return OnHost(run, body=body, arity=2 + carried)
 
@@ -118,9 +127,12 @@ def scan(
             results = step(*state, *(x[index, ...] for x in scanned))
             state = tuple(results[:carried])
             history.append(results[carried:])
+        if not history:
+            stacks = _empty_stacks(step, declared, *state, *(np.zeros(x.shape[1:], x.dtype) for x in scanned))
+            return *state, *(np.moveaxis(y, 0, axis) for y, axis in zip(stacks, writes[0], strict=True))
         return *state, *(
-            _stacked([each[i] for each in history][:: -1 if backward else 1], info, axis)
-            for i, (info, axis, backward) in enumerate(zip(declared, *writes, strict=True))
+            np.stack(parts[:: -1 if backward else 1], axis)
+            for parts, axis, backward in zip(zip(*history, strict=True), *writes, strict=True)
         )
 
     def run_batch(

@@ -14,7 +14,7 @@ from tallow.ir.graph import Value
 from tallow.ir.sizes import Dim
 from tallow.ir.types import INT64, TensorType, replaced
 from tallow.onnx.lowering import Lowering
-from tallow.onnx.registry import Flag, importer
+from tallow.onnx.registry import MICROSOFT, Flag, importer
 from tallow.ops.builder import constant
 from tallow.ops.compose import indexing, slicing
 from tallow.ops.compose.arithmetic import along, elementwise
@@ -29,6 +29,7 @@ def gather_elements(g: Lowering, x: Value, indices: Value, *, axis: int = 0) -> 
     return indexing.gather_elements(g, x, indices, g.axis(axis, x.rank))
 
 
+@importer("GatherND", domain=MICROSOFT)
 @importer("GatherND")
 def gather_nd(g: Lowering, x: Value, indices: Value, *, batch_dims: int = 0) -> Value:
     return indexing.gather_tuples(g, x, indices, batch_dims)

@@ -30,12 +30,11 @@ def rotary(
     num_heads: int = 0,
     rotary_embedding_dim: int = 0,
     scale: float = 1.0,
-    is_packed_batching: Literal[0] = 0,
+    is_packed_batching: Flag = 0,
 ) -> Value:
+    """`scale` and `is_packed_batching` change nothing in onnxruntime's results either."""
     g.expect_rank(x, 3, 4)
     g.expect_rank(cos, 2)
-    if scale != 1:
-        raise g.invalid(f"scale={scale} is not supported")
     if positions.rank < 2:  # Only the first position is given.
         positions = add(g, arange(g, x.shape[-2]), g.reshape(g.cast(positions, INT64), ()))
     heads = num_heads or g.facts.concrete(x.shape[-1] // (2 * cos.shape[1]))
@@ -92,8 +91,19 @@ def group_query_attention(
     do_rotary: Flag = 0,
     rotary_interleaved: Flag = 0,
     smooth_softmax: Literal[-1, 0] = 0,
-    qk_output: Literal[0] = 0,
-) -> tuple[Value, ...]:
+    qk_output: Literal[0, 1, 2] = 0,
+    causal: Flag = 1,
+    k_quant_type: Literal["NONE"] = "NONE",
+    v_quant_type: Literal["NONE"] = "NONE",
+    sliding_window_cache: Literal[0] = 0,
+    # These only describe inputs that are refused.
+    kv_cache_bit_width: int = 0,
+    qk_norm_epsilon: float = 0.0,
+    q_norm_epsilon: float = 0.0,
+    k_norm_epsilon: float = 0.0,
+) -> tuple[Value | None, ...]:
+    if g.wants(3):
+        raise g.invalid("its output output_qk is not supported", "export the model without that output")
     g.expect_rank(query, 3)
     pairs = (key, value), (past_key, past_value)
     if not (last_positions and total_length) or any(bool(a) != bool(b) for a, b in pairs):
@@ -130,9 +140,9 @@ def group_query_attention(
     k, v = _appended(g, past_key, k, kept, length), _appended(g, past_value, v, kept, length)
     masks = [
         *([attention_bias] if attention_bias else []),
-        window_mask(g, queries, total, kept, local_window_size - 1, 0),
+        window_mask(g, queries, total, kept, local_window_size - 1, 0 if causal else -1),
         g.pointwise(lambda key, last: key <= last, indexing.positions(g, total, 3, 4), last),
     ]
     seen_k, seen_v = (g.slice(x, 2, 0, total) for x in (k, v))
     y = compose.attention(g, q, seen_k, seen_v, masks, scale=scale or None, softcap=softcap)
-    return compose.join_heads(g, y), k, v
+    return compose.join_heads(g, y), k, v, None

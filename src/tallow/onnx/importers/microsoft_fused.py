@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Literal
 
-from tallow.ir.formula import scalar
 from tallow.ir.graph import Value
 from tallow.ir.types import FLOAT32, INT32
+from tallow.onnx.importers import experimental
+from tallow.onnx.importers.activations import elu, hard_sigmoid, leaky_relu, selu, thresholded_relu
 from tallow.onnx.importers.linear import gemm
-from tallow.onnx.importers.normalization import moments
+from tallow.onnx.importers.normalization import inverse_root, mean_square, moments
 from tallow.onnx.importers.windows import AutoPad, conv
 from tallow.onnx.lowering import Lowering
 from tallow.onnx.registry import MICROSOFT, Flag, Floats, Ints, importer
@@ -18,9 +20,38 @@ from tallow.ops.compose.quantized import dequantize
 from tallow.ops.compose.slicing import full, take
 
 Activation = Literal["", "Relu", "Tanh", "Sigmoid", "LeakyRelu", "HardSigmoid", "Clip", "HardSwish"]
+GemmActivation = Literal[
+    "",
+    "Relu",
+    "Tanh",
+    "Sigmoid",
+    "LeakyRelu",
+    "HardSigmoid",
+    "Elu",
+    "Selu",
+    "Softplus",
+    "Softsign",
+    "ThresholdedRelu",
+    "ScaledTanh",
+    "ParametricSoftplus",
+]
 
 
-def _activated(g: Lowering, x: Value, activation: Activation, numbers: Floats) -> Value:
+# What onnxruntime fuses into a Gemm, with the attributes that each takes.
+_WITH_ATTRIBUTES: dict[str, tuple[Callable[..., Value], tuple[str, ...]]] = {
+    "LeakyRelu": (leaky_relu, ("alpha",)),
+    "HardSigmoid": (hard_sigmoid, ("alpha", "beta")),
+    "Elu": (elu, ("alpha",)),
+    "Selu": (selu, ("alpha", "gamma")),
+    "Softplus": (activations.softplus, ()),
+    "Softsign": (activations.softsign, ()),
+    "ThresholdedRelu": (thresholded_relu, ("alpha",)),
+    "ScaledTanh": (experimental.scaled_tanh, ("alpha", "beta")),
+    "ParametricSoftplus": (experimental.parametric_softplus, ("alpha", "beta")),
+}
+
+
+def _activated(g: Lowering, x: Value, activation: str, numbers: Floats) -> Value:
     wanted = {"LeakyRelu": 1, "HardSigmoid": 2, "Clip": 2}.get(activation, 0)
     if len(numbers) < wanted:
         raise g.invalid(f"the activation {activation} takes {wanted} parameters, and is given {len(numbers)}")
@@ -62,18 +93,21 @@ def fused_gemm(
     b: Value,
     c: Value | None = None,
     *,
-    activation: Literal["", "Relu", "Tanh", "Sigmoid", "LeakyRelu", "HardSigmoid"] = "",
+    activation: GemmActivation = "",
     activation_alpha: float | None = None,
-    activation_beta: float = 0.5,
+    activation_beta: float | None = None,
+    activation_gamma: float | None = None,
     alpha: float = 1.0,
     beta: float = 1.0,
     transA: int = 0,
     transB: int = 0,
 ) -> Value:
-    if activation_alpha is None:
-        activation_alpha = 0.01 if activation == "LeakyRelu" else 0.2
     y = gemm(g, a, b, c, alpha=alpha, beta=beta, transA=transA, transB=transB)
-    return _activated(g, y, activation, (activation_alpha, activation_beta))
+    if activation not in _WITH_ATTRIBUTES:
+        return _activated(g, y, activation, ())
+    function, names = _WITH_ATTRIBUTES[activation]
+    given = {"alpha": activation_alpha, "beta": activation_beta, "gamma": activation_gamma}
+    return function(g, y, **{name: given[name] for name in names if given[name] is not None})
 
 
 @importer("FusedMatMul", "TransposeMatMul", domain=MICROSOFT)
@@ -108,15 +142,16 @@ def quick_gelu(g: Lowering, x: Value, *, alpha: float = 1.702) -> Value:
 
 def _skip_norm(
     g: Lowering, total: Value, scale: Value, shift: Value | None, epsilon: float, *, centered: bool
-) -> tuple[Value, ...]:
+) -> tuple[Value | None, ...]:
     axes = [total.rank - 1]
     y = norms.layer_norm(g, total, axes, scale, shift, epsilon, centered=centered)
     if not g.wants(1) and not g.wants(2):
-        return y, y, y, total
-    if not centered:
-        raise g.invalid("its outputs for training (mean, inv_std_var) are not supported")
-    mean, variance = moments(g, total, axes)
-    inverse = g.pointwise(lambda x, e: 1 / scalar("sqrt", x + e), variance, activations.like(y, epsilon))
+        return y, None, None, total
+    if centered:
+        mean, variance = moments(g, total, axes)
+    else:
+        mean, variance = full(g, (*total.shape[:-1], 1), 0, FLOAT32), mean_square(g, total, axes)
+    inverse = inverse_root(g, variance, epsilon)
     y, total = (g.convert(x, g.declared_dtype(scale)) for x in (y, total))
     return y, g.convert(mean, FLOAT32), g.convert(inverse, FLOAT32), total
 
@@ -131,14 +166,14 @@ def skip_layer_normalization(
     bias: Value | None = None,
     *,
     epsilon: float = 1e-12,
-) -> tuple[Value, ...]:
+) -> tuple[Value | None, ...]:
     return _skip_norm(g, add(g, add(g, x, bias), skip), scale, shift, epsilon, centered=True)
 
 
 @importer("SkipSimplifiedLayerNormalization", domain=MICROSOFT)
 def skip_rms_normalization(
     g: Lowering, x: Value, skip: Value, scale: Value, bias: Value | None = None, *, epsilon: float = 1e-12
-) -> tuple[Value, ...]:
+) -> tuple[Value | None, ...]:
     return _skip_norm(g, add(g, add(g, x, bias), skip), scale, None, epsilon, centered=False)
 
 
@@ -156,7 +191,7 @@ def embed_layer_normalization(
     position_ids: Value | None = None,
     *,
     epsilon: float = 1e-12,
-    mask_index_type: Flag = 1,
+    mask_index_type: int = 1,
 ) -> tuple[Value, ...]:
     g.expect_rank(ids, 2)
     if not (words and positions and scale and shift) or (segment_ids is None) != (segments is None):
@@ -184,7 +219,7 @@ def quantized_embed_layer_normalization(
     mask: Value | None = None,
     *steps_and_zeros: Value,
     epsilon: float = 1e-12,
-    mask_index_type: Flag = 1,
+    mask_index_type: int = 1,
 ) -> tuple[Value, ...]:
     tables = [words, positions, segments, scale, shift]
     if len(steps_and_zeros) != 2 * len(tables):

@@ -6,16 +6,20 @@ from typing import Literal
 
 import numpy as np
 
+from tallow.ir.formula import where
 from tallow.ir.graph import Value
-from tallow.ir.sizes import ceil_div
+from tallow.ir.sizes import ceil_div, product
 from tallow.ir.types import FLOAT32
 from tallow.onnx.importers.quantized import rescaling
+from tallow.onnx.importers.windows import AutoPad, average_pool
 from tallow.onnx.lowering import Lowering
-from tallow.onnx.registry import MICROSOFT, Flag, importer
+from tallow.onnx.registry import MICROSOFT, Flag, Ints, importer
 from tallow.ops.builder import constant
 from tallow.ops.compose import activations, quantized
 from tallow.ops.compose.arithmetic import add, elementwise, matmul, reduce, scaled, swap_last
+from tallow.ops.compose.slicing import take
 from tallow.ops.quantized import UINT8, DynamicQuantize
+from tallow.ops.reductions import Softmax
 
 
 @importer("MatMulIntegerToFloat", domain=MICROSOFT)
@@ -141,6 +145,72 @@ def global_average_pool(
     return _like(g, x, reduce(g, "mean", _real(g, x, x_scale, x_zero), axes), scale, zero)
 
 
+@importer("QLinearAveragePool", domain=MICROSOFT)
+def windowed_average_pool(
+    g: Lowering,
+    x: Value,
+    x_scale: Value,
+    x_zero: Value | None = None,
+    scale: Value | None = None,
+    zero: Value | None = None,
+    *,
+    kernel_shape: Ints,
+    auto_pad: AutoPad = "NOTSET",
+    ceil_mode: Flag = 0,
+    channels_last: Flag = 0,
+    count_include_pad: Flag = 0,
+    pads: Ints = (),
+    strides: Ints = (),
+) -> Value:
+    real = _real(g, x, x_scale, x_zero)
+    y = average_pool(
+        g,
+        g.transpose(real, (0, x.rank - 1, *range(1, x.rank - 1))) if channels_last else real,
+        kernel_shape=kernel_shape,
+        auto_pad=auto_pad,
+        ceil_mode=ceil_mode,
+        count_include_pad=count_include_pad,
+        pads=pads,
+        strides=strides,
+    )
+    return _like(g, x, g.transpose(y, (0, *range(2, x.rank), 1)) if channels_last else y, scale, zero)
+
+
+@importer("QLinearSoftmax", domain=MICROSOFT)
+def softmax(
+    g: Lowering,
+    x: Value,
+    x_scale: Value,
+    x_zero: Value | None = None,
+    scale: Value | None = None,
+    zero: Value | None = None,
+    *,
+    opset: int,
+    axis: int = -1,
+) -> Value:
+    real, axis = _real(g, x, x_scale, x_zero), g.axis(axis, x.rank)
+    if opset < 13:  # The old op covers every axis from `axis` on.
+        real = g.reshape(real, (*x.shape[:axis], product(x.shape[axis:])))
+    return _like(g, x, g.reshape(g.apply(Softmax(axis), real), x.shape), scale, zero)
+
+
+@importer("QLinearWhere", domain=MICROSOFT)
+def select(
+    g: Lowering,
+    condition: Value,
+    yes: Value,
+    yes_scale: Value,
+    yes_zero: Value,
+    no: Value,
+    no_scale: Value,
+    no_zero: Value,
+    scale: Value,
+    zero: Value,
+) -> Value:
+    choices = _real(g, yes, yes_scale, yes_zero), _real(g, no, no_scale, no_zero)
+    return _like(g, yes, g.pointwise(where, condition, *choices), scale, zero)
+
+
 @importer("QLinearConcat", domain=MICROSOFT)
 def concat(g: Lowering, scale: Value, zero: Value, *triples: Value, axis: int) -> Value:
     if not triples or len(triples) % 3:
@@ -175,13 +245,20 @@ def matmul_n_bits(
     block_size: int,
     bits: Literal[2, 4, 8] = 4,
     accuracy_level: int = 0,
+    weight_prepacked: Literal[0] = 0,
 ) -> Value:
-    if group_index or block_size < 1:
-        raise g.invalid("g_idx, and a block_size below 1, are not supported")
+    if block_size < 1:
+        raise g.invalid(f"block_size is {block_size}")
     blocks = g.facts.concrete(ceil_div(K, block_size))
     zeros = zeros and (_unpacked(g, zeros, N, blocks, bits) if zeros.dtype == UINT8 else zeros)
     zeros = g.reshape(zeros, (N, blocks, 1)) if zeros else constant(2 ** (bits - 1), UINT8)
-    weight = g.reshape(_unpacked(g, b, N, blocks * block_size, bits), (N, blocks, block_size))
-    weight = quantized.dequantize(g, weight, g.reshape(scales, (N, blocks, 1)), zeros)
-    weight = g.slice(g.reshape(weight, (N, blocks * block_size)), 1, 0, K)
+    weight, scales = _unpacked(g, b, N, blocks * block_size, bits), g.reshape(scales, (N, blocks, 1))
+    if group_index:  # Each input names its block.
+        chosen = g.slice(group_index, 0, 0, K)
+        scales, zeros = (take(g, x, chosen, 1) if x.rank else x for x in (scales, zeros))
+        weight = g.reshape(g.slice(weight, 1, 0, K), (N, K, 1))
+    else:
+        weight = g.reshape(weight, (N, blocks, block_size))
+    weight = quantized.dequantize(g, weight, scales, zeros)
+    weight = g.slice(g.reshape(weight, (N, weight.shape[1] * weight.shape[2])), 1, 0, K)
     return add(g, matmul(g, a, swap_last(g, weight)), bias)

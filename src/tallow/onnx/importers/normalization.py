@@ -22,8 +22,16 @@ from tallow.ops.compose.slicing import full
 from tallow.ops.compose.windows import Window, pool
 from tallow.ops.movement import Repeat
 
-# Statistics are computed in float32 or better, whichever of these a model asks for.
-StashType = Literal[1, 10, 11, 16]
+# Statistics are computed in float32 or better, whichever type a model asks for.
+StashType = int
+
+
+def inverse_root(g: Lowering, variance: Value, epsilon: float) -> Value:
+    return g.pointwise(lambda x, e: 1 / scalar("sqrt", x + e), variance, like(variance, epsilon))
+
+
+def mean_square(g: Lowering, x: Value, axes: Sequence[int]) -> Value:
+    return reduce(g, "mean", g.pointwise(lambda x: x * x, x), axes)
 
 
 def moments(g: Lowering, x: Value, axes: Sequence[int]) -> tuple[Value, Value]:
@@ -44,19 +52,24 @@ def batch_normalization(
     momentum: float = 0.9,
     training_mode: Flag = 0,
     spatial: Flag = 1,
-    is_test: int = 1,
-) -> tuple[Value, ...]:
+    is_test: int = 0,
+) -> tuple[Value | None, ...]:
     shape = x.shape
     if x.rank < 2 or not spatial:
         x = g.reshape(x, (shape[0], product(shape[1:])))
     scale, bias, mean, variance = (g.cast(each, x.dtype) for each in (scale, bias, mean, variance))
-    running: list[Value] = []
-    if training_mode:
+    statistics: list[Value] = []
+    # Before opset 14, a node asks for training by naming the outputs for it.
+    if training_mode or (g.opset < 14 and not is_test and any(g.step.outputs[1:])):
         seen = [g.reshape(each, mean.shape) for each in moments(g, x, [0, *range(2, x.rank)])]
         for old, new in zip((mean, variance), seen, strict=True):
-            running.append(g.pointwise(lambda a, b, m: a * m + b * (1 - m), old, new, like(x, momentum)))
+            statistics.append(g.pointwise(lambda a, b, m: a * m + b * (1 - m), old, new, like(x, momentum)))
         mean, variance = seen
-    return g.reshape(norms.batch_norm(g, x, scale, bias, mean, variance, epsilon), shape), *running
+        statistics += [mean, inverse_root(g, variance, epsilon)]
+    elif any(map(g.wants, range(1, 5))):
+        raise g.invalid("its statistics are read, and it only has those in training mode")
+    y = g.reshape(norms.batch_norm(g, x, scale, bias, mean, variance, epsilon), shape)
+    return (y, *statistics) if statistics else (y, None, None, None, None)
 
 
 @importer("InstanceNormalization")
@@ -93,14 +106,13 @@ def layer_normalization(
     axis: int = -1,
     epsilon: float = 1e-5,
     stash_type: StashType = 1,
-) -> Value | tuple[Value, ...]:
+) -> tuple[Value | None, ...]:
     axes = range(g.axis(axis, x.rank), x.rank)
     y = norms.layer_norm(g, x, axes, scale, bias, epsilon)
     if not g.wants(1) and not g.wants(2):
-        return y
+        return y, None, None
     mean, variance = moments(g, x, axes)
-    inverse = g.pointwise(lambda variance, e: 1 / scalar("sqrt", variance + e), variance, like(x, epsilon))
-    stash = dtype_of(stash_type)
+    inverse, stash = inverse_root(g, variance, epsilon), dtype_of(stash_type or 1)
     return g.convert(y, g.declared_dtype(x)), g.convert(mean, stash), g.convert(inverse, stash)
 
 
@@ -108,16 +120,29 @@ def layer_normalization(
 @importer("RMSNormalization", "SimplifiedLayerNormalization")
 def rms_normalization(
     g: Lowering, x: Value, scale: Value, *, axis: int = -1, epsilon: float = 1e-5, stash_type: StashType = 1
-) -> Value:
-    normal = norms.layer_norm(g, x, range(g.axis(axis, x.rank), x.rank), None, None, epsilon, centered=False)
-    return elementwise(g, "mul", g.cast(normal, scale.dtype), scale)
+) -> tuple[Value | None, ...]:
+    axes = range(g.axis(axis, x.rank), x.rank)
+    normal = norms.layer_norm(g, x, axes, None, None, epsilon, centered=False)
+    y = elementwise(g, "mul", g.cast(normal, scale.dtype), scale)
+    if not g.wants(1):
+        return y, None
+    inverse = inverse_root(g, mean_square(g, x, axes), epsilon)
+    return g.convert(y, g.declared_dtype(scale)), g.convert(inverse, dtype_of(stash_type or 1))
 
 
 @importer("MeanVarianceNormalization")
 def mean_variance_normalization(
-    g: Lowering, x: Value, *, axes: Ints = (0, 2, 3), epsilon: float = 1e-9
+    g: Lowering,
+    x: Value,
+    *,
+    axes: Ints = (0, 2, 3),
+    epsilon: float = 1e-9,
+    across_channels: Flag = 0,
+    normalize_variance: Flag = 1,
 ) -> Value:
-    mean, variance = moments(g, x, g.axes(axes or range(x.rank), x.rank))
+    mean, variance = moments(g, x, g.axes(range(x.rank) if across_channels or not axes else axes, x.rank))
+    if not normalize_variance:
+        return elementwise(g, "sub", x, mean)
     return g.pointwise(
         lambda x, m, v, e: (x - m) / (scalar("sqrt", v) + e), x, mean, variance, like(x, epsilon)
     )

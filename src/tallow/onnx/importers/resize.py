@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Any, Literal
+from typing import Any, Literal, cast, get_args
 
 from tallow.ir.graph import Value
 from tallow.ir.sizes import Sym, call
@@ -73,10 +73,12 @@ def resize(
     extrapolation_value: float = 0.0,
     keep_aspect_ratio_policy: Literal["stretch", "not_larger", "not_smaller"] = "stretch",
     mode: Mode = "nearest",
-    nearest_mode: Rounding = "round_prefer_floor",
+    nearest_mode: str = "round_prefer_floor",
 ) -> Value:
     if g.opset < 11 and region:  # The second input was the scales.
         return _old_resize(g, x, g.numbers(region), mode)
+    if mode == "nearest" and nearest_mode not in get_args(Rounding):
+        raise g.invalid(f"the value nearest_mode={nearest_mode!r:.60} is not supported")
     chosen = g.axes(axes or range(x.rank), x.rank)
     factors, lengths = g.numbers(scales) if scales else [], g.dims(sizes) if sizes else []
     if bool(factors) == bool(lengths):
@@ -97,7 +99,7 @@ def resize(
     method = Method(
         mode,
         coordinate_transformation_mode,
-        nearest_mode,
+        cast(Rounding, nearest_mode),
         cubic_coeff_a,
         bool(exclude_outside),
         bool(antialias),

@@ -16,7 +16,7 @@ from tallow.ir.types import FLOAT32
 from tallow.onnx.importers.windows import kernel_sizes, read_window
 from tallow.onnx.limits import over_limit
 from tallow.onnx.lowering import Lowering
-from tallow.onnx.registry import Flag, Ints, importer
+from tallow.onnx.registry import MICROSOFT, Flag, Ints, importer
 from tallow.ops.compose import sampling
 from tallow.ops.compose.arithmetic import add, along, drop_axes, elementwise, matmul, swap_last
 from tallow.ops.compose.indexing import require_shape
@@ -29,6 +29,7 @@ _MODES: dict[str, Mode] = {"bilinear": "linear", "linear": "linear", "bicubic": 
 _MOST_SAMPLES = 2**14  # Along one side of a region.
 
 
+@importer("GridSample", domain=MICROSOFT)
 @importer("GridSample")
 def grid_sample(
     g: Lowering,

@@ -8,7 +8,7 @@ from tallow.ir.facts import at_least, equal
 from tallow.ir.graph import Value
 from tallow.ir.sizes import Dim, Sym, product
 from tallow.onnx.lowering import Lowering
-from tallow.onnx.registry import Flag, Ints, importer
+from tallow.onnx.registry import MICROSOFT, Flag, Ints, importer
 from tallow.ops.compose import windows
 from tallow.ops.compose.arithmetic import drop_axes
 
@@ -54,6 +54,7 @@ def squeeze(g: Lowering, x: Value, chosen: Value | None = None, *, axes: Ints = 
     return drop_axes(g, x, dropped)
 
 
+@importer("ExpandDims", domain=MICROSOFT)
 @importer("Unsqueeze")
 def unsqueeze(g: Lowering, x: Value, chosen: Value | None = None, *, axes: Ints = ()) -> Value:
     added, shape = axes if chosen is None else g.ints(chosen), list(x.shape)
@@ -89,7 +90,12 @@ def tile(g: Lowering, x: Value, repeats: Value) -> Value:
 @importer("Concat")
 def concat(g: Lowering, first: Value, *others: Value, axis: int = 1) -> Value:
     # Exporters join an empty list of any rank to a tensor, as PyTorch allows.
-    parts = [part for part in (first, *others) if part.shape != (0,)] or [first]
+    rank = max(part.rank for part in (first, *others))
+
+    def is_empty_list(part: Value) -> bool:
+        return part.shape == (0,) or (part.rank == 1 < rank and g.facts.decide(equal(part.shape[0], 0)))
+
+    parts = [part for part in (first, *others) if not is_empty_list(part)] or [first]
     return g.concat(parts, g.axis(axis, parts[0].rank))
 
 

@@ -9,7 +9,7 @@ from tallow.ir.graph import Value
 from tallow.ir.sizes import Dim, ceil_div, minimum
 from tallow.ir.types import INT64
 from tallow.onnx.lowering import Lowering
-from tallow.onnx.registry import Flag, Ints, importer
+from tallow.onnx.registry import MICROSOFT, Flag, Ints, importer
 from tallow.ops.builder import constant
 from tallow.ops.compose import slicing
 from tallow.ops.compose.slicing import PadMode
@@ -110,6 +110,7 @@ def center_crop_pad(g: Lowering, x: Value, shape: Value, *, axes: Ints | None = 
     return slicing.pad(g, x, before, after)
 
 
+@importer("Trilu", domain=MICROSOFT)
 @importer("Trilu")
 def trilu(g: Lowering, x: Value, diagonal: Value | None = None, *, upper: Flag = 1) -> Value:
     diagonal = constant(0, INT64) if diagonal is None else g.reshape(diagonal, ())

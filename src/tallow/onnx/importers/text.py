@@ -46,9 +46,12 @@ def string_normalizer(
     *,
     case_change_action: Literal["LOWER", "UPPER", "NONE"] = "NONE",
     is_case_sensitive: Flag = 0,
-    locale: Literal["", "C", "C.UTF-8", "en_US", "en-US", "en_US.UTF-8", "en_US.utf8"] = "",
+    locale: str = "",
     stopwords: Strings = (),
 ) -> OnHost:
+    minds_case = case_change_action != "NONE" or (stopwords and not is_case_sensitive)
+    if minds_case and locale.replace("-", "_").split(".")[0].split("_")[0] not in ("", "C", "POSIX", "en"):
+        raise g.invalid(f"changing case in the locale {locale!r:.60} is not supported", "use an English one")
     _expect_text(g, x)
     if x.shape[:-1] not in ((), (1,)) or not x.rank:
         raise g.facts.error(f"it takes one row of strings, and is given {x.type}")

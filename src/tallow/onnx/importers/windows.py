@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Sequence
 from typing import Literal
 
 import numpy as np
 
 from tallow.ir.checkpoints import stoppable
-from tallow.ir.facts import equal
+from tallow.ir.facts import at_least, equal
 from tallow.ir.graph import Value
+from tallow.ir.sizes import Dim
 from tallow.ir.types import INT64, TensorType
 from tallow.onnx.limits import MOST_WINDOW, over_limit
 from tallow.onnx.lowering import Lowering
@@ -33,7 +35,7 @@ def read_window(
     auto_pad: str = "",
 ) -> Window:
     rank = len(sizes)
-    pads = pads if pads and auto_pad != "VALID" else (0,) * (2 * rank)
+    pads = pads if pads and auto_pad in ("", "NOTSET") else (0,) * (2 * rank)
     window = Window(tuple(sizes), strides or (1,) * rank, dilations or (1,) * rank, pads[:rank], pads[rank:])
     window.check(g, x)
     if max(math.prod(sizes), *window.spans, *strides, *dilations, *map(abs, pads)) > MOST_WINDOW:
@@ -100,6 +102,32 @@ def conv_transpose(
     return windows.conv_transpose(g, x, weight, bias, window._replace(after=after), group)
 
 
+def _pool(
+    g: Lowering,
+    kind: Literal["max", "sum", "mean"],
+    x: Value,
+    window: Window,
+    ceil_mode: bool,
+    count_padding: bool = False,
+) -> Value:
+    """As in onnxruntime, an input that is shorter than the window by less than a stride gives one partial
+    window, and by less than two strides none."""
+    missing: list[Dim] = []
+    for size, before, after, span, stride in zip(
+        x.shape[2:], window.before, window.after, window.spans, window.strides, strict=True
+    ):
+        lack = span - (before + size + after)
+        is_short = g.facts.decide(at_least(lack, 1), guess=False) and g.facts.decide(at_least(size, 1))
+        missing.append(lack if is_short and g.facts.decide(at_least(2 * stride - 1, lack)) else 0)
+    overhang = tuple(missing)
+    if count_padding and not ceil_mode and g.opset < 19:  # There onnxruntime divides by the whole window.
+        window, overhang = window._replace(after=tuple(map(operator.add, window.after, missing))), ()
+    y = windows.pool(g, kind, x, window, ceil_mode=ceil_mode, count_padding=count_padding, overhang=overhang)
+    for axis, (lack, stride) in enumerate(zip(missing, window.strides, strict=True), 2):
+        y = g.slice(y, axis, 0, 0) if g.facts.decide(at_least(lack, stride)) else y
+    return y
+
+
 def _peak_positions(x: np.ndarray, peaks: np.ndarray, window: tuple, column_major: int) -> np.ndarray:
     """The flat position in `x` of each window's first maximum."""
     sizes, strides, dilations, before, _ = window
@@ -136,11 +164,11 @@ def max_pool(
     pads: Ints = (),
     storage_order: Flag = 0,
     strides: Ints = (),
-) -> Value | tuple[Value, ...]:
+) -> tuple[Value | None, ...]:
     window = read_window(g, x, kernel_shape, strides, dilations, pads, auto_pad)
-    peaks = windows.pool(g, "max", x, window, ceil_mode=bool(ceil_mode) and "SAME" not in auto_pad)
+    peaks = _pool(g, "max", x, window, bool(ceil_mode) and "SAME" not in auto_pad)
     if not g.wants(1):
-        return peaks
+        return peaks, None
     types = [TensorType(INT64, peaks.shape)]
     return peaks, *g.host(_peak_positions, [x, peaks], types, tuple(window), storage_order, pure=False)
 
@@ -167,7 +195,7 @@ def average_pool(
             g.facts.require(
                 equal((size - span) % stride, 0), cause, x.shape, remedy="set it to 0, or give pads"
             )
-    return windows.pool(g, "mean", x, window, ceil_mode=overhang, count_padding=bool(count_include_pad))
+    return _pool(g, "mean", x, window, overhang, bool(count_include_pad))
 
 
 def _powers(g: Lowering, x: Value, p: float) -> Value:
@@ -188,9 +216,7 @@ def lp_pool(
     strides: Ints = (),
 ) -> Value:
     window = read_window(g, x, kernel_shape, strides, dilations, pads, auto_pad)
-    total = windows.pool(
-        g, "sum", _powers(g, x, p), window, ceil_mode=bool(ceil_mode) and "SAME" not in auto_pad
-    )
+    total = _pool(g, "sum", _powers(g, x, p), window, bool(ceil_mode) and "SAME" not in auto_pad)
     return power(g, total, constant(1 / p, x.dtype))
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
@@ -151,11 +152,15 @@ def pool(
     *,
     ceil_mode: bool = False,
     count_padding: bool = False,
+    overhang: Shape = (),
 ) -> Value:
+    """Windows may reach `overhang` cells past the padding at each axis's end. A mean does not count those."""
     window.check(g, x)
     counted = tuple(zip(window.before, window.after, strict=True))
     if not count_padding or all(pair == (0, 0) for pair in counted):
         counted = ()
+    if overhang:
+        window = window._replace(after=tuple(map(operator.add, window.after, overhang)))
     window = ceil_mode_window(window) if ceil_mode else window
     op = Pool(window.strides, window.dilations, window.before, window.after, kind, window.sizes, counted)
     return g.apply(op, x)
