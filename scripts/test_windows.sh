@@ -14,6 +14,8 @@ export WINEPREFIX=$home/prefix WINEDEBUG=-all WINEPATH="Z:$home/python;Z:$home/p
 # NumPy needs Microsoft's ucrtbase. The others would ask for downloads, edit menus or open a debugger.
 export WINEDLLOVERRIDES="ucrtbase=n,b;mscoree=;mshtml=;winemenubuilder.exe=d;winedbg.exe=d"
 export PYTHONPATH="Z:$PWD/src;Z:$PWD/scripts/emulation"
+export KMP_AFFINITY=disabled  # PyTorch's OpenMP would ask for NUMA nodes, which wine lacks.
+export ORT_DISABLE_TELEMETRY=1
 export LC_ALL=C.UTF-8  # How wine spells Windows's file names on this disk.
 
 # Wine gets no network but loopback. Python starts only if all three streams are pipes.
@@ -21,13 +23,18 @@ offline() {
     true | unshare --net --map-root-user sh -c 'ip link set lo up && exec "$@"' sh "$@" 2>&1 | cat
 }
 
+install() {
+    env -u PYTHONPATH python3 -m pip install --upgrade --no-compile --target "$home/python/Lib/site-packages" \
+        --platform win_amd64 --python-version 3.11 --only-binary=:all: "$@"
+}
+
 if [ ! -e "$home/ready" ]; then
     CONDA_OVERRIDE_WIN=10 micromamba create --yes --prefix "$home/python" --platform win-64 \
         --channel conda-forge python=3.11
     # Later safetensors call functions that wine 8 lacks.
-    env -u PYTHONPATH python3 -m pip install --upgrade --no-compile --target "$home/python/Lib/site-packages" \
-        --platform win_amd64 --python-version 3.11 --only-binary=:all: \
-        click colorama filelock llvmlite ml_dtypes numpy onnx pillow pyarrow pytest rich safetensors==0.4.2 tifffile
+    install click colorama filelock fsspec huggingface_hub jinja2 llvmlite ml_dtypes networkx numpy onnx \
+        onnxruntime pillow pyarrow pytest rich safetensors==0.4.2 scikit-image sympy tifffile
+    install --no-deps torch==2.13.0  # pip would go by this system, and ask for Linux's CUDA packages.
     offline sh -c 'wineboot --init && wine winecfg -v win10'
     touch "$home/ready"
 fi
