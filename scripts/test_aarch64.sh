@@ -18,7 +18,7 @@ if [ ! -e "$home/ready" ]; then
     # No onnxruntime, whose import crashes under qemu.
     python3 -m pip install --upgrade --target "$home/site" --python-version 3.11 --only-binary=:all: \
         --platform manylinux_2_28_aarch64 --platform manylinux_2_27_aarch64 --platform manylinux2014_aarch64 \
-        numpy llvmlite ml_dtypes onnx click filelock pillow pyarrow pytest rich safetensors tifffile
+        numpy llvmlite ml_dtypes onnx click filelock google-re2 pillow pyarrow pytest rich safetensors tifffile
     touch "$home/ready"
 fi
 

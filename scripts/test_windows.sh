@@ -32,8 +32,9 @@ if [ ! -e "$home/ready" ]; then
     CONDA_OVERRIDE_WIN=10 micromamba create --yes --prefix "$home/python" --platform win-64 \
         --channel conda-forge python=3.11
     # Later safetensors call functions that wine 8 lacks.
-    install click colorama filelock fsspec huggingface_hub jinja2 llvmlite ml_dtypes networkx numpy onnx \
-        onnxruntime pillow pyarrow pytest rich safetensors==0.4.2 scikit-image sympy tifffile
+    install click colorama filelock fsspec google-re2 huggingface_hub jinja2 lightgbm llvmlite ml_dtypes \
+        networkx numpy onnx onnxmltools onnxruntime pillow pyarrow pytest rich safetensors==0.4.2 \
+        scikit-image skl2onnx sympy tifffile xgboost-cpu
     install --no-deps torch==2.13.0  # pip would go by this system, and ask for Linux's CUDA packages.
     offline sh -c 'wineboot --init && wine winecfg -v win10'
     touch "$home/ready"

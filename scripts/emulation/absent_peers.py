@@ -11,7 +11,17 @@ from pathlib import Path
 import pytest
 
 _TESTS = Path(__file__).resolve().parents[2] / "tests"
-_PEERS = ("huggingface_hub", "lightgbm", "onnxruntime", "skimage", "skl2onnx", "sklearn", "torch", "xgboost")
+_PEERS = (
+    "huggingface_hub",
+    "lightgbm",
+    "onnxmltools",
+    "onnxruntime",
+    "skimage",
+    "skl2onnx",
+    "sklearn",
+    "torch",
+    "xgboost",
+)
 _ABSENT = {name for name in _PEERS if not importlib.util.find_spec(name)}
 _real_import = builtins.__import__
 
