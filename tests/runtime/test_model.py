@@ -88,13 +88,24 @@ def test_a_bad_out_is_refused_before_anything_is_written(pair):
         ({"sum": good, "product": np.zeros((4, 3))}, "float64"),
         ({"sum": good, "product": np.broadcast_to(A, A.shape)}, "not a writable"),
         ({"sum": good, "product": A.tolist()}, "not a writable"),
+        ({"sum": good, "product": tallow.tensor(A)}, "(?s)not a writable.*on_device"),
         ({"sum": good, "product": good[::-1]}, "overlap"),
+        ({"sum": good, "product": np.ndarray((4, 3), np.float32, A.copy(), 0, (0, 4))}, "share memory"),
+        ({"sum": good, "product": np.ndarray((4, 3), np.float32, A.copy(), 0, (8, 4))}, "share memory"),
     ]
     for out, message in cases * 2:
         with pytest.raises(tallow.InputError, match=message):
             pair.run(FEEDS, out=out)
         assert not good.any()
         pair.run(FEEDS)
+
+
+def test_a_pytorch_tensor_is_filled(pair):
+    torch = pytest.importorskip("torch")
+    out = {"sum": torch.zeros(4, 3), "product": torch.zeros(3, 4).T}
+    for name, expected in pair.run(FEEDS).items():
+        assert pair.run(FEEDS, out=out)[name] is out[name]
+        assert_array_equal(out[name], expected)
 
 
 def test_results_never_share_memory_with_inputs_weights_or_each_other():

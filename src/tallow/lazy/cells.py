@@ -64,7 +64,8 @@ tally = _Tally()
 class Tracing:
     """What one trace by `tallow.compile` has learnt about the function."""
 
-    def __init__(self) -> None:
+    def __init__(self, options: tuple[Any, ...]) -> None:
+        self.options = options
         self.read_sizes = False
         self.unrepeatable = ""  # Why the trace holds for one call only, such as "draws random numbers".
         self.scopes: set[Scope] = set()  # Of the modules that it called.
@@ -87,6 +88,7 @@ class Cell:
         "_device",
         "_frozen",
         "_holder",
+        "_overwritten",
         "_step",
         "_stored",
         "_tracing",
@@ -110,6 +112,7 @@ class Cell:
         self._tracing = tracing  # Set if the value depends on an argument of a function being traced.
         self._deferred: tuple[Launch, int] | None = None
         self._frozen = False  # A weight: plans fix its shape, and keep it packed.
+        self._overwritten = ""  # Names the call with `inplace=True` that PyTorch would have let change it.
 
     def _store(self, array: Any, queued: Queued | None) -> None:
         self._stored = array, queued

@@ -14,14 +14,14 @@ from tallow.driver import trace
 from tallow.driver.device import MOST_BINDINGS, Device
 from tallow.driver.lru import Lru
 from tallow.ir.errors import InputError, TallowError
-from tallow.lazy import evaluation, trees
+from tallow.lazy import evaluation, in_place, trees
 from tallow.lazy.captures import Captures
 from tallow.lazy.cells import Tracing, current_tracing, tally
 from tallow.lazy.creation import tensor
 from tallow.lazy.functions import together
 from tallow.lazy.launches import Launch, Queued
 from tallow.lazy.plans import Options, Route, plans_for
-from tallow.lazy.sites import name_culprit, running_scope
+from tallow.lazy.sites import name_culprit, running_scope, warn
 from tallow.lazy.tapes import Tape
 from tallow.lazy.tensors import Tensor
 from tallow.lazy.watches import Watch, own_effect
@@ -60,7 +60,7 @@ class _Trace:
     def __init__(
         self, function: Callable[..., Any], call: Any, arguments: Sequence[Tensor], options: Options
     ) -> None:
-        self.tracing = tracing = Tracing()
+        self.tracing = tracing = Tracing(options)
         stand_ins = [Tensor(each._type, each._device, tracing=tracing) for each in arguments]
         remaining = iter(stand_ins)
         positional, named = trees.mapped(call, _Array, lambda _: next(remaining))
@@ -73,10 +73,14 @@ class _Trace:
         outputs: dict[int, tuple[Tensor, _Output]] = {}
 
         def note(output: Tensor) -> _Output:
+            if output._overwritten:
+                in_place.warn_of_read(output)
             return outputs.setdefault(id(output), (output, _Output(len(outputs))))[1]
 
         self._result = trees.mapped(result, Tensor, note)
         _refuse_hidden_tensors(self._result)
+        # The arguments that went to an op with `inplace=True`, by position.
+        self._overwrites = [(at, each._overwritten) for at, each in enumerate(stand_ins) if each._overwritten]
         roots = [output for output, _ in outputs.values()]
         devices = {each._device for each in (*stand_ins, *roots)}
         if len(devices) > 1:
@@ -108,6 +112,8 @@ class _Trace:
 
     def call(self, bound: _Bound, arguments: Sequence[Tensor]) -> Any:
         route, rest, types, _ = bound
+        for position, culprit in self._overwrites:
+            arguments[position]._overwritten = culprit
         if route is None:
             return self._result
         arrays, writers = _queued(arguments)
@@ -180,7 +186,14 @@ class Compiled:
         return Compiled, (self._function, self._options, self._watched is None)
 
     def __call__(self, *positional: Any, **named: Any) -> Any:
-        if current_tracing.get():
+        if outer := current_tracing.get():
+            if lost := [
+                f"{name}={value!r}" for name, value in self._options if (name, value) not in outer.options
+            ]:
+                warn(
+                    f"{self._name} was compiled with {', '.join(lost)}, which has no effect inside another "
+                    "compiled function; give it to the outer one"
+                )
             positional, named = trees.mapped((positional, named), _Array, tensor)
             return self._function(*positional, **named)
         if not trace.listeners:
@@ -198,6 +211,8 @@ class Compiled:
         signature = [layout]
         for argument in arguments:
             signature += argument._type, argument._device
+            if argument._overwritten:
+                in_place.warn_of_read(argument)
         bound = self._bound.get(key := tuple(signature))
         if bound is None or not bound.trace.watch.is_current():
             bound = self._traced((positional, named), layout, arguments).bind(arguments)

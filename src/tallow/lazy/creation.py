@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Iterator, Mapping, Sequence, Set, ValuesView
 from typing import Any
 
 import numpy as np
@@ -17,6 +19,7 @@ from tallow.lazy.arguments import also_named, real, shape_of, spread, whole
 from tallow.lazy.cells import current_tracing
 from tallow.lazy.recipes import shapes
 from tallow.lazy.recording import record, record_source
+from tallow.lazy.sites import warn
 from tallow.lazy.tensors import Tensor
 
 Where = str | Device | None
@@ -54,6 +57,8 @@ def full(shape: Shape, fill_value: Any, dtype: Any = None, device: Where = None)
 def _shape_and_dtype(given: tuple[Any, ...], dtype: Any) -> tuple[Any, Any]:
     """NumPy's `f((2, 3), dtype)` as well as PyTorch's `f(2, 3)`."""
     if len(given) == 2 and isinstance(given[1], str | type | np.dtype):
+        if dtype is not None and dtypes.checked(dtype) != dtypes.checked(given[1]):
+            warn(f"dtype={dtype!r} has no effect, as {given[1]!r} follows the shape; give only one")
         return given
     return spread(given), FLOAT32 if dtype is None else dtype
 
@@ -122,11 +127,23 @@ def randn(*shape: Any, dtype: Any = None, device: Where = None, seed: Any = None
 
 
 def _tensors_in(given: tuple[Any, ...]) -> Sequence[Tensor]:
-    return [leaf for leaf in trees.leaves(given) if isinstance(leaf, Tensor)]
+    found: list[Tensor] = []
+    for leaf in trees.leaves(given):
+        if isinstance(leaf, Tensor):
+            found.append(leaf)
+        elif isinstance(leaf, Mapping):
+            found += _tensors_in(tuple(leaf.values()))
+        elif isinstance(leaf, Iterator | Set | ValuesView | deque):
+            found += _tensors_in(tuple(leaf))
+        elif dataclasses.is_dataclass(leaf):
+            found += _tensors_in(tuple(getattr(leaf, each.name, None) for each in dataclasses.fields(leaf)))
+        elif any(isinstance(each, Tensor) for each in getattr(leaf, "__dict__", {}).values()):
+            warn(f"the tensors inside a {type(leaf).__name__} are not evaluated; give the tensors themselves")
+    return found
 
 
 def eval(*tensors: Any) -> None:
-    """Computes the tensors, and those in any tuples, lists and dicts among them, and waits."""
+    """Computes the tensors, and those in any containers, iterators and dataclasses among them, and waits."""
     evaluation.evaluate(_tensors_in(tensors), wait=True)
 
 

@@ -13,6 +13,7 @@ import numpy as np
 from tallow.driver import pool, trace
 from tallow.driver.pending import Ticket
 from tallow.ir.errors import InputError, TallowError
+from tallow.lazy import in_place
 from tallow.lazy.cells import VIEWS, Cell
 from tallow.lazy.launches import Launch, Queued
 from tallow.lazy.plans import plans_for
@@ -118,6 +119,8 @@ def is_ready(cell: Cell) -> bool:
 
 def shared_array(cell: Cell) -> np.ndarray:
     """The value on the host, which may be the cell's own memory."""
+    if cell._overwritten:
+        in_place.warn_of_read(cell)
     start([cell], wait=True)
     array = finished(cell)
     with trace.span("readback"):
@@ -129,6 +132,8 @@ def private_array(cell: Cell, *, is_last_use: bool) -> np.ndarray:
 
     A result that the cell need not keep is handed over without a copy. The cell then stays as it was.
     """
+    if cell._overwritten:
+        in_place.warn_of_read(cell)
     deferred = cell._deferred
     if cell._step and (is_last_use or _viewed(cell) is not cell):
         launch, computed = _launch([cell], wait=True)

@@ -8,14 +8,15 @@ from typing import Any
 import numpy as np
 
 from tallow.ir.errors import InputError, ShapeError
-from tallow.lazy import dtypes
+from tallow.lazy import dtypes, in_place
 from tallow.lazy.arguments import listed, one_of, per_axis, positive, real, shape_of, whole
 from tallow.lazy.creation import as_tensor
 from tallow.lazy.evaluation import freeze
-from tallow.lazy.functions import together
+from tallow.lazy.functions import together, where
 from tallow.lazy.recipes import arithmetic, shapes
 from tallow.lazy.recipes import layers as recipes
 from tallow.lazy.recording import record
+from tallow.lazy.sites import warn
 from tallow.lazy.tensors import Tensor
 from tallow.ops.compose.resize import Method
 from tallow.ops.compose.windows import Window
@@ -94,7 +95,8 @@ def _is_whole_image(x: Tensor, sizes: tuple[int, ...]) -> bool:
 
 def _pool(name: str, x: Any, sizes: Any, stride: Any, padding: Any, dilation: Any, *flags: bool) -> Tensor:
     space = int(name[-2])
-    named = {"kernel_size": sizes, "stride": sizes if stride is None else stride, "dilation": dilation}
+    stride = sizes if stride is None or not listed(stride) else stride
+    named = {"kernel_size": sizes, "stride": stride, "dilation": dilation}
     padding = per_axis(padding, space, "the padding")
     sizes, stride, dilation = (per_axis(value, space, what) for what, value in named.items())
     x = as_tensor(x)
@@ -157,6 +159,9 @@ def interpolate(
         )
     if antialias and align_corners:
         raise InputError("antialias with align_corners is not supported", remedy="leave one of them out")
+    for name, is_given in (("align_corners", align_corners), ("antialias", antialias)):
+        if is_given and not axes:
+            warn(f"{name}=True has no effect in the mode {mode!r}; use 'bilinear' or 'bicubic'")
     factors = None if scale_factor is None else _factors(scale_factor, space)
     sizes = () if size is None else shape_of(per_axis(size, space, "the size"))
     if mode == "area":
@@ -186,6 +191,8 @@ def pad(input: Any, pad: Sequence[int], mode: str = "constant", value: float | N
     """`pad` is (before, after) for the last axis, then for the one before it. A negative amount crops."""
     x, widths = as_tensor(input), tuple([whole(width, "the padding") for width in listed(pad)])
     recipe = shapes.pad, "pad", PAD_MODES[one_of(mode, PAD_MODES, "the mode")]
+    if value and mode != "constant":
+        warn(f"value={value!r} has no effect in the mode {mode!r}; only 'constant' padding has a value")
     return record(recipe, x, dtypes.number(value or 0, x.dtype), *widths)
 
 
@@ -222,6 +229,7 @@ def batch_norm(
     training: bool = False, momentum: float = 0.1, eps: float = 1e-5,
 ) -> Tensor:  # fmt: skip
     refuse_training(training, "training=True")
+    refuse_training(running_mean is None or running_var is None, "a batch norm without running statistics")
     return record(
         (recipes.batch_norm, real(eps, "eps")), *together(input, running_mean, running_var, weight, bias)
     )
@@ -249,7 +257,9 @@ def layer_norm(
 
 
 def rms_norm(input: Any, normalized_shape: Sizes, weight: Any = None, eps: float | None = None) -> Tensor:
-    return _normalized("rms_norm", normalized_shape, 2**-23 if eps is None else eps, input, weight, None)
+    x, weight = together(input, weight)
+    eps = (2**-52 if x.dtype == np.float64 else 2**-23) if eps is None else eps
+    return _normalized("rms_norm", normalized_shape, eps, x, weight, None)
 
 
 def scaled_dot_product_attention(
@@ -272,28 +282,36 @@ def _activation(name: str, x: Any, *numbers: float) -> Tensor:
     return record((arithmetic.activation, name), x, *[dtypes.number(number, dtype) for number in numbers])
 
 
+def _perhaps_in_place(result: Tensor, name: str, input: Any, inplace: bool) -> Tensor:
+    if inplace:
+        in_place.mark(input, name)
+    return result
+
+
 def _plain(name: str) -> Callable[..., Tensor]:
-    """Here and below, `inplace` is taken so that PyTorch code runs. Only the result has the new values."""
-    return lambda input, inplace=False: _activation(name, input)
+    return lambda input, inplace=False: _perhaps_in_place(_activation(name, input), name, input, inplace)
 
 
 silu, mish, hardswish, hardsigmoid = map(_plain, ("silu", "mish", "hard_swish", "hard_sigmoid"))
 
 
-def softplus(input: Any) -> Tensor:
-    return _activation("softplus", input)
+def softplus(input: Any, beta: float = 1.0, threshold: float = 20.0) -> Tensor:
+    x, beta, threshold = as_tensor(input), real(beta, "beta"), real(threshold, "threshold")
+    if beta == 1 and threshold >= 20:  # From there on the two branches differ by under 3e-9.
+        return _activation("softplus", x)
+    return where(x * beta > threshold, x, _activation("softplus", x * beta) / beta)
 
 
 def relu(input: Any, inplace: bool = False) -> Tensor:
-    return as_tensor(input).relu()
+    return _perhaps_in_place(as_tensor(input).relu(), "relu", input, inplace)
 
 
 def leaky_relu(input: Any, negative_slope: float = 0.01, inplace: bool = False) -> Tensor:
-    return _activation("leaky_relu", input, negative_slope)
+    return _perhaps_in_place(_activation("leaky_relu", input, negative_slope), "leaky_relu", input, inplace)
 
 
 def elu(input: Any, alpha: float = 1.0, inplace: bool = False) -> Tensor:
-    return _activation("elu", input, alpha)
+    return _perhaps_in_place(_activation("elu", input, alpha), "elu", input, inplace)
 
 
 def gelu(input: Any, approximate: str = "none") -> Tensor:
@@ -316,7 +334,7 @@ def log_softmax(input: Any, dim: int | None = None) -> Tensor:
 
 
 def relu6(input: Any, inplace: bool = False) -> Tensor:
-    return as_tensor(input).clip(0, 6)
+    return _perhaps_in_place(as_tensor(input).clip(0, 6), "relu6", input, inplace)
 
 
 def prelu(input: Any, weight: Any) -> Tensor:

@@ -12,7 +12,7 @@ from tallow.ir.errors import InputError, ShapeError, TallowError
 from tallow.ir.facts import SizeFacts
 from tallow.ir.sizes import static
 from tallow.ir.types import TensorType
-from tallow.lazy import evaluation
+from tallow.lazy import evaluation, in_place
 from tallow.lazy.arguments import MOST_AXES
 from tallow.lazy.cells import ELEMENTWISE, Cell, Operand, Recipe, kind_of, tally
 from tallow.lazy.evaluation import FIRST_INSPECTED_DEPTH
@@ -30,6 +30,8 @@ _known_types: dict[tuple, Type] = {}
 def record(recipe: Recipe, first: AnyCell, *others: Operand) -> AnyCell:
     key: list[Any] = [recipe, first._type]
     device, depth, tracing = first._device, first._depth, first._tracing
+    if first._overwritten:
+        in_place.warn_of_read(first)
     for operand in others:
         if isinstance(operand, Cell):
             key.append(operand._type)
@@ -37,6 +39,8 @@ def record(recipe: Recipe, first: AnyCell, *others: Operand) -> AnyCell:
                 depth = operand._depth
             if operand._tracing:
                 tracing = operand._tracing
+            if operand._overwritten:
+                in_place.warn_of_read(operand)
             if operand._device is not device:
                 raise InputError(
                     f"{kind_of(recipe)} got tensors on both {device.name} and {operand._device.name}",

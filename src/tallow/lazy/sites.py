@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
+import warnings
 import weakref
 from collections import Counter
 from collections.abc import Mapping
@@ -71,6 +72,14 @@ def calling_site() -> Site:
     while frame.f_back and frame.f_code.co_filename.startswith(_OWN_FOLDERS):
         frame = frame.f_back
     return frame.f_code.co_filename, frame.f_lineno, running_scope.get()
+
+
+def warn(message: str) -> None:
+    """At the line of the program that asked."""
+    frame, level = sys._getframe(1), 2
+    while frame.f_back and frame.f_code.co_filename.startswith(_OWN_FOLDERS):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, stacklevel=level)
 
 
 def origin_at(site: Site, kind: str) -> Origin:

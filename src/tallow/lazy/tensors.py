@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -57,7 +58,17 @@ def _reduction(kind: str) -> Callable[..., Tensor]:
 
     reduce.__name__ = reduce.__qualname__ = kind
     # With `dim`, PyTorch's max and min give positions too. Code that unpacks them must not run.
-    return reduce if kind in ("max", "min") else or_dim(reduce)
+    if kind in ("max", "min"):
+        return reduce
+    aliased = or_dim(reduce)
+
+    @functools.wraps(reduce)
+    def with_dim(*positional: Any, **named: Any) -> Tensor:
+        if "dim" in named and kind in ("sum", "mean") and not listed(named["dim"]):
+            named["dim"] = None  # To PyTorch no axes are all of them. To NumPy they are none.
+        return aliased(*positional, **named) if named else reduce(*positional)
+
+    return with_dim
 
 
 def _position(name: str) -> Callable[..., Tensor]:

@@ -1,26 +1,32 @@
-"""Activation layers. `inplace` is taken so that PyTorch code runs unchanged; it means nothing here."""
+"""Activation layers. With `inplace`, reading the input again warns that it has not changed."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from typing import Any, ClassVar
 
-from tallow.lazy import functions, layers
+from tallow.lazy import functions, in_place, layers
 from tallow.lazy.arguments import positive
 from tallow.lazy.creation import Where
 from tallow.lazy.tensors import Tensor
 from tallow.nn.modules import Module
 from tallow.nn.weights import Weights, or_fresh
 
+# A class's own value of an attribute serves layers that were pickled without it.
+
 
 class _Plain(Module):
     _function: ClassVar[Callable[..., Tensor]]
+    inplace = False
 
     def __init__(self, inplace: bool = False) -> None:
-        pass
+        self.inplace = inplace
 
     def forward(self, x: Tensor) -> Tensor:
-        return type(self)._function(x)
+        result = type(self)._function(x)
+        if self.inplace:
+            in_place.mark(x, type(self).__name__)
+        return result
 
 
 class ReLU(_Plain):
@@ -56,24 +62,33 @@ class Hardsigmoid(_Plain):
 
 
 class Softplus(Module):
+    beta, threshold = 1.0, 20.0
+
+    def __init__(self, beta: float = 1.0, threshold: float = 20.0) -> None:
+        self.beta, self.threshold = beta, threshold
+
     def forward(self, x: Tensor) -> Tensor:
-        return layers.softplus(x)
+        return layers.softplus(x, self.beta, self.threshold)
 
 
 class LeakyReLU(Module):
+    inplace = False
+
     def __init__(self, negative_slope: float = 0.01, inplace: bool = False) -> None:
-        self.negative_slope = negative_slope
+        self.negative_slope, self.inplace = negative_slope, inplace
 
     def forward(self, x: Tensor) -> Tensor:
-        return layers.leaky_relu(x, self.negative_slope)
+        return layers.leaky_relu(x, self.negative_slope, self.inplace)
 
 
 class ELU(Module):
+    inplace = False
+
     def __init__(self, alpha: float = 1.0, inplace: bool = False) -> None:
-        self.alpha = alpha
+        self.alpha, self.inplace = alpha, inplace
 
     def forward(self, x: Tensor) -> Tensor:
-        return layers.elu(x, self.alpha)
+        return layers.elu(x, self.alpha, self.inplace)
 
 
 class GELU(Module):

@@ -14,7 +14,7 @@ from tallow.ir.errors import InputError, ModelError
 from tallow.lazy import evaluation, trees
 from tallow.lazy.cells import current_tracing
 from tallow.lazy.creation import tensor
-from tallow.lazy.sites import Scope, running_scope
+from tallow.lazy.sites import Scope, running_scope, warn
 from tallow.lazy.tensors import Tensor
 from tallow.nn import safetensors_files
 from tallow.nn.weights import Parameter, Weights, is_needed
@@ -36,6 +36,8 @@ class Module:
     _has_run: bool
 
     def __new__(cls, *arguments: Any, **keywords: Any) -> Self:
+        if (arguments or keywords) and cls.__init__ is object.__init__:
+            warn(f"{cls.__name__} has no __init__, so its arguments have no effect")
         module = super().__new__(cls)
         object.__setattr__(module, "_scope", Scope(cls.__name__))
         object.__setattr__(module, "_has_run", False)

@@ -59,15 +59,33 @@ class Destinations:
         return results | self._given
 
 
+def _overlaps_itself(array: np.ndarray) -> bool:
+    if array.flags.forc:
+        return False
+    # Of two elements in one place, one can be taken to be first along the first axis on which they differ.
+    for axis in range(array.ndim):
+        rest = array[(0,) * axis]
+        if np.shares_memory(rest[:1], rest[1:]):
+            return True
+    return False
+
+
 def _writable(name: str, target: Any, wanted: list[str]) -> np.ndarray:
     if name not in wanted:
         raise InputError(
             f"out names {name!r}, which this call does not return", remedy=f"use {listed(wanted)}"
         )
     try:
-        array = np.asarray(target) if isinstance(target, np.ndarray) else np.from_dlpack(target)
+        # Unless it is told not to, an exporter may hand over a copy.
+        array = np.asarray(target) if isinstance(target, np.ndarray) else np.from_dlpack(target, copy=False)
     except (AttributeError, BufferError, RuntimeError, TypeError, ValueError):
         array = None
     if array is None or not array.flags.writeable:
-        raise InputError(f"out[{name!r}] is not a writable array", remedy="pass one from np.empty")
+        remedy = (
+            "pass one from np.empty or torch.empty. For results that are tallow tensors, use on_device=True"
+        )
+        raise InputError(f"out[{name!r}] is not a writable array", remedy=remedy)
+    if _overlaps_itself(array):
+        cause = f"the elements of out[{name!r}] share memory, as those of an expanded tensor do"
+        raise InputError(cause, remedy="pass one from np.empty")
     return array

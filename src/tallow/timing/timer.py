@@ -6,6 +6,7 @@ import math
 import numbers
 import statistics
 import time
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -18,6 +19,7 @@ from tallow.timing.wording import counted
 Player = TypeVar("Player")
 
 _MOST_CALLS = 120_000
+_SECONDS = 0.5
 # Times have settled once a stretch of calls is no longer this much quicker than the one before.
 _SETTLED, _STRETCH_SECONDS = 0.97, 0.02
 _NAP_SECONDS, _IDLE_SHARE = 0.005, 0.2
@@ -150,10 +152,12 @@ def _check(warmup: int | None, repeat: int | None, seconds: float) -> None:
             raise InputError(f"{name} is {count!r}", remedy=f"give a whole number of at least {least}")
     if not (isinstance(seconds, numbers.Real) and 0 < seconds < math.inf):
         raise InputError(f"seconds is {seconds!r}", remedy="give a positive number")
+    if warmup is not None and repeat is not None and seconds != _SECONDS:
+        warnings.warn("seconds has no effect when warmup and repeat are both given", stacklevel=3)
 
 
 def timeit(
-    fn: Callable[[], Any], *, warmup: int | None = None, repeat: int | None = None, seconds: float = 0.5
+    fn: Callable[[], Any], *, warmup: int | None = None, repeat: int | None = None, seconds: float = _SECONDS
 ) -> Timing:
     """Times `fn()` to the end of the work that it starts: lazy results are forced, and queues drained.
 
@@ -174,7 +178,7 @@ def compare(
     *,
     warmup: int | None = None,
     repeat: int | None = None,
-    seconds: float = 0.5,
+    seconds: float = _SECONDS,
 ) -> Comparison:
     """Times several functions as `timeit` does, in turns, and says whether their differences are real."""
     _check(warmup, repeat, seconds)

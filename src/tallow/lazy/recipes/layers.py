@@ -9,7 +9,7 @@ import numpy as np
 
 from tallow.ir.facts import at_least, equal
 from tallow.ir.graph import Value
-from tallow.ir.sizes import Dim, call
+from tallow.ir.sizes import Dim, call, product
 from tallow.ir.types import FLOAT16, FLOAT32, INT64
 from tallow.lazy.recipes.arithmetic import widened
 from tallow.ops.builder import GraphBuilder, constant
@@ -19,6 +19,9 @@ from tallow.ops.compose.windows import Window
 from tallow.ops.host import Table
 from tallow.ops.linear import Resample
 from tallow.ops.movement import Gather
+
+# Up to here PyTorch's "nearest" drops a scale factor that leaves an axis as long as it was, or twice as long.
+_SMALL_IMAGE_SIDES = 128
 
 
 def _floats(g: GraphBuilder, x: Value, *weights: Value | None) -> list[Any]:
@@ -125,8 +128,12 @@ def _scaled(size: int, factor: float) -> int:
     return min(math.floor(size * factor), 2**61)
 
 
-def _nearest_sources(old: int, new: int, factor: float | None, offset: float) -> np.ndarray:
-    """PyTorch settles ties in float32."""
+def _nearest_sources(
+    old: int, new: int, factor: float | None, offset: float, sides: int | None
+) -> np.ndarray:
+    """PyTorch settles ties in float32. `sides` is an image's new height plus its new width."""
+    if sides is not None and sides <= _SMALL_IMAGE_SIDES and new in (old, 2 * old):
+        factor = None
     step = np.float32(1 / factor) if factor else np.float32(old) / np.float32(max(new, 1))
     return np.minimum(np.floor((np.arange(new, dtype=np.float32) + np.float32(offset)) * step), old - 1)
 
@@ -138,20 +145,28 @@ def interpolate(
     for axis, factor in enumerate(factors or (), 2):
         old = x.shape[axis]
         size = old * int(factor) if factor.is_integer() else call(_scaled, old, factor)
+        # These filters leave an axis alone if the factor is too small to change its size.
+        is_kept = (method.mode == "linear" or method.antialias) and 1 < factor < 2
+        if is_kept and g.facts.decide(equal(size, old)):
+            continue
         targets[axis] = resize.Target(size, None if method.coordinates == "align_corners" else factor)
     if method.mode != "nearest":
         return g.cast(resize.resize(g, _floats(g, x)[0], targets, method), x.dtype)
     offset = 0.0 if method.coordinates == "asymmetric" else 0.5
+    sides = targets[2].size + targets[3].size if x.rank == 4 and not offset else None
     for axis, (size, scale, *_) in sorted(targets.items(), reverse=True):
         if scale is None or not scale.is_integer():
             g.facts.require(at_least(x.shape[axis], 1), "can't resize the empty {}", x.shape)
-            sources = Table(_nearest_sources, (x.shape[axis], size, scale, offset), INT64, (size,))
+            sources = Table(_nearest_sources, (x.shape[axis], size, scale, offset, sides), INT64, (size,))
             x = g.apply(Gather(axis), x, g.apply(sources))
             del targets[axis]
     return resize.resize(g, x, targets, method)
 
 
 def shuffle(g: GraphBuilder, name: str, block: int, x: Value) -> Value:
+    if x.rank > 4:
+        shuffled = shuffle(g, name, block, g.reshape(x, (product(x.shape[:-3]), *x.shape[-3:])))
+        return g.reshape(shuffled, (*x.shape[:-3], *shuffled.shape[1:]))
     image = _batched(g, x, 2)
     if name == "pixel_unshuffle":
         return _like(g, x, windows.space_to_depth(g, image, block, channels_first=True))

@@ -211,7 +211,15 @@ def pad(g: GraphBuilder, name: str, mode: Any, x: Value, number: Value, *widths:
         cause = f"the padding {list(widths)} does not fit {x.rank} axes"
         raise ShapeError(cause, remedy="give (before, after) for the last axis, then for the one before it")
     rest = (0,) * (x.rank - len(widths) // 2)
-    return slicing.pad(g, x, rest + widths[-2::-2], rest + widths[::-2], mode, number)
+    sides = rest + widths[-2::-2], rest + widths[::-2]
+    if mode in ("reflect", "edge"):  # PyTorch crops last, so what it crops is still reflected or repeated.
+        added = [[n if g.facts.decide(at_least(n, 0), guess=True) else 0 for n in side] for side in sides]
+        x = slicing.pad(g, x, added[0], added[1], mode)
+        before, after = (
+            [n - done for n, done in zip(*pair, strict=True)] for pair in zip(sides, added, strict=True)
+        )
+        return slicing.pad(g, x, before, after)
+    return slicing.pad(g, x, *sides, mode, number)
 
 
 def triangle(g: GraphBuilder, name: str, x: Value, diagonal: Value) -> Value:
