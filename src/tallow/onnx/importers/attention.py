@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import math
-from typing import Literal
 
 import numpy as np
 
@@ -24,7 +23,7 @@ from tallow.ops.compose.slicing import pad, take
 def _in_heads(g: Lowering, x: Value, heads: int | None, attribute: str) -> Value:
     g.expect_rank(x, 3, 4)
     if x.rank == 4:
-        if heads:
+        if heads and heads > 0:
             g.facts.require(
                 equal(x.shape[1], heads), attribute + " is {}, but the input is {}", heads, x.shape
             )
@@ -70,7 +69,7 @@ def attention(
     scale: float | None = None,
     softcap: float = 0.0,
     softmax_precision: int = 1,
-    qk_matmul_output_mode: Literal[0, 1, 2, 3] = 0,
+    qk_matmul_output_mode: int = 0,
     left_window_size: int = -1,
     right_window_size: int = -1,
 ) -> tuple[Value | None, ...]:
@@ -103,6 +102,8 @@ def attention(
     results = compose.join_heads(g, y) if query.rank == 3 else y, k, v
     if not g.wants(3):
         return *results, None
+    if mode not in range(4):
+        raise g.invalid(f"the value qk_matmul_output_mode={mode} is not supported")
     if mode < 2:
         seen = attend(softcap=softcap if mode else 0.0, result="scores")
     else:

@@ -101,13 +101,13 @@ def _placed(g: Lowering, a: Value, b: Value, axis: int | None) -> Value:
 
 
 @importer(*_BINARY)
-def binary(g: Lowering, a: Value, b: Value, *, broadcast: Flag = 0, axis: int | None = None) -> Value:
+def binary(g: Lowering, a: Value, b: Value, *, broadcast: int = 0, axis: int | None = None) -> Value:
     _check_kind(g, a)
     return g.pointwise(_BINARY[g.step.origin.kind], a, _placed(g, a, b, axis))
 
 
 @importer("Pow")
-def pow_(g: Lowering, a: Value, b: Value, *, broadcast: Flag = 0, axis: int | None = None) -> Value:
+def pow_(g: Lowering, a: Value, b: Value, *, broadcast: int = 0, axis: int | None = None) -> Value:
     _check_kind(g, a)
     return power(g, a, _placed(g, a, b, axis))
 
@@ -153,13 +153,13 @@ _CAST_NOTE = "a host step for strings and for types of 8 bits or fewer other tha
 
 
 @importer("Cast", note=_CAST_NOTE)
-def cast(g: Lowering, x: Value, *, to: int, saturate: Flag = 1, round_mode: RoundMode = "up") -> Value:
+def cast(g: Lowering, x: Value, *, to: int, saturate: int = 1, round_mode: RoundMode = "up") -> Value:
     return cast_to(g, x, dtype_of(to), saturate, round_mode)
 
 
 @importer("CastLike", note=_CAST_NOTE)
 def cast_like(
-    g: Lowering, x: Value, like: Value, *, saturate: Flag = 1, round_mode: RoundMode = "up"
+    g: Lowering, x: Value, like: Value, *, saturate: int = 1, round_mode: RoundMode = "up"
 ) -> Value:
     return cast_to(g, x, g.declared_dtype(like), saturate, round_mode)
 

@@ -185,7 +185,7 @@ def top_k(
     axis: int = -1,
     k: int = -1,
     largest: Flag = 1,
-    sorted: Flag = 1,
+    sorted: int = 1,
 ) -> tuple[Value, ...]:
     axis, count = g.axis(axis, x.rank), k if wanted is None else g.dim(wanted)
     cause = "can't take the top {} along axis {} of {}"

@@ -8,7 +8,7 @@ from tallow.ir.facts import equal
 from tallow.ir.graph import Value
 from tallow.ir.types import FLOAT64
 from tallow.onnx.lowering import Lowering
-from tallow.onnx.registry import Flag, importer
+from tallow.onnx.registry import importer
 from tallow.ops.compose import arithmetic
 from tallow.ops.compose.arithmetic import add, broadcast_to, scaled, swap_last
 
@@ -29,7 +29,7 @@ def gemm(
     beta: float = 1.0,
     transA: int = 0,
     transB: int = 0,
-    broadcast: Flag = 0,
+    broadcast: int = 0,
 ) -> Value:
     if g.opset < 29:
         g.expect_rank(a, 2)

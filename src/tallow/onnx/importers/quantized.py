@@ -14,7 +14,7 @@ from tallow.onnx.dtypes import dtype_of, is_half
 from tallow.onnx.importers.elementwise import cast_to
 from tallow.onnx.importers.windows import AutoPad, kernel_sizes, read_window
 from tallow.onnx.lowering import Lowering
-from tallow.onnx.registry import MICROSOFT, Flag, Ints, importer
+from tallow.onnx.registry import MICROSOFT, Ints, importer
 from tallow.ops.compose import quantized
 from tallow.ops.compose.arithmetic import add, along, broadcast_to, elementwise
 from tallow.ops.movement import Repeat
@@ -62,7 +62,7 @@ def quantize_linear(
     block_size: int = 0,
     output_dtype: int = 0,
     precision: Literal[0, 1, 10, 16] = 0,
-    saturate: Flag = 1,
+    saturate: int = 1,
 ) -> Value:
     dtype = dtype_of(output_dtype) if output_dtype else UINT8 if zero is None else zero.dtype
     if zero is not None and zero.dtype != dtype:

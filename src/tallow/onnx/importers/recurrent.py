@@ -65,7 +65,8 @@ def _formulas(g: Lowering, cell: Cell, settings: Settings, dtype: np.dtype) -> l
         function, defaults = _ACTIVATIONS[name.lower()]
         numbers = [next(supply, default) for supply, default in zip(supplies, defaults, strict=False)]
         # The cell state, which an LSTM's third activation takes, is no gate and is not clipped.
-        limit = settings.clip if position % len(usual) < 2 else None
+        # A negative bound is onnxruntime's way to say that there is none.
+        limit = settings.clip if position % len(usual) < 2 and (settings.clip or 0) >= 0 else None
         return Formula.trace(
             lambda x: function(x if limit is None else clip_term(x, -limit, limit), *numbers), [dtype]
         )
@@ -152,7 +153,7 @@ def rnn_or_gru(
     hidden_size: int | None = None,
     layout: Flag = 0,
     linear_before_reset: int = 0,
-    output_sequence: Flag = 0,
+    output_sequence: int = 0,
 ) -> tuple[Value, ...]:
     cell: Cell = "rnn" if g.step.origin.kind == "RNN" else "gru_linear" if linear_before_reset else "gru"
     if cell == "rnn" and linear_before_reset:
@@ -181,7 +182,7 @@ def lstm(
     hidden_size: int | None = None,
     input_forget: Flag = 0,
     layout: Flag = 0,
-    output_sequence: Flag = 0,
+    output_sequence: int = 0,
 ) -> tuple[Value, ...]:
     settings = Settings(activations, activation_alpha, activation_beta, clip, direction, hidden_size, layout)
     cell: Cell = "lstm_coupled" if input_forget else "lstm"

@@ -162,7 +162,7 @@ def max_pool(
     ceil_mode: Flag = 0,
     dilations: Ints = (),
     pads: Ints = (),
-    storage_order: Flag = 0,
+    storage_order: int = 0,
     strides: Ints = (),
 ) -> tuple[Value | None, ...]:
     window = read_window(g, x, kernel_shape, strides, dilations, pads, auto_pad)
