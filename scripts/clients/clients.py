@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+from exports import FOLDER, digit_words
 
 Prepare = Callable[[int], Callable[[], Any]]
 SPEECH_VARIABLE = "CLIENTS_SPEECH"
@@ -44,15 +45,24 @@ def rapidocr() -> Prepare:
     return prepare
 
 
+def _speech() -> np.ndarray:
+    """At 16 kHz."""
+    with wave.open(os.environ.get(SPEECH_VARIABLE) or str(FOLDER / "speech/speech.wav")) as file:
+        samples = np.frombuffer(file.readframes(file.getnframes()), "<i2")[:: file.getnchannels()] / 32768
+        times = np.arange(0, len(samples), file.getframerate() / 16000)
+    return np.interp(times, np.arange(len(samples)), samples).astype(np.float32)
+
+
+def _texts(round: int) -> list[str]:
+    texts = [" ".join((SENTENCES * 2)[start : start + 1 + (start + round) % 5]) for start in range(8)]
+    return [text + " So." * round for text in texts]
+
+
 def silero_vad() -> Prepare:
     import torch
     from silero_vad import get_speech_timestamps, load_silero_vad
 
-    model = load_silero_vad(onnx=True)
-    with wave.open(os.environ[SPEECH_VARIABLE]) as file:
-        samples = np.frombuffer(file.readframes(file.getnframes()), "<i2")[:: file.getnchannels()] / 32768
-        times = np.arange(0, len(samples), file.getframerate() / 16000)
-    audio = torch.tensor(np.interp(times, np.arange(len(samples)), samples), dtype=torch.float32)
+    model, audio = load_silero_vad(onnx=True), torch.from_numpy(_speech())
     return lambda round: lambda: get_speech_timestamps(audio[round * 1111 :], model)
 
 
@@ -90,14 +100,13 @@ def minilm(file: str) -> Prepare:
         return total / np.linalg.norm(total, axis=1, keepdims=True)
 
     def prepare(round: int) -> Callable[[], Any]:
-        texts = [" ".join((SENTENCES * 2)[start : start + 1 + (start + round) % 5]) for start in range(8)]
-        batches = [[text + " So." * round for text in texts[-count:]] for count in (1, 2, 3, 5, 8)]
+        batches = [_texts(round)[-count:] for count in (1, 2, 3, 5, 8)]
         return lambda: list(map(embed, batches))
 
     return prepare
 
 
-def _speaker() -> Callable[[str], np.ndarray]:
+def speaker() -> Callable[[str], np.ndarray]:
     from huggingface_hub import hf_hub_download
     from piper import PiperVoice, SynthesisConfig
 
@@ -107,31 +116,130 @@ def _speaker() -> Callable[[str], np.ndarray]:
 
 
 def piper() -> Prepare:
-    speak = _speaker()
+    speak = speaker()
     return lambda round: lambda: speak(SENTENCES[round % len(SENTENCES)])
 
 
-def write_speech(path: Path) -> None:
-    """Sentences between pauses, for want of a recording."""
-    speak = _speaker()
-    parts = [part for text in SENTENCES[:5] for part in (speak(text), np.zeros(17000))]
-    with wave.open(str(path), "wb") as file:
-        file.setparams((1, 2, 22050, 0, "NONE", ""))
-        file.writeframes((np.concatenate(parts) * 30000).astype("<i2").tobytes())
+def optimum_sentiment() -> Prepare:
+    from optimum.onnxruntime import ORTModelForSequenceClassification
+    from transformers import AutoTokenizer
+
+    model = ORTModelForSequenceClassification.from_pretrained(FOLDER / "sentiment")
+    tokenizer = AutoTokenizer.from_pretrained(FOLDER / "sentiment")
+    return lambda round: (
+        lambda: model(**tokenizer(_texts(round), padding=True, return_tensors="pt")).logits.numpy()
+    )
+
+
+def _generated(model: Any, inputs: Any) -> list[Any]:
+    """The tokens, and the logits that chose each, of greedy decoding with the KV cache."""
+    result = model.generate(**inputs, max_new_tokens=32, return_dict_in_generate=True, output_logits=True)
+    return [result.sequences.tolist(), [step.numpy() for step in result.logits]]
+
+
+def optimum_flan_t5() -> Prepare:
+    from optimum.onnxruntime import ORTModelForSeq2SeqLM
+    from transformers import AutoTokenizer
+
+    model = ORTModelForSeq2SeqLM.from_pretrained(FOLDER / "flan_t5")
+    tokenizer = AutoTokenizer.from_pretrained(FOLDER / "flan_t5")
+
+    def prepare(round: int) -> Callable[[], Any]:
+        prompts = [f"Translate to German: {text}" for text in _texts(round)[:2]]
+        return lambda: _generated(model, tokenizer(prompts, padding=True, return_tensors="pt"))
+
+    return prepare
+
+
+def optimum_whisper() -> Prepare:
+    from optimum.onnxruntime import ORTModelForSpeechSeq2Seq
+    from transformers import AutoProcessor
+
+    model = ORTModelForSpeechSeq2Seq.from_pretrained(FOLDER / "whisper")
+    processor, audio = AutoProcessor.from_pretrained(FOLDER / "whisper"), _speech()
+
+    def prepare(round: int) -> Callable[[], Any]:
+        inputs = processor(
+            audio[round * 8000 :], sampling_rate=16000, return_attention_mask=True, return_tensors="pt"
+        )
+        return lambda: _generated(model, {**inputs, "language": "en"})
+
+    return prepare
+
+
+def sentence_transformers() -> Prepare:
+    from sentence_transformers import SentenceTransformer
+
+    model = SentenceTransformer(str(FOLDER / "sentence_transformer"), backend="onnx")
+    return lambda round: lambda: model.encode(_texts(round) + SENTENCES, batch_size=5)
+
+
+def fastembed() -> Prepare:
+    from fastembed import TextEmbedding
+    from fastembed.common.model_description import ModelSource, PoolingType
+
+    TextEmbedding.add_custom_model(_MINILM, PoolingType.MEAN, True, ModelSource(hf=_MINILM), dim=384)
+    model = TextEmbedding(_MINILM, cache_dir=str(FOLDER / "fastembed"))
+    return lambda round: lambda: list(model.embed(_texts(round) + SENTENCES, batch_size=5))
+
+
+def flashrank() -> Prepare:
+    from flashrank import Ranker, RerankRequest
+
+    ranker = Ranker(cache_dir=str(FOLDER / "reranker"), log_level="WARNING")
+
+    def rerank(round: int) -> Any:
+        passages = [{"id": index, "text": text} for index, text in enumerate(_texts(round))]
+        ranked = ranker.rerank(RerankRequest("When does the ferry leave?", passages))
+        return [[each["id"] for each in ranked], np.array([each["score"] for each in ranked])]
+
+    return lambda round: lambda: rerank(round)
+
+
+def faster_whisper_vad() -> Prepare:
+    from faster_whisper.vad import VadOptions, get_speech_timestamps
+
+    audio, options = _speech(), VadOptions(min_silence_duration_ms=300)
+    return lambda round: lambda: get_speech_timestamps(audio[round * 1111 :], options)
+
+
+def scikit_learn() -> Prepare:
+    import onnxruntime
+
+    session = onnxruntime.InferenceSession(FOLDER / "pipeline/model.onnx")
+
+    def classify(rows: np.ndarray) -> Any:
+        labels, chances = session.run(None, {"X": rows})
+        return [labels.tolist(), list(chances[0]), np.array([list(row.values()) for row in chances])]
+
+    def prepare(round: int) -> Callable[[], Any]:
+        batches = [digit_words(count, round)[0] for count in (1, 10 + round, 5000 + round)]
+        return lambda: list(map(classify, batches))
+
+    return prepare
 
 
 class Client(NamedTuple):
     start: Callable[[], Prepare]
     tolerance: float = 1e-4  # The distance between two vectors, as a share of their length.
+    exports: tuple[str, ...] = ()  # What it needs exports.py to have made.
 
 
 CLIENTS = {
     "rapidocr": Client(rapidocr),
-    "silero-vad": Client(silero_vad),
+    "silero-vad": Client(silero_vad, exports=("speech",)),
     "magika": Client(magika),
     "minilm": Client(functools.partial(minilm, "onnx/model.onnx")),
     # A difference in the last bit moves a value to the next of 256 levels, and that spreads:
     # onnxruntime is up to 0.14 from itself with its optimisations off. This is a cosine of 0.98.
     "minilm-quantised": Client(functools.partial(minilm, "onnx/model_quantized.onnx"), 0.2),
     "piper": Client(piper, 1e-3),
+    "optimum-sentiment": Client(optimum_sentiment, exports=("sentiment",)),
+    "optimum-flan-t5": Client(optimum_flan_t5, exports=("flan_t5",)),
+    "optimum-whisper": Client(optimum_whisper, exports=("whisper", "speech")),
+    "sentence-transformers": Client(sentence_transformers, exports=("sentence_transformer",)),
+    "fastembed": Client(fastembed),
+    "flashrank": Client(flashrank, exports=("reranker",)),
+    "faster-whisper-vad": Client(faster_whisper_vad, exports=("speech",)),
+    "scikit-learn": Client(scikit_learn, exports=("pipeline",)),
 }

@@ -1,7 +1,6 @@
 """Runs published onnxruntime clients, unmodified, with `python` and with `tallow exec`, and compares them."""
 
 import argparse
-import importlib.util
 import os
 import pickle
 import subprocess
@@ -12,34 +11,20 @@ from typing import Any
 
 import numpy as np
 from clients import CLIENTS, SPEECH_VARIABLE
+from exports import FOLDER
 
 HERE = Path(__file__).parent
-# These would bring a second OpenCV, and a torchaudio with a torch of its own.
-WITHOUT_DEPENDENCIES = {
-    "rapidocr_onnxruntime": "rapidocr-onnxruntime==1.4.4",
-    "silero_vad": "silero-vad==6.3",
-    "magika": "magika==1.0.3",
-    "piper": "piper-tts==1.8.0",
-}
-DEPENDENCIES = {
-    "cv2": "opencv-python-headless",
-    "dotenv": "python-dotenv",
-    "tokenizers": "tokenizers==0.23.3",
-    "yaml": "PyYAML",
-    **{name: name for name in ("pyclipper", "shapely", "six", "tqdm")},
-}
 MOST_HOST_SHARE = 0.05
-HEADER = " " * 18 + " onnxruntime      tallow    speed  first round  host steps  results"
+HEADER = " " * 22 + " onnxruntime      tallow    speed  first round  host steps  results"
 
 
-def install() -> None:
-    pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-compile"]
-    alone = ["--no-deps", "--ignore-requires-python"]  # rapidocr declares Python below 3.13.
-    for packages, options in ((WITHOUT_DEPENDENCIES, alone), (DEPENDENCIES, [])):
-        if missing := [
-            package for module, package in packages.items() if not importlib.util.find_spec(module)
-        ]:
-            subprocess.run([*pip, *options, *missing], check=True)
+def export(name: str) -> None:
+    """Exporters print pages of warnings, which matter only if they fail."""
+    print(f"Making {FOLDER / name}", flush=True)
+    done = subprocess.run([sys.executable, HERE / "exports.py", name], capture_output=True, text=True)
+    if done.returncode:
+        print(done.stdout, done.stderr, file=sys.stderr)
+        done.check_returncode()
 
 
 def largest_error(ours: Any, theirs: Any) -> float:
@@ -65,16 +50,19 @@ def measure(name: str, rounds: int, folder: Path, *, on_tallow: bool) -> dict[st
 
 def compare(name: str, arguments: argparse.Namespace, folder: Path) -> bool:
     try:
+        for needed in CLIENTS[name].exports:
+            if not (FOLDER / needed).exists() and not (needed == "speech" and arguments.speech):
+                export(needed)
         theirs, ours = (measure(name, arguments.rounds, folder, on_tallow=each) for each in (False, True))
     except subprocess.CalledProcessError:
-        print(f"{name:18}failed, as shown above")
+        print(f"{name:22}failed, as shown above")
         return False
     error = largest_error(ours["results"], theirs["results"])
     is_same, share = error <= CLIENTS[name].tolerance, ours["host share"]
     before, after = (1000 * np.mean(report["seconds"][1:]) for report in (theirs, ours))
     times = f"{before:9.1f} ms{after:9.1f} ms{before / after:8.2f}x{ours['seconds'][0]:11.2f} s{share:12.1%}"
     verdict = ("same" if is_same else "DIFFERENT") + (f" ({error:.0e})" if error else "")
-    print(f"{name:18}{times}  {verdict}", flush=True)
+    print(f"{name:22}{times}  {verdict}", flush=True)
     if error == np.inf:
         print(f"onnxruntime: {theirs['results']}\ntallow: {ours['results']}")
     if arguments.explain:
@@ -88,19 +76,16 @@ def main() -> int:
     parser.add_argument(
         "--rounds", type=int, default=5, help="timed rounds after the first, each on new sizes"
     )
-    parser.add_argument("--speech", type=Path, help="a 16-bit WAV file for silero-vad; else Piper speaks one")
+    parser.add_argument("--speech", type=Path, help="a 16-bit WAV file of speech; else Piper speaks one")
     parser.add_argument("--explain", action="store_true", help="show where tallow's time goes")
     arguments = parser.parse_args()
     if arguments.rounds < 1 or not set(arguments.names) <= set(CLIENTS):
         parser.error(f"give at least one round, and clients among {', '.join(CLIENTS)}")
     names = arguments.names or list(CLIENTS)
-    os.environ.update(ORT_DISABLE_TELEMETRY="1", HF_HUB_DISABLE_TELEMETRY="1")
-    install()
+    os.environ.update(ORT_DISABLE_TELEMETRY="1", HF_HUB_DISABLE_TELEMETRY="1", TRANSFORMERS_VERBOSITY="error")
+    if arguments.speech:
+        os.environ[SPEECH_VARIABLE] = str(arguments.speech)
     with tempfile.TemporaryDirectory() as folder:
-        os.environ[SPEECH_VARIABLE] = speech = str(arguments.speech or Path(folder, "speech.wav"))
-        if "silero-vad" in names and not arguments.speech:
-            script = "import clients, sys; clients.write_speech(sys.argv[1])"
-            subprocess.run([sys.executable, "-c", script, speech], cwd=HERE, check=True)
         print(HEADER)
         passed = [compare(name, arguments, Path(folder)) for name in names]
     return 0 if all(passed) else 1
