@@ -27,10 +27,13 @@ class Summation(NamedTuple):
 
     @staticmethod
     def of(iterations: Dim, terms_each: int = 1, max_run: int = MAX_RUN) -> Summation:
-        run, wide_run = (max(terms // max(terms_each, 1), 1) for terms in (max_run // 2, WIDE_RUN))
-        if not isinstance(iterations, int) or iterations > run * MAX_FLOAT32_RUNS:
+        run, wide_run = (max(terms // max(terms_each, 1), 1) for terms in (max_run, WIDE_RUN))
+        if not isinstance(iterations, int) or iterations > run * MAX_FLOAT32_RUNS // 2:
             return Summation(wide_run, wide=True)
-        return Summation(run) if iterations > 2 * run else Summation()
+        if iterations <= run:
+            return Summation()
+        # Halving the runs halves the error, and costs about 3%. Layers of the usual depths are spared that.
+        return Summation(run if iterations <= 4 * run else max(run // 2, 1))
 
     def add_up(
         self, count: Val, body: Body, totals: Sequence[Val], state: Sequence[Val] = (), step: int = 1
