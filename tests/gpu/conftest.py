@@ -22,11 +22,13 @@ def gpu():
 @pytest.fixture
 def pretend(gpu, monkeypatch):
     """Plans as for another class of adapter, or with lower limits or other tiles."""
-    from tallow.targets.wgpu.profiles import PROFILES, Limits
+    from tallow.targets.gpu.profiles import PROFILES, Limits
 
     gpu.memory()  # Opens it with its real limits.
 
-    def change(kind=None, **fields):
+    def change(kind=None, tile=None, **fields):
+        if tile:  # With one core, nothing is gained by cutting a matmul into parts.
+            fields = {"tiles": ((tile, 1.0),), "cores": 1, "latency": 0, **fields}
         limits = {name: fields.pop(name) for name in Limits._fields if name in fields}
         profile = PROFILES[kind] if kind else gpu.profile
         monkeypatch.setattr(
@@ -39,6 +41,4 @@ def pretend(gpu, monkeypatch):
 @pytest.fixture
 def spare_gpu(gpu):
     """The same adapter opened again, for a test to damage."""
-    from tallow.targets.wgpu.device import GpuDevice
-
-    return GpuDevice("gpu:9", gpu.adapter)
+    return type(gpu)("gpu:9", gpu.adapter)

@@ -6,63 +6,60 @@ With the threads numbered backwards it shows the other half.
 import itertools
 
 import pytest
-from kernel_checks import whole
+from kernel_checks import conv, whole
 
 from gpu.checks import Check
 from tallow.ops.compose.attention import attention
 from tallow.ops.linear import MatMul
 from tallow.ops.reductions import Softmax
-from tallow.targets.wgpu.profiles import SMALL_TILE, WIDTHS
-from tallow.targets.wgpu.wgsl.builder import Shader
+from tallow.targets.gpu.codegen.builder import Builder
+from tallow.targets.gpu.tiles import Tile
 
-BARRIER = "workgroupBarrier();"
 SEEDS = itertools.count()
 CASES = {
-    "tiled": (lambda g, a, b: g.apply(MatMul(), a, b), (32, 96), (96, 32)),
-    "thin": (lambda g, a, b: g.apply(MatMul(), a, b), (1, 256), (256, 32)),
+    "one stage": (lambda g, a, b: g.apply(MatMul(), a, b), (16, 96), (96, 16)),
+    "two stages": (lambda g, a, b: g.apply(MatMul(), a, b), (16, 96), (96, 16)),
+    "winograd": (lambda g, x: conv(g, x, 16), (1, 16, 16, 16)),
     "transpose": (lambda g, x: g.transpose(x, (1, 0)), (32, 32)),
     "softmax": (lambda g, x: g.apply(Softmax(1), g.pointwise(lambda x, y: x * y, x, x)), (1, 1000)),
     "attention": (attention, (1, 32, 8), (1, 96, 8), (1, 96, 8)),
 }
 
 
-def run_edited(monkeypatch, name, *, backwards, without=None):
-    """Returns how many barriers the shader has."""
-    finish, counts = Shader.finish, []
+@pytest.fixture
+def run_edited(monkeypatch, pretend):
+    def run(name, *, backwards, without=None):
+        """Returns how many barriers the kernels have."""
+        pretend("software", tile=Tile(16, 16, 16, 4, 4, 4, stages=1 + (name == "two stages")), bandwidth=1e13)
+        start, barrier, numbers = Builder.__init__, Builder.barrier, itertools.count()
 
-    def edited(shader):
-        source = finish(shader)
-        parts = source.text.split(BARRIER)
-        counts.append(len(parts) - 1)
-        text = parts[0] + "".join(BARRIER * (i != without) + part for i, part in enumerate(parts[1:]))
-        if backwards:
-            text = text.replace(") thread: u32", ") forwards: u32")
-            text = text.replace("let group =", f"let thread = {shader.threads - 1}u - forwards; let group =")
-        return source._replace(text=text)
+        def renumbered(k, *arguments):
+            start(k, *arguments)
+            k.thread = k.threads - 1 - k.thread if backwards else k.thread
 
-    with monkeypatch.context() as patch:
-        patch.setattr(Shader, "finish", edited)
-        # Fresh numbers, since workgroup memory may still hold those of the last run.
-        build, *shapes = CASES[name]
-        Check(build, *shapes, atol=1e-5).on(*(whole(*shape, seed=next(SEEDS)) for shape in shapes))
-    return max(counts)
+        with monkeypatch.context() as patch:
+            patch.setattr(Builder, "__init__", renumbered)
+            patch.setattr(Builder, "barrier", lambda k: next(numbers) == without or barrier(k))
+            # Fresh numbers, since workgroup memory may still hold those of the last run.
+            build, *shapes = CASES[name]
+            check = Check(build, *shapes, atol=3e-4 if name == "winograd" else 1e-5)
+            check.on(*(whole(*shape, seed=next(SEEDS)) for shape in shapes))
+        assert name != "winograd" or "winograd input" in check.algorithms
+        return next(numbers)
 
-
-@pytest.fixture(autouse=True)
-def small_tile(pretend):
-    pretend(tiles=(SMALL_TILE,) * len(WIDTHS), busy_groups=0)
+    return run
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_results_do_not_depend_on_the_order_of_threads(monkeypatch, name):
-    assert run_edited(monkeypatch, name, backwards=False) == run_edited(monkeypatch, name, backwards=True) > 0
+def test_results_do_not_depend_on_the_order_of_threads(run_edited, name):
+    assert run_edited(name, backwards=False) == run_edited(name, backwards=True) > 0
 
 
-@pytest.mark.parametrize("name", [pytest.param("tiled", marks=pytest.mark.slow), "thin", "transpose"])
-def test_a_missing_barrier_would_show(gpu, monkeypatch, name):
+@pytest.mark.parametrize("name", ["one stage", "transpose"])
+def test_a_missing_barrier_would_show(gpu, run_edited, name):
     if "llvmpipe" not in gpu.description:
         pytest.skip("only lavapipe's order of threads is known")
-    for barrier in range(run_edited(monkeypatch, name, backwards=False)):
+    for barrier in range(run_edited(name, backwards=False)):
         with pytest.raises(AssertionError, match="Not equal"):
             for backwards in (False, True):
-                run_edited(monkeypatch, name, backwards=backwards, without=barrier)
+                run_edited(name, backwards=backwards, without=barrier)

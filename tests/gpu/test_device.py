@@ -15,7 +15,8 @@ import tallow
 from gpu.checks import Check
 from tallow.ops.builder import constant
 from tallow.ops.movement import Gather
-from tallow.targets.wgpu import adapters, profiles
+from tallow.targets.gpu.tiles import Tile
+from tallow.targets.wgpu import adapters
 
 ONES = np.ones((2, 3), np.float32)
 
@@ -195,16 +196,14 @@ def test_the_benchmark_prints_both_tables():
 
 
 def test_tuning_is_remembered(spare_gpu, monkeypatch, tmp_path):
-    from tallow.targets.wgpu import tuning
-    from tallow.targets.wgpu.device import GpuDevice
+    from tallow.targets.gpu import tuning
 
     monkeypatch.setenv("TALLOW_CACHE_DIR", str(tmp_path))
-    candidates = profiles.Tile(8, 4, 4, 1, 4), profiles.Tile(16, 4, 4, 2, 4)
-    monkeypatch.setattr(tuning, "CANDIDATES", dict.fromkeys(profiles.WIDTHS, candidates))
     monkeypatch.setattr(tuning, "_TRIAL_SECONDS", 0)
-    untuned, lines = spare_gpu.profile, spare_gpu.tune()
-    assert len(lines) == 6 and set(spare_gpu.profile.tiles) <= set(candidates)
-    assert GpuDevice("gpu:8", spare_gpu.adapter).profile == spare_gpu.profile
+    untuned = spare_gpu.profile._replace(tiles=((Tile(8, 4, 4, 1, 4), 0.5), (Tile(16, 4, 4, 2, 4), 0.5)))
+    spare_gpu.profile = untuned
+    assert len(spare_gpu.tune()) == 3 and max(speed for _, speed in spare_gpu.profile.tiles) == 1
+    assert tuning.remembered(spare_gpu.description, untuned) == spare_gpu.profile
     for entry in tmp_path.rglob("*.kernel"):
         entry.write_bytes(entry.read_bytes()[:-3])
-    assert GpuDevice("gpu:8", spare_gpu.adapter).profile == untuned
+    assert tuning.remembered(spare_gpu.description, untuned) == untuned

@@ -8,8 +8,10 @@ import pytest
 from gpu.checks import Check
 from tallow.ir.formula import Formula, scalar, where
 from tallow.ir.scalar_ops import COMPARISONS, SCALAR_OPS
-from tallow.targets.wgpu.wgsl import formulas
-from tallow.targets.wgpu.wgsl.types import STORED
+from tallow.targets.gpu.codegen import formulas
+from tallow.targets.gpu.codegen.builder import Builder
+from tallow.targets.gpu.codegen.types import F32, STORED
+from tallow.targets.wgpu import wgsl
 
 BINARY = {
     "add",
@@ -138,18 +140,10 @@ def edges(dtype):
     return np.array([n for n in wanted if low <= n <= high], dtype)
 
 
-def is_rendered(name, dtype):
-    try:
-        formulas.operation(name, dtype, "a", "b", "c")
-    except formulas.Unrenderable:
-        return False
-    return name != "where"
-
-
 @pytest.mark.parametrize("name", ["int32", "uint32", "int64", "int8", "uint16", "bool"])
 def test_integer_operators(name):
     dtype = np.dtype(name)
-    names = [op for op in SCALAR_OPS if is_rendered(op, dtype)]
+    names = [op for op in SCALAR_OPS if op != "where" and formulas.is_supported(op, dtype)]
     assert len(names) >= 11
     together(names, dtype)(*pairs(edges(dtype)))
 
@@ -188,5 +182,6 @@ def test_narrow_types_keep_their_values_in_and_out():
 
 def test_no_constant_in_a_shader_is_infinite():
     """WGSL makes that an error, which some compilers let pass."""
-    source = formulas.function_source(Formula.trace(lambda x: x + np.inf, [np.dtype("f4")]))
-    assert "from_bits(0x7f800000u)" in source
+    k = Builder("sum")
+    formulas.as_function(Formula.trace(lambda x: x + np.inf, [np.dtype("f4")]))(k.lift(1, F32))
+    assert "from_bits(0x7f800000u)" in wgsl.render(k.finish().program)

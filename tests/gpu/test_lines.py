@@ -39,7 +39,7 @@ def test_reductions(kind, axes, dtype):
 
 
 def test_long_lines_are_cut_to_keep_the_gpu_busy(pretend):
-    pretend(busy_groups=64)
+    pretend(cores=64)
     check = Check(lambda g, x: g.apply(Reduce("mean", (0, 2)), x), ("m", 3, "n"), rtol=1e-6)
     assert check.at(m=2, n=9).algorithms == {"reduce mean"}
     assert check.at(m=7, n=20011).algorithms == {"reduce mean", "reduce mean in parts", "combine parts"}
@@ -76,7 +76,7 @@ def test_layer_norm_of_values_far_from_zero(centered):
 
 
 def test_instance_norm_of_small_and_large_images(pretend):
-    pretend(busy_groups=64)
+    pretend(cores=64)
     scale, bias = constant(whole(3)), constant(whole(3, seed=1))
     check = Check(lambda g, x: instance_norm(g, x, scale, bias, 1e-5), images(3), atol=1e-5).on_images()
     assert check.algorithms == {"normalize"}
@@ -84,7 +84,7 @@ def test_instance_norm_of_small_and_large_images(pretend):
 
 
 def test_a_loop_that_the_driver_would_cut_short_is_refused(pretend):
-    pretend(loop_turns=40)
+    pretend(loop_iterations=50)
     check = Check(lambda g, x: g.apply(Softmax(1), x), ("m", "n"), atol=1e-6).at(m=2, n=9)
-    with pytest.raises(tallow.DeviceError, match="more than this driver's 40"):
+    with pytest.raises(tallow.DeviceError, match="more than this driver's 50"):
         check.at(m=1, n=5000)

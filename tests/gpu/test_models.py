@@ -158,15 +158,33 @@ def test_explain_shows_the_phases_and_a_crossing():
     assert all(report.phases[name] > 0 for name in ("upload", "kernels", "readback", "queue wait"))
 
 
-@pytest.mark.parametrize("has_timestamps, method", [(True, "timestamp queries"), (False, "host's clock")])
-def test_steps_say_how_they_were_timed(spare_gpu, has_timestamps, method):
-    if has_timestamps and not spare_gpu.session.has_timestamps:
-        pytest.skip("this adapter has no timestamp queries")
-    spare_gpu.session.has_timestamps = has_timestamps
-    model = tallow.load(small_models.sum_and_product(), spare_gpu)
+def timed_steps(device):
+    model = tallow.load(small_models.sum_and_product(), device)
     with reported_steps() as steps:
         model.submit(dict.fromkeys("ab", np.ones((9, 3), np.float32))).result()
-    assert len(steps) == 2 and all(method in step.clock for step in steps)
+    assert len(steps) == 2
+    return {step.clock for step in steps}
+
+
+def test_steps_are_timed_by_the_gpu_where_it_can(spare_gpu):
+    if not (timestamps := spare_gpu.session.timestamps()):
+        pytest.skip("this adapter has no timestamp queries")
+    assert timed_steps(spare_gpu) == {timestamps.method}
+
+
+def test_without_timestamps_the_host_times_steps_and_says_so(spare_gpu, monkeypatch):
+    monkeypatch.setattr(spare_gpu.session, "timestamps", lambda: None)
+    assert all("host's clock" in method for method in timed_steps(spare_gpu))
+
+
+def test_timestamps_that_read_zero_give_way_to_the_hosts_clock(spare_gpu, monkeypatch):
+    import wgpu.backends.wgpu_native as native
+
+    if not spare_gpu.session.timestamps():
+        pytest.skip("this adapter has no timestamp queries")
+    monkeypatch.setattr(native.GPUCommandEncoder, "resolve_query_set", lambda *arguments: None)
+    (first,), (later,) = timed_steps(spare_gpu), timed_steps(spare_gpu)
+    assert "by estimate" in first and "each step" in later and "read zero" in first and "read zero" in later
 
 
 @pytest.mark.parametrize("theme", range(12))

@@ -10,16 +10,17 @@ from tallow.ops.compose.attention import attention
 from tallow.ops.linear import MatMul
 from tallow.ops.movement import Repeat
 from tallow.ops.windows import Pool
-from tallow.targets.wgpu.profiles import CANDIDATES, PROFILES, SMALL_TILE, WIDTHS, Limits, Tile
+from tallow.targets.gpu.profiles import PROFILES, Limits
+from tallow.targets.gpu.tiles import Tile
 
-TILES = sorted({SMALL_TILE, *(tile for tiles in CANDIDATES.values() for tile in tiles)})
-QUICK_TILES = {SMALL_TILE, *PROFILES["discrete"].tiles}
-TINY = (Tile(8, 8, 8, 2, 4),) * len(WIDTHS)  # Quick to compile, and small images take several.
+TILES = sorted({tile for profile in PROFILES.values() for tile, _ in profile.tiles})
+TINY = Tile(8, 8, 8, 2, 4)  # Quick to compile, and small images take several.
+QUICK_TILES = {Tile(4, 32, 64, 4, 4, 16), Tile(128, 4, 16, 1, 4), Tile(128, 64, 16, 8, 4)}
 
 
 @pytest.fixture
 def tiny_tiles(pretend):
-    pretend(tiles=TINY, busy_groups=0)
+    pretend(tile=TINY)
 
 
 def matmul(g, a, b):
@@ -31,7 +32,7 @@ def matmul(g, a, b):
 )
 def test_every_tile_with_remainders(pretend, tile):
     assert tile.shared_bytes <= Limits().shared_bytes and tile.threads <= 256
-    pretend(tiles=(tile,) * len(WIDTHS), busy_groups=0)
+    pretend(tile=tile)
     check = Check(matmul, ("m", "k"), ("k", "n"))
     for more in range(-2, 3):
         check.at(m=tile.rows + more, n=tile.columns - more, k=tile.depth + more)
@@ -39,11 +40,28 @@ def test_every_tile_with_remainders(pretend, tile):
     assert check.algorithms == {f"matmul {tile.rows}x{tile.columns}"}
 
 
-def test_sizes_choose_among_thin_small_and_large_workgroups(pretend):
-    pretend("discrete", busy_groups=3)
-    check = Check(lambda g, x: matmul(g, x, constant(whole(131, 62))), ("m", 131))
-    for m, algorithm in [(1, "thin matmul"), (4, "thin matmul"), (5, "matmul 32x32"), (300, "matmul 128x64")]:
-        assert check.at(m=m).steps[-1].algorithm == algorithm
+def test_sizes_choose_the_tile_and_whether_to_cut_the_depth(pretend):
+    pretend(tiles=((Tile(4, 8, 8, 4, 4, 2), 0.5), (Tile(16, 8, 8, 2, 4), 1.0)), cores=8, flops=1e9, latency=0)
+
+    def build(g, x, bias):
+        return g.pointwise(lambda y, bias: y + bias, matmul(g, x, constant(whole(531, 7))), bias)
+
+    check = Check(build, ("m", 531), (1, 7))
+    for m, algorithms in [(1, ["matmul 4x8 in parts", "add parts"]), (509, ["matmul 16x8"])]:
+        check.steps.clear()
+        assert [step.algorithm for step in check.at(m=m).steps] == algorithms
+
+
+def test_a_convolution_in_parts(pretend):
+    pretend(tile=TINY, cores=64, flops=1e9)
+    check = Check(lambda g, x: conv(g, x, 10, groups=2), images(22)).on_images()
+    assert {"implicit gemm 8x8 in parts", "add parts"} <= check.algorithms
+
+
+def test_a_long_sum_stays_exact(tiny_tiles):
+    x = np.random.default_rng(0).random((3, 300_007), np.float32)
+    (gram,) = Check(lambda g, x: matmul(g, x, g.transpose(x, (1, 0))), (3, "k")).runner.run(x)
+    np.testing.assert_allclose(gram, x.astype(float) @ x.T.astype(float), 1e-6)
 
 
 def test_batches_broadcast_and_both_sides_may_be_transposed(tiny_tiles):
@@ -106,13 +124,13 @@ def test_a_dense_block_joins_without_copies(tiny_tiles):
 
 @pytest.mark.parametrize("upsampled", [False, True])
 def test_winograd_wins_on_large_images_only(pretend, upsampled):
-    pretend("software", tiles=TINY, flops=1e10, bandwidth=1e12)
+    pretend("software", tile=TINY, flops=1e9, bandwidth=1e12)
 
     def build(g, x):
         y = conv(g, g.apply(Repeat((1, 1, 2, 2)), x) if upsampled else x, 20, pad=((1, 1), (1, 2)))
         return g.pointwise(lambda y: scalar("max", y, y * 0.5), y)
 
-    check = Check(build, images(16), atol=3e-3).at(n=1, h=1, w=1)
+    check = Check(build, images(16), atol=3e-4).at(n=1, h=1, w=1)
     assert check.algorithms == {"implicit gemm 8x8"}
     check.steps.clear()
     check.on_images([(2, 9, 8), (1, 10, 13), (1, 11, 10), (3, 8, 7)])
@@ -144,6 +162,6 @@ def test_attention_with_masks_and_shared_heads():
 
 
 def test_attention_that_is_too_wide_for_the_chip_is_decomposed(pretend):
-    pretend(tiles=TINY, busy_groups=0, shared_bytes=1024)
+    pretend(tile=TINY, shared_bytes=1024)
     check = Check(attention, (2, 9, 8), (2, 5, 8), (2, 5, 8), atol=1e-5).at()
     assert "softmax" in check.algorithms

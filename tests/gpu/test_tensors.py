@@ -17,7 +17,7 @@ from tallow.driver import trace
 @contextlib.contextmanager
 def transfers():
     """Lists the uploads and the packing of tensors, and their readbacks. Timestamps are read back too."""
-    from tallow.targets.wgpu.executor.arrays import GpuArray
+    from tallow.targets.gpu.executor.arrays import GpuArray
 
     seen, read = [], GpuArray.read
 

@@ -10,6 +10,6 @@ def find_devices() -> list[Device]:
     from tallow.targets.wgpu.adapters import find_adapters
 
     found = find_adapters()
-    from tallow.targets.wgpu.device import GpuDevice  # It needs wgpu, which is now known to be there.
+    from tallow.targets.wgpu.device import WgpuDevice  # It needs wgpu, which is now known to be there.
 
-    return [GpuDevice(f"gpu:{index}" if index else "gpu", adapter) for index, adapter in enumerate(found)]
+    return [WgpuDevice(f"gpu:{index}" if index else "gpu", adapter) for index, adapter in enumerate(found)]

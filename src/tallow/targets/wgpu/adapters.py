@@ -8,12 +8,12 @@ from typing import Any
 
 from tallow import extras
 from tallow.ir.errors import DeviceError, TallowError
-from tallow.targets.wgpu.profiles import PROFILES, Limits, Profile
+from tallow.targets.gpu.profiles import PROFILES, Limits, Profile
 
 _BACKENDS = ("Metal", "Vulkan", "D3D12")  # Best first. OpenGL's compute shaders are not enough.
 _KINDS = ("DiscreteGPU", "IntegratedGPU", "VirtualGPU", "Unknown", "CPU")
 _LARGEST_BINDING = (1 << 31) - 16  # Shaders count elements in 31 bits, and some drivers bytes.
-_LAVAPIPE_LOOP_TURNS = 65_000
+_LAVAPIPE_LOOP_ITERATIONS = 65_000
 
 
 def is_software(adapter: Any) -> bool:
@@ -76,5 +76,5 @@ def profile_of(adapter: Any) -> Profile:
         uniform_alignment=offered["min-uniform-buffer-offset-alignment"],
     )
     if "llvmpipe" in info["device"]:
-        limits = limits._replace(loop_turns=_LAVAPIPE_LOOP_TURNS)
+        limits = limits._replace(loop_iterations=_LAVAPIPE_LOOP_ITERATIONS)
     return PROFILES[kind]._replace(limits=limits)

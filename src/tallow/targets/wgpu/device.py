@@ -1,59 +1,25 @@
-"""A GPU as a device. It is opened on first use, so that listing devices costs little."""
+"""An adapter as a device."""
 
 from __future__ import annotations
 
-import contextlib
-import functools
 import warnings
-from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
-
-from tallow.driver import system
-from tallow.driver.device import Device, Executable, PlanOptions
-from tallow.driver.interrupt import Interrupt
-from tallow.driver.pending import Ticket
-from tallow.driver.pool import Memory
-from tallow.ir.errors import DeviceError
-from tallow.ir.graph import Graph
-from tallow.targets.wgpu import adapters, tuning
-from tallow.targets.wgpu.executor.arrays import FrozenArrays, GpuArray
-from tallow.targets.wgpu.executor.clocks import HostClock, clock_for
-from tallow.targets.wgpu.executor.executable import GpuExecutable
-from tallow.targets.wgpu.executor.queue import Queue
-from tallow.targets.wgpu.executor.session import Session
-from tallow.targets.wgpu.profiles import Profile
+from tallow.targets.gpu.device import GpuDevice
+from tallow.targets.wgpu import adapters
+from tallow.targets.wgpu.session import WgpuSession
 
 
-class GpuDevice(Device):
-    def __init__(self, name: str, adapter: Any, profile: Profile | None = None) -> None:
-        self.name, self.adapter = name, adapter
-        self.profile = profile or tuning.remembered(self.description, adapters.profile_of(adapter))
-        self.frozen = FrozenArrays(self)
-        self._opened: tuple[Session, Queue] | None = None
-        self._lock = system.fork_safe_lock()
-        self._owes_warning = adapters.is_software(adapter)
-        self._fork_error: DeviceError | None = None
-        system.after_fork(self._after_fork)
-
-    def _after_fork(self) -> None:
-        """The driver's threads, which it may have started just to list adapters, are gone."""
-        self._fork_error = DeviceError(
-            "a GPU that was found before a fork can't be used in the child",
-            remedy="start workers with multiprocessing's 'spawn' method, or fork before asking for a GPU",
-        )
-        if self._opened:
-            self.session.disown(self._fork_error)
+class WgpuDevice(GpuDevice):
+    def __init__(self, name: str, adapter: Any) -> None:
+        self.adapter, self._owes_warning = adapter, adapters.is_software(adapter)
+        super().__init__(name, adapters.profile_of(adapter))
 
     @property
     def description(self) -> str:
         info = self.adapter.info
-        kind = (
-            "software"
-            if adapters.is_software(self.adapter)
-            else info["adapter_type"].removesuffix("GPU").lower()
-        )
+        is_software = adapters.is_software(self.adapter)
+        kind = "software" if is_software else info["adapter_type"].removesuffix("GPU").lower()
         return ", ".join(filter(None, [info["device"], kind, info["backend_type"], info["description"]]))
 
     def chosen(self) -> None:
@@ -65,59 +31,5 @@ class GpuDevice(Device):
             )
             warnings.warn(message, RuntimeWarning, stacklevel=3)
 
-    def _open(self) -> tuple[Session, Queue]:
-        if self._opened is None:
-            if self._fork_error:
-                raise self._fork_error
-            with self._lock:
-                if self._opened is None:
-                    session = Session(self.adapter, self.profile.limits)
-                    self._opened = session, Queue(session)
-        return self._opened
-
-    @property
-    def session(self) -> Session:
-        return self._open()[0]
-
-    @property
-    def queue(self) -> Queue:
-        return self._open()[1]
-
-    @functools.cached_property
-    def clock(self) -> HostClock:
-        return clock_for(self.session)
-
-    def plan(self, graph: Graph, options: PlanOptions) -> Executable:
-        return GpuExecutable(self, graph, options, self.profile)
-
-    def enqueue(
-        self, work: Callable[[Interrupt], Any], size: int = 0, after: Sequence[Ticket] = ()
-    ) -> Ticket:
-        return self.queue.post_python(work, size, after)
-
-    def synchronize(self) -> None:
-        if self._opened:
-            self.queue.synchronize()
-
-    def empty(self, shape: tuple[int, ...], dtype: np.dtype) -> GpuArray:
-        return GpuArray(self, shape, dtype)
-
-    def keep(self, array: np.ndarray) -> GpuArray:
-        return GpuArray.of(self, array)
-
-    def tune(self) -> list[str]:
-        """Times the tile shapes on this GPU. Later plans, in any process, use the best."""
-        self.profile, lines = tuning.measure(self)
-        tuning.remember(self.description, self.profile)
-        return lines
-
-    def memory(self) -> Memory:
-        """Bytes of device memory that are in use, kept for reuse, and the most ever in use."""
-        with self.session.held():
-            return self.session.memory.report()
-
-    def release_idle(self) -> None:
-        if self._opened:
-            with contextlib.suppress(DeviceError), self.session.held() as stream:
-                stream.settle()
-                self.session.memory.clear()
+    def _new_session(self) -> WgpuSession:
+        return WgpuSession(self.adapter, self.profile.limits)

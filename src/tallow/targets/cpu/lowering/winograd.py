@@ -13,7 +13,7 @@ from tallow.passes import strides
 from tallow.targets.cpu.kernels.block import LINE
 from tallow.targets.cpu.kernels.summation import Summation
 from tallow.targets.cpu.kernels.winograd import STEP, Winograd, scratch_bytes, tile_quantum
-from tallow.targets.cpu.kernels.winograd_tilings import UPSAMPLED, Tile, Tiling, pack_filters
+from tallow.targets.cpu.kernels.winograd_tilings import UPSAMPLED, Tile, pack_filters
 from tallow.targets.cpu.lowering.context import Context, Task, strided
 from tallow.targets.cpu.lowering.dense_blocks import Reader
 from tallow.targets.cpu.lowering.epilogues import arranged_input, destination, fits
@@ -21,6 +21,7 @@ from tallow.targets.cpu.lowering.images import pair, picture, pixel_rows
 from tallow.targets.cpu.lowering.matmul import best_block, uses_bfloat
 from tallow.targets.cpu.lowering.splits import MEMORY_BYTES_PER_CYCLE, ceil_div, decide, job_count, round_up
 from tallow.targets.cpu.steps import Packed, Zeros
+from tallow.targets.shared.winograd import Tiling
 
 FEWEST_INPUTS, WIDEST_WINDOW = 12, 7
 # Up to this many pairs of channels the 4x4 tile's weights stay in cache, and it always wins.

@@ -1,0 +1,1 @@
+"""What every GPU back end shares: kernels on a typed builder, their lowering, and the executor."""

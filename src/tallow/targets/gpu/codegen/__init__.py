@@ -1,0 +1,1 @@
+"""A typed builder of GPU kernels. Each back end renders the programs that it records."""

@@ -1,0 +1,1 @@
+"""Runs lowered graphs: device memory, submissions, and the queue."""

@@ -1,0 +1,141 @@
+"""Tensors on the GPU."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Hashable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from tallow.driver import pool, trace
+from tallow.driver.resident import DeviceArray
+from tallow.ir.errors import DeviceError, InputError
+from tallow.targets.gpu.codegen.types import STORED
+from tallow.targets.gpu.executor.memory import Lease, Slab
+from tallow.targets.gpu.executor.stream import Stream
+
+if TYPE_CHECKING:
+    from tallow.targets.gpu.device import GpuDevice
+
+_LARGEST_KEPT_COPY = 64 << 10  # An upload frees the host's copy of anything larger.
+
+
+class GpuArray(DeviceArray):
+    """Its elements are on the host, on the device, or both; each side gets them when it first needs them.
+
+    So weights that only serve in a packed form are never uploaded as they are, and a dtype that no
+    shader reads never leaves the host. `slab`, `allocate` and `read` need the session's lock.
+    """
+
+    device: GpuDevice
+
+    def __init__(
+        self, device: GpuDevice, shape: tuple[int, ...], dtype: np.dtype, host: np.ndarray | None = None
+    ) -> None:
+        self.device, self.shape, self.dtype = device, shape, dtype
+        self.host = host
+        self.lease: Lease | None = None
+        self.error: BaseException | None = None  # That of the call which was to write it.
+        self.packed: dict[Hashable, GpuArray] = {}
+        self.is_lasting = False
+
+    @staticmethod
+    def of(device: GpuDevice, array: Any) -> GpuArray:
+        if isinstance(array, DeviceArray):
+            if array.device is not device:
+                cause = f"a tensor on {array.device.name} was given to work on {device.name}"
+                raise InputError(cause, remedy=f"move it with .to({device.name!r})")
+            assert isinstance(array, GpuArray)
+            return array
+        return GpuArray(device, array.shape, array.dtype, array)
+
+    @property
+    def stored_bytes(self) -> int:
+        return self.size * STORED[self.dtype].itemsize
+
+    @property
+    def is_unwritten(self) -> bool:
+        return self.host is None and self.lease is None and self.error is None
+
+    def check(self) -> None:
+        if self.error:
+            raise self.error
+        if self.is_unwritten:
+            cause = "this tensor has no value: the call that was to compute it failed or was cancelled"
+            raise DeviceError(cause, remedy="compute it again")
+
+    def allocate(self) -> Slab:
+        self.lease = self.device.session.memory.take(self.stored_bytes, lasting=self.is_lasting)
+        return self.lease.slab
+
+    def slab(self) -> Slab:
+        if self.lease is None:
+            session = self.device.session
+            lease = session.memory.take(self.stored_bytes, lasting=self.is_lasting)
+            with trace.span("upload", "to the gpu"):
+                session.stream.write(lease.slab, np.ascontiguousarray(self.host, STORED[self.dtype]))
+            self.lease = lease
+            if self.nbytes > _LARGEST_KEPT_COPY:
+                self.host = None
+        return self.lease.slab
+
+    def read(self, stream: Stream, into: np.ndarray | None = None) -> None:
+        """Once the stream has delivered, the elements are `into` that array, or else in `host`."""
+        if self.host is not None:
+            if into is not None:
+                np.copyto(into, self.host)
+            return
+        target = pool.empty(self.shape, self.dtype) if into is None else into
+
+        def deliver(data: Any) -> None:
+            if self.error and into is not None:  # The call was interrupted, and `into` is the caller's again.
+                return
+            np.copyto(target, np.frombuffer(data, STORED[self.dtype]).reshape(self.shape), "unsafe")
+            if into is None:
+                self.host = target
+
+        if self.size:
+            stream.read(self.slab(), self.stored_bytes, deliver)
+        else:
+            deliver(b"")
+
+    def on_host(self, stream: Stream) -> np.ndarray:
+        if self.host is None:
+            self.read(stream)
+            stream.settle()
+        assert self.host is not None
+        return self.host
+
+    def numpy(self) -> np.ndarray:
+        if self.is_unwritten:
+            self.device.synchronize()
+        host = self.host
+        if host is None:
+            with self.device.session.held() as stream:
+                self.check()
+                host = self.on_host(stream)
+        self.check()
+        result = host.view()
+        result.flags.writeable = False
+        return result
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self.device.keep, (self.numpy(),)
+
+
+class FrozenArrays:
+    """The device's forms of host arrays that never change, kept for as long as each array lives."""
+
+    def __init__(self, device: GpuDevice) -> None:
+        self._device = device
+        self._by_identity: dict[int, GpuArray] = {}
+
+    def of(self, array: Any) -> GpuArray:
+        if isinstance(array, DeviceArray):
+            return GpuArray.of(self._device, array)
+        if id(array) not in self._by_identity:
+            weakref.finalize(array, self._by_identity.pop, id(array), None).atexit = False
+            # A copy, since a reference would keep the array alive.
+            self._by_identity[id(array)] = GpuArray.of(self._device, np.array(array, order="C"))
+        return self._by_identity[id(array)]

@@ -1,0 +1,1 @@
+"""The kernels, one family per file. Each function gives one launch."""

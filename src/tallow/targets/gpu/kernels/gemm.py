@@ -1,0 +1,259 @@
+"""Matmuls, and convolutions as matmuls whose left side is gathered on the way in."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from tallow.ir import sizes
+from tallow.ir.memory import View
+from tallow.ir.sizes import Dim, ceil_div, product, round_up
+from tallow.passes import strides
+from tallow.targets.gpu.codegen.builder import Builder, Kernel, Shared, Val, Variable
+from tallow.targets.gpu.codegen.tensors import LANES, Cell, Output, Quads, Writer, each_quad
+from tallow.targets.gpu.codegen.types import QUAD
+from tallow.targets.gpu.kernels.patches import Patches, Window
+from tallow.targets.gpu.tiles import Tile
+
+_CELLS_AT_ONCE = 4  # Whose epilogues' operands are held in registers together.
+_PARTS_AT_ONCE, _PARTS_IN_A_RUN = 4, 128
+
+
+class Product(NamedTuple):
+    """For each batch entry, `rows` rows of the left side times one matrix on the right.
+
+    `left` is [*batch, *rows, *space, channels] and `right` is [*batch, depth, columns]. The depth runs
+    over the window's taps and, within each, over the channels, rounded up to whole quads.
+    """
+
+    left: View
+    window: Window
+    right: View
+    output: Output
+    rows: Dim
+
+    @property
+    def batches(self) -> Dim:
+        return product(self.right.shape[:-2])
+
+    @property
+    def depth(self) -> Dim:
+        return self.right.shape[-2]
+
+
+def _spread(index: Val, first: int, second: int, *, first_is_fast: bool) -> tuple[Val, Val]:
+    """A position in a grid. Neighbouring threads should read neighbouring memory."""
+    return (index % first, index // first) if first_is_fast else (index // second, index % second)
+
+
+def _is_crosswise(view: View) -> bool:
+    return not strides.is_unit(view, -1) and 1 in view.strides
+
+
+class _Fetcher:
+    """Brings one band of depth after another from device memory to registers, and on to workgroup memory.
+
+    There the left side is [quad of depth, row] and the right side [depth, quad of columns].
+    """
+
+    def __init__(
+        self,
+        k: Builder,
+        work: Product,
+        tile: Tile,
+        batch: Val,
+        corner: tuple[Val, Val],
+        depths: tuple[Val, Val],
+    ) -> None:
+        self._k, self._tile, (top, first_column), (begin, self._end) = k, tile, corner, depths
+        self._left, self._right = Patches(k, work.left, work.window), Quads(k, work.right)
+        depth_quads, column_quads = tile.depth // 4, tile.columns // 4
+
+        # A thread takes one quad of depth from several rows. Rows past the end repeat the last.
+        at_once = min(tile.threads // depth_quads, tile.rows)
+        assert tile.rows % at_once == 0
+        self._left_threads, rows = at_once * depth_quads, k.size(work.rows)
+        row, quad = _spread(k.thread, at_once, depth_quads, first_is_fast=_is_crosswise(work.left))
+        own_rows = [row + more for more in range(0, tile.rows, at_once)]
+        self._corners = [self._left.corner(batch * rows + k.min(top + each, rows - 1)) for each in own_rows]
+        self._left_cells = [quad * tile.pitch + each for each in own_rows]
+        self._at = k.variable(begin + quad * 4)
+        self._channels = None
+        if work.window.sizes:  # The tap and the channel advance without a division.
+            channels = sizes.maximum(round_up(work.left.shape[-1], 4), 4)
+            self._channels = k.size(channels)
+            self._leaps = k.size(tile.depth // channels), k.size(tile.depth % channels)
+            self._tap = k.variable(self._at.value // self._channels)
+            self._channel = k.variable(self._at.value - self._tap.value * self._channels)
+
+        self._right_threads = min(count := tile.depth * column_quads, tile.threads)
+        assert count % self._right_threads == 0
+        is_crosswise = _is_crosswise(work.right)
+        cells = [
+            _spread(k.thread + more, tile.depth, column_quads, first_is_fast=is_crosswise)
+            for more in range(0, count, tile.threads)
+        ]
+        self._right_cells = [tile.left_quads + at * column_quads + quad for at, quad in cells]
+        self._right_places = [(at, first_column + quad * 4) for at, quad in cells]
+        self._right_start = self._right.address(k.unravel(batch, work.right.shape[:-2]))
+        self._right_step = k.stride(work.right.strides[-2])
+        self._held = [k.variable(0, QUAD) for _ in (*self._left_cells, *cells)]
+
+    def _among(self, threads: int, condition: Val) -> Val:
+        return condition if threads == self._k.threads else condition & (self._k.thread < threads)
+
+    def fetch(self, done: Val) -> None:
+        """The band that starts at the depth `done`, with zeros past the ends. Bands come in order."""
+        k, channel, points = self._k, self._at.value, self._corners
+        wanted = self._among(self._left_threads, channel < self._end)
+        self._at.value += self._tile.depth
+        if self._channels is not None:
+            channel, reach = self._channel.value, self._left.reach(self._tap.value)
+            points = [corner.moved(reach) for corner in points]
+            following = channel + self._leaps[1]
+            wraps = following >= self._channels
+            self._channel.value = k.select(wraps, following - self._channels, following)
+            self._tap.value += self._leaps[0] + k.select(wraps, 1, 0)
+        quads = [self._left.load(point, channel, wanted) for point in points]
+        for at, column in self._right_places:
+            row = self._right_start + (done + at) * self._right_step
+            quads.append(
+                self._right.load_or_zero(row, column, self._among(self._right_threads, done + at < self._end))
+            )
+        for held, quad in zip(self._held, quads, strict=True):
+            held.value = quad
+
+    def deposit(self, room: Shared, stage: Val) -> None:
+        k, held = self._k, iter(self._held)
+        for threads, cells in (
+            (self._left_threads, self._left_cells),
+            (self._right_threads, self._right_cells),
+        ):
+            with k.when(k.thread < threads):
+                for cell in cells:
+                    room[stage + cell] = next(held).value
+
+
+def _seat(member: Val, tile: Tile) -> tuple[Val, Val]:
+    """The first row and quad of a thread of a slice; its others are spread out from there.
+
+    Threads sit in squares of four, since workgroup memory is faster where neighbours read the same quad.
+    """
+    if tile.high % 2:
+        return member // tile.wide, member % tile.wide
+    return member // (2 * tile.wide) * 2 + (member & 1), (member >> 1) % tile.wide
+
+
+def matmul(name: str, work: Product, tile: Tile, parts: Dim = 1) -> Kernel:
+    """Both sides pass through workgroup memory, in bands that are fetched while the last is multiplied.
+
+    With several `parts`, each sums a stretch of the depth into rows of its own, as if it were a batch entry.
+    """
+    k = Builder(name, tile.threads)
+    grid = [parts, work.batches, ceil_div(work.rows, tile.rows), ceil_div(work.output.columns, tile.columns)]
+    span = round_up(ceil_div(work.depth, parts), tile.depth)
+    k.groups, k.iterations = product(grid), span // tile.depth
+    part, batch, down, across = k.unravel(k.group, grid)
+    top, first_column, begin = down * tile.rows, across * tile.columns, part * k.size(span)
+    end = k.min(begin + k.size(span), k.size(work.depth))
+    fetcher, room = (
+        _Fetcher(k, work, tile, batch, (top, first_column), (begin, end)),
+        k.shared(QUAD, tile.room),
+    )
+
+    members, column_quads = tile.high * tile.wide, tile.columns // 4
+    slice_, (y, x) = k.thread // members, _seat(k.thread % members, tile)
+    sums = [[k.variable(0, QUAD) for _ in range(tile.thread_columns // 4)] for _ in range(tile.thread_rows)]
+    own_left, own_right = slice_ * tile.pitch + y, slice_ * (4 * column_quads) + x + tile.left_quads
+    fetcher.fetch(begin)
+    stage = k.variable(k.lift(0))
+    with k.loop(end, begin, tile.depth) as done:
+        fetcher.deposit(room, stage.value)
+        k.barrier()  # Everyone has written this band, and read the last.
+        fetcher.fetch(done + tile.depth)
+        left, right = stage.value + own_left, stage.value + own_right
+        for step in range(0, tile.depth // 4, tile.slices):
+            a = [room[left + (step * tile.pitch + more)] for more in range(0, tile.rows, tile.high)]
+            for lane in LANES:
+                start = (4 * step + lane) * column_quads
+                b = [room[right + (start + more)] for more in range(0, column_quads, tile.wide)]
+                for factors, row_sums in zip(a, sums, strict=True):
+                    factor = k.lift(factors[lane], QUAD)
+                    for other, total in zip(b, row_sums, strict=True):
+                        total.value = k.fma(factor, other, total.value)
+        if tile.stages == 2:
+            stage.value = tile.stage_quads - stage.value
+        else:
+            k.barrier()  # Everyone has read this band.
+
+    writer, rows, columns = Writer(k, work.output), k.size(work.rows), k.size(work.output.columns)
+    first_row = (part * k.size(work.batches) + batch) * rows
+
+    def cell(y: Val, x: Val, index: Val | int, quad: Val) -> Cell:
+        """The sum at `index` of the thread that sits at `y` and `x`."""
+        row = top + y + index // len(sums[0]) * tile.high
+        column = first_column + (x + index % len(sums[0]) * tile.wide) * 4
+        inside = k.min(row, rows - 1), k.min(column, (columns - 1) & ~3)
+        return Cell(first_row + inside[0], inside[1], quad, (row < rows) & (column < columns))
+
+    totals = [total for row_sums in sums for total in row_sums]
+    if tile.slices == 1:
+        cells = [cell(y, x, index, total.value) for index, total in enumerate(totals)]
+    else:
+        cells = []
+        for index, member, quad, wanted in _add_slices(k, tile, room, totals):
+            found = cell(*_seat(member, tile), index, quad)
+            cells.append(found._replace(wanted=found.wanted & wanted))
+    for first in range(0, len(cells), _CELLS_AT_ONCE):
+        writer.write_all(cells[first : first + _CELLS_AT_ONCE])
+    return k.finish()
+
+
+def _add_slices(
+    k: Builder, tile: Tile, room: Shared, totals: Sequence[Variable]
+) -> list[tuple[Val, Val, Val, Val]]:
+    """Shares out the whole sums. This thread gets (index, member, sum, whether it exists) for each."""
+    members, found = tile.threads // tile.slices, []
+    at_once = min(len(totals), 1 << (tile.room // tile.threads).bit_length() - 1)
+    for first in range(0, len(totals), at_once):
+        if first or tile.stages == 2:
+            k.barrier()  # Everyone has read what was there.
+        for place, total in enumerate(totals[first : first + at_once]):
+            room[k.thread + place * tile.threads] = total.value
+        k.barrier()
+        for more in range(0, at_once * members, tile.threads):
+            item, whole = k.thread + more, k.variable(0, QUAD)
+            index, member, wanted = item // members, item % members, item < at_once * members
+            with k.when(wanted):
+                start = index * tile.threads + member
+                whole.value = _pairwise([room[start + other] for other in range(0, tile.threads, members)])
+            found.append((index + first, member, whole.value, wanted))
+    return found
+
+
+def _pairwise(terms: Sequence[Val]) -> Val:
+    half = len(terms) // 2
+    return _pairwise(terms[:half]) + _pairwise(terms[half:]) if half else terms[0]
+
+
+def add_parts(partial: View, output: Output) -> Kernel:
+    """Finishes a matmul in parts. `partial` is [parts, the output's rows, its columns in whole quads]."""
+    k = Builder("add_parts", 128)
+    k.iterations = ceil_div(partial.shape[0], _PARTS_AT_ONCE) + ceil_div(partial.shape[0], _PARTS_IN_A_RUN)
+    row, column = each_quad(k, output.rows, output.columns)
+    source, parts, total = (
+        Quads(k, partial.permuted((1, 0, 2))),
+        k.size(partial.shape[0]),
+        k.variable(0, QUAD),
+    )
+    start, step = source.address([row]), k.stride(partial.strides[0])
+    with k.loop(parts, step=_PARTS_IN_A_RUN) as first:  # Short runs keep a sum of many parts exact.
+        run = k.variable(0, QUAD)
+        with k.loop(k.min(first + _PARTS_IN_A_RUN, parts), first, _PARTS_AT_ONCE) as part:
+            each = [part + more for more in range(_PARTS_AT_ONCE)]
+            run.value += _pairwise(
+                [source.load_or_zero(start + at * step, column, at < parts) for at in each]
+            )
+        total.value += run.value
+    Writer(k, output).write(row, column, total.value)
+    return k.finish()

@@ -1,0 +1,58 @@
+"""The shapes that a matmul's workgroups can have."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+
+class Tile(NamedTuple):
+    """A workgroup's block of a matmul, and each thread's part of it, which stays in registers."""
+
+    rows: int
+    columns: int
+    depth: int
+    thread_rows: int
+    thread_columns: int
+    slices: int = 1  # Sets of threads that share out the depth, and add up their sums at the end.
+    stages: int = 1  # With room for 2 bands of depth in workgroup memory, each takes one barrier, not two.
+
+    @property
+    def high(self) -> int:
+        """Threads of a slice, down."""
+        return self.rows // self.thread_rows
+
+    @property
+    def wide(self) -> int:
+        return self.columns // self.thread_columns
+
+    @property
+    def threads(self) -> int:
+        return self.high * self.wide * self.slices
+
+    @property
+    def pitch(self) -> int:
+        """From one quad of the left side's depth to the next. It puts neighbours in different banks."""
+        return self.rows + max(32 // self.depth, 1)
+
+    @property
+    def left_quads(self) -> int:
+        return self.depth // 4 * self.pitch
+
+    @property
+    def stage_quads(self) -> int:
+        return self.left_quads + self.depth * self.columns // 4
+
+    @property
+    def room(self) -> int:
+        """Quads of workgroup memory."""
+        return max(self.stages * self.stage_quads, self.threads * (self.slices > 1))
+
+    @property
+    def shared_bytes(self) -> int:
+        return 16 * self.room
+
+    def __str__(self) -> str:
+        return (
+            f"{self.rows}x{self.columns}x{self.depth}/{self.thread_rows}x{self.thread_columns}x{self.slices}"
+            + ("+" * (self.stages - 1))
+        )

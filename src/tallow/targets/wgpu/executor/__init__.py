@@ -1,1 +1,0 @@
-"""Runs lowered graphs: device memory, command buffers, and the queue."""

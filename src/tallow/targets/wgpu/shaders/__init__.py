@@ -1,1 +1,0 @@
-"""The shaders, one family per file. Each function writes one dispatch."""

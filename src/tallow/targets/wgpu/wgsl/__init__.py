@@ -1,1 +1,0 @@
-"""Writing WGSL: the builder, tensors in bindings, and scalar formulas."""
