@@ -78,39 +78,48 @@ def _calls(graph: Any) -> list[tuple[str, list[str], dict[str, Any], str]]:
     return calls[::-1]
 
 
-def torch_on(device: str, task: Task) -> Run:
+def network(task: Task, tensor: Callable[[np.ndarray], Any]) -> Callable[..., Any]:
+    """The model as a function of its inputs. `tensor` makes each weight."""
     import onnx
-    import torch
 
-    torch.set_num_threads(task.threads)
-    torch.set_grad_enabled(False)
-    torch.backends.cudnn.benchmark, torch.backends.cudnn.allow_tf32 = True, False  # Its best, in float32.
     graph, operations = onnx.load(task.model).graph, _operations()
     calls = _calls(graph)
     if {kind for kind, *_ in calls} - set(operations):
         raise NotImplementedError("the benchmark has no PyTorch version of this model")
 
-    def tensor(array: np.ndarray) -> Any:
-        shared = torch.from_numpy(array).to(device)
-        return shared.contiguous(memory_format=torch.channels_last) if array.ndim == 4 else shared
-
     weights = {each.name: tensor(onnx.numpy_helper.to_array(each).copy()) for each in graph.initializer}
+    for kind, names, *_ in calls:
+        if kind in ("Clip", "Resize"):  # Their numbers are read in Python, which must not wait for a GPU.
+            weights.update((name, weights[name].cpu()) for name in names[1:])
 
-    class Network(torch.nn.Module):
-        def forward(self, *inputs: Any) -> Any:
-            values = {**weights, **dict(zip(task.feeds, inputs, strict=True))}
-            for kind, names, attributes, output in calls:
-                values[output] = operations[kind](*[values[name] for name in names], **attributes)
-            return values[task.outputs[0]].contiguous()
+    def forward(*inputs: Any) -> Any:
+        values = {**weights, **dict(zip(task.feeds, inputs, strict=True))}
+        for kind, names, attributes, output in calls:
+            values[output] = operations[kind](*[values[name] for name in names], **attributes)
+        return values[task.outputs[0]].contiguous()
 
-    arrays = list(task.feeds.values())
-    traced = torch.jit.trace(Network().eval(), [tensor(array) for array in arrays], check_trace=False)
-    frozen = torch.jit.optimize_for_inference(traced)
-    return lambda: [frozen(*[tensor(array) for array in arrays]).cpu().numpy()]
+    return forward
 
 
 def _torch(task: Task) -> Run:
-    return torch_on("cpu", task)
+    import torch
+
+    torch.set_num_threads(task.threads)
+    torch.set_grad_enabled(False)
+
+    def tensor(array: np.ndarray) -> Any:
+        shared = torch.from_numpy(array)
+        return shared.contiguous(memory_format=torch.channels_last) if array.ndim == 4 else shared
+
+    function, arrays = network(task, tensor), list(task.feeds.values())
+
+    class Network(torch.nn.Module):
+        def forward(self, *inputs: Any) -> Any:
+            return function(*inputs)
+
+    traced = torch.jit.trace(Network().eval(), [tensor(array) for array in arrays], check_trace=False)
+    frozen = torch.jit.optimize_for_inference(traced)
+    return lambda: [frozen(*[tensor(array) for array in arrays]).numpy()]
 
 
 TORCH = Runtime("torch", "torch", _torch)

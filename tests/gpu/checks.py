@@ -3,6 +3,7 @@
 import contextlib
 
 import numpy as np
+import pytest
 from kernel_checks import whole
 
 from tallow.driver import trace
@@ -12,6 +13,10 @@ from tallow.ir.types import TensorType
 from tallow.ops.builder import GraphBuilder
 from tallow.ops.interpreter import interpret
 from tallow.runtime.graph_runner import GraphRunner
+
+
+def only_on(name):
+    return pytest.mark.parametrize("gpu", [name], indirect=True)
 
 
 @contextlib.contextmanager
@@ -26,9 +31,9 @@ def reported_steps():
 class Check:
     """`build(g, *inputs)` gives one output or a list. A string in a shape is a symbolic size."""
 
-    def __init__(
-        self, build, *shapes, dtypes=None, rtol=0.0, atol=0.0, device="gpu", crosses=False, **options
-    ):
+    device = None  # The `gpu` fixture sets it.
+
+    def __init__(self, build, *shapes, dtypes=None, rtol=0.0, atol=0.0, crosses=False, **options):
         symbols = {size: variable(size) for shape in shapes for size in shape if isinstance(size, str)}
         g = GraphBuilder(SizeFacts(dict.fromkeys(symbols.values(), 64), guessed=True))
         self.dtypes = [np.dtype(dtype) for dtype in dtypes or ["f4"] * len(shapes)]
@@ -38,7 +43,7 @@ class Check:
         ]
         outputs = build(g, *inputs)
         self.graph = g.finish(outputs if isinstance(outputs, list) else [outputs])
-        self.runner = GraphRunner(self.graph, device, 1, guard="after", **options)
+        self.runner = GraphRunner(self.graph, self.device, 1, guard="after", **options)
         self.shapes, self.rtol, self.atol, self.crosses, self.steps = shapes, rtol, atol, crosses, []
 
     @property

@@ -4,19 +4,28 @@ import warnings
 import pytest
 
 import tallow
+from gpu.checks import Check
 
 os.environ.setdefault("LP_NUM_THREADS", "1")  # lavapipe's threads gain nothing on tensors this small.
 
 
-@pytest.fixture(scope="session", autouse=True)
-def gpu():
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            return tallow.device("gpu")
-    except tallow.DeviceError as error:
-        if os.environ.get("TALLOW_REQUIRE_GPU"):
-            raise
-        pytest.skip(str(error))
+def find(name):
+    with warnings.catch_warnings(action="ignore"):
+        return tallow.device(name)
+
+
+@pytest.fixture(scope="package", params=["gpu"], autouse=True)
+def gpu(request):
+    """Every test runs on each back end."""
+    with pytest.MonkeyPatch.context() as patch:
+        try:
+            device = find(request.param)
+        except tallow.DeviceError as error:
+            if os.environ.get("TALLOW_REQUIRE_GPU"):
+                raise
+            pytest.skip(str(error))
+        patch.setattr(Check, "device", device)
+        yield device
 
 
 @pytest.fixture
@@ -40,5 +49,5 @@ def pretend(gpu, monkeypatch):
 
 @pytest.fixture
 def spare_gpu(gpu):
-    """The same adapter opened again, for a test to damage."""
-    return type(gpu)("gpu:9", gpu.adapter)
+    """The same GPU opened again, for a test to damage."""
+    return type(gpu)(f"{gpu.name}:9", gpu.adapter)

@@ -58,7 +58,7 @@ def test_results_do_not_depend_on_the_order_of_threads(run_edited, name):
 @pytest.mark.parametrize("name", ["one stage", "transpose"])
 def test_a_missing_barrier_would_show(gpu, run_edited, name):
     if "llvmpipe" not in gpu.description:
-        pytest.skip("only lavapipe's order of threads is known")
+        pytest.skip("the order of a real GPU's threads is not known")
     for barrier in range(run_edited(name, backwards=False)):
         with pytest.raises(AssertionError, match="Not equal"):
             for backwards in (False, True):

@@ -14,7 +14,7 @@ from random_graphs.generating import generate
 from small_models import classify, declared, image, model_of
 
 import tallow
-from gpu.checks import Check, reported_steps
+from gpu.checks import Check, only_on, reported_steps
 from tallow.driver import trace
 from tallow.ir.types import FLOAT32, FLOAT64
 from tallow.ops.host import HostOp
@@ -22,8 +22,8 @@ from tallow.ops.reductions import Softmax
 
 
 @pytest.fixture(scope="module")
-def classifier():
-    return tallow.load(small_models.classifier(), "gpu")
+def classifier(gpu):
+    return tallow.load(small_models.classifier(), gpu)
 
 
 def test_new_sizes_build_no_pipeline(classifier):
@@ -35,6 +35,7 @@ def test_new_sizes_build_no_pipeline(classifier):
     assert tallow.stats().kernels_compiled == before.kernels_compiled
 
 
+@only_on("gpu")
 def test_pipelines_count_as_compiled_kernels(spare_gpu):
     before = tallow.stats().kernels_compiled
     for _ in range(2):
@@ -115,8 +116,8 @@ def test_threads_that_run_and_submit_at_once_get_their_own_results(classifier):
         list(pool.map(work, range(4)))
 
 
-def test_a_bad_index_fails_its_own_result_only():
-    model = tallow.load(small_models.lookup(), "gpu")
+def test_a_bad_index_fails_its_own_result_only(gpu):
+    model = tallow.load(small_models.lookup(), gpu)
     model.run({"ids": np.array([0, 0])})
     before, bad, after = (model.submit({"ids": np.array([1, index])}) for index in (2, 10, -1))
     with pytest.raises(tallow.InputError, match=r"Gather_rows.*index 10"):
@@ -144,16 +145,16 @@ def test_ops_without_a_shader_cross_together_and_come_back():
     check.at(m=1, n=0).at(m=7, n=2)
 
 
-def test_a_model_whose_sizes_depend_on_its_data():
-    model = tallow.load(small_models.positives(), "gpu")
+def test_a_model_whose_sizes_depend_on_its_data(gpu):
+    model = tallow.load(small_models.positives(), gpu)
     assert model.run({"x": np.float32([1, -2, 3])})["y"].tolist() == [[2, 6]]
 
 
-def test_explain_shows_the_phases_and_a_crossing():
+def test_explain_shows_the_phases_and_a_crossing(gpu):
     nodes = [("Relu", "x", "a", {}), ("Det", "a", "b", {}), ("Neg", "b", "y", {})]
     source = model_of(nodes, [declared("x", ["n", 2, 2])], [declared("y", ["n"])]).SerializeToString()
-    report = tallow.load(source, "gpu").explain({"x": np.ones((3, 2, 2), np.float32)})
-    assert [step.device for step in report.steps] == ["gpu", "cpu", "cpu", "gpu"]
+    report = tallow.load(source, gpu).explain({"x": np.ones((3, 2, 2), np.float32)})
+    assert [step.device for step in report.steps] == [gpu.name, "cpu", "cpu", gpu.name]
     assert report.steps[1].algorithm == "crossing to the CPU"
     assert all(report.phases[name] > 0 for name in ("upload", "kernels", "readback", "queue wait"))
 
@@ -177,6 +178,7 @@ def test_without_timestamps_the_host_times_steps_and_says_so(spare_gpu, monkeypa
     assert all("host's clock" in method for method in timed_steps(spare_gpu))
 
 
+@only_on("gpu")
 def test_timestamps_that_read_zero_give_way_to_the_hosts_clock(spare_gpu, monkeypatch):
     import wgpu.backends.wgpu_native as native
 
@@ -188,6 +190,6 @@ def test_timestamps_that_read_zero_give_way_to_the_hosts_clock(spare_gpu, monkey
 
 
 @pytest.mark.parametrize("theme", range(12))
-def test_random_graphs(theme):
-    difference = compare(generate(theme * THEME_SEEDS), Setup(device="gpu"))
+def test_random_graphs(gpu, theme):
+    difference = compare(generate(theme * THEME_SEEDS), Setup(device=gpu.name))
     assert difference is None, difference.detail

@@ -3,7 +3,8 @@ import pytest
 from kernel_checks import conv, images, whole
 
 from gpu.checks import Check
-from tallow.ir.formula import scalar
+from tallow.ir.formula import Formula, scalar
+from tallow.ops.attention import Attention
 from tallow.ops.builder import constant
 from tallow.ops.compose import windows
 from tallow.ops.compose.attention import attention
@@ -159,6 +160,24 @@ def test_attention_with_masks_and_shared_heads():
     for q, k in [(1, 1), (1, 70), (33, 33), (40, 7), (5, 0), (31, 97)]:
         check.at(q=q, k=k)
     assert "fused attention" in check.algorithms
+
+
+@pytest.mark.parametrize("zero_rows", ["none", "masked", "undefined"])
+def test_attention_hides_no_nan(zero_rows):
+    scores = Formula.trace(lambda x, mask: x + mask, [np.dtype("f4")] * 2)
+    check = Check(
+        lambda g, *x: g.apply(Attention(scores, None, zero_rows), *x),
+        (5, 4),
+        (70, 4),
+        (70, 4),
+        (5, 70),
+        atol=1e-5,
+    )
+    q, key, value, mask = check.inputs()
+    mask[0], mask[1, 3], mask[2, 40], mask[3, :64] = -np.inf, np.nan, np.inf, -np.inf
+    check.on(q, key, value, mask)
+    value[50, 1] = np.nan
+    check.on(q, key, value, mask)
 
 
 def test_attention_that_is_too_wide_for_the_chip_is_decomposed(pretend):

@@ -30,9 +30,9 @@ def transfers():
         yield seen
 
 
-def test_the_loops_that_never_stall():
+def test_the_loops_that_never_stall(gpu):
     def turn(n):
-        device = tallow.device("gpu")
+        device = gpu
         parts = [tallow.tensor(whole(1, size), device=device) for size in (6240, 6)]
         assert np.array_equal(tallow.concat(parts, axis=1).numpy(), np.hstack([whole(1, 6240), whole(1, 6)]))
         product = tallow.ones((n, n), device=device) * tallow.ones((n, n), device=device) * n
@@ -46,7 +46,7 @@ def test_the_loops_that_never_stall():
 
 
 def test_values_stay_on_the_device_between_evaluations(gpu):
-    x = tallow.tensor(whole(5, 7), device="gpu")
+    x = tallow.tensor(whole(5, 7), device=gpu)
     with transfers() as seen:
         for _ in range(3):
             x = x + x
@@ -57,34 +57,34 @@ def test_values_stay_on_the_device_between_evaluations(gpu):
     assert np.array_equal(pickle.loads(pickle.dumps(x)).numpy(), 8 * whole(5, 7))
 
 
-def test_a_dtype_that_shaders_lack_still_works():
-    x = tallow.tensor(np.float64([1 + 2**-40, 3]), device="gpu")
+def test_a_dtype_that_shaders_lack_still_works(gpu):
+    x = tallow.tensor(np.float64([1 + 2**-40, 3]), device=gpu)
     assert (x * x).numpy().tolist() == [(1 + 2**-40) ** 2, 9]
 
 
-def test_mixing_devices_is_an_error():
-    here, there = tallow.ones((2, 3)), tallow.ones((2, 3), device="gpu")
+def test_mixing_devices_is_an_error(gpu):
+    here, there = tallow.ones((2, 3)), tallow.ones((2, 3), device=gpu)
     with pytest.raises(tallow.InputError, match=r"\.to\("):
         here + there
-    with pytest.raises(tallow.InputError, match="'a' is on gpu, but the model is on cpu"):
+    with pytest.raises(tallow.InputError, match=f"'a' is on {gpu.name}, but the model is on cpu"):
         tallow.load(small_models.sum_and_product(), "cpu").run({"a": there, "b": here})
 
 
-def test_a_module_packs_its_weights_once():
+def test_a_module_packs_its_weights_once(gpu):
     net = nn.Sequential(nn.Conv2d(3, 8, 3, padding=1), nn.ReLU(), nn.Conv2d(8, 8, 3, groups=8))
-    moved = copy.deepcopy(net).to("gpu")
+    moved = copy.deepcopy(net).to(gpu)
     for function in (moved, tallow.compile(moved)):
         for size in (5, 9):
             x = small_models.image(1, size, size + 1)
             with transfers() as seen:
-                result = function(tallow.tensor(x, device="gpu")).numpy()
+                result = function(tallow.tensor(x, device=gpu)).numpy()
             np.testing.assert_allclose(result, net(tallow.tensor(x)).numpy(), atol=1e-5)
         assert seen == ["upload", "readback"]
 
 
-def test_an_error_reaches_the_tensors_that_follow_from_it():
-    table = tallow.tensor(whole(4, 2), device="gpu")
-    rows = table[tallow.tensor(np.array([1, 4]), device="gpu")]
+def test_an_error_reaches_the_tensors_that_follow_from_it(gpu):
+    table = tallow.tensor(whole(4, 2), device=gpu)
+    rows = table[tallow.tensor(np.array([1, 4]), device=gpu)]
     tallow.async_eval(rows)
     for tensor in (rows + 1, rows):
         with pytest.raises(tallow.InputError, match="index 4"):
@@ -93,8 +93,8 @@ def test_an_error_reaches_the_tensors_that_follow_from_it():
 
 
 def test_one_model_feeds_the_next_without_the_host(gpu):
-    model, a = tallow.load(small_models.sum_and_product(), "gpu"), whole(5, 3)
-    x = tallow.tensor(a, device="gpu")
+    model, a = tallow.load(small_models.sum_and_product(), gpu), whole(5, 3)
+    x = tallow.tensor(a, device=gpu)
     with transfers() as seen:
         first = model.run({"a": x, "b": x + x}, on_device=True)
         second = model.submit({"a": first["sum"], "b": first["product"]}, ["sum"], on_device=True).result()
@@ -104,8 +104,9 @@ def test_one_model_feeds_the_next_without_the_host(gpu):
         model.run({"a": x.T, "b": x})
 
 
-@pytest.mark.parametrize("device", ["gpu", "cpu"])
-def test_models_that_read_their_inputs_on_the_host_take_tensors_too(device):
+@pytest.mark.parametrize("on_gpu", [True, False])
+def test_models_that_read_their_inputs_on_the_host_take_tensors_too(gpu, on_gpu):
+    device = gpu.name if on_gpu else "cpu"
     x = tallow.tensor(np.arange(-2, 18, dtype=np.float32), device=device)
     found = tallow.load(small_models.positives(), device, 1).run({"x": x}, on_device=True)["y"]
     assert found.device.name == device and found.tolist() == [list(range(2, 36, 2))]

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -22,7 +23,10 @@ class TimestampQueries:
         self._results = memory.take(16 * MAX_TIMED_STEPS, "queries", lasting=True)
         self._tick = native.nanoseconds_per_tick(gpu.queue)
 
-    def record(self, steps: Sequence[TimedStep]) -> None:
+    def recording(self, steps: Sequence[TimedStep]) -> Callable[[], None]:
+        return functools.partial(self._record, steps)
+
+    def _record(self, steps: Sequence[TimedStep]) -> None:
         for index, step in enumerate(steps):  # Only the ends of a pass can be timed on every adapter.
             ends = {"beginning_of_pass_write_index": 2 * index, "end_of_pass_write_index": 2 * index + 1}
             self._stream.begin_pass({"query_set": self._queries, **ends})

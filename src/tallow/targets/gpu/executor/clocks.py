@@ -29,8 +29,8 @@ class TimedStep(NamedTuple):
 class Timestamps(Protocol):
     method: str
 
-    def record(self, steps: Sequence[TimedStep]) -> None:
-        """Records the steps, each between two readings of the GPU's clock."""
+    def recording(self, steps: Sequence[TimedStep]) -> Callable[[], None]:
+        """A function that records the steps, each between two readings of the GPU's clock."""
 
     def read(self, count: int) -> np.ndarray | None:
         """[count, 2] nanoseconds from any zero, once the work has finished. None if the driver gave zeros."""
@@ -51,9 +51,10 @@ class Clock:
 
     def _time_together(self, steps: Sequence[TimedStep]) -> None:
         timestamps, method = self._timestamps, self._method
-        timestamps.record(steps) if timestamps else steps[0].record()
-        self._stream.note_work(sum(step.seconds for step in steps))
+        record = timestamps.recording(steps) if timestamps else steps[0].record
         begin = perf_counter_ns()
+        record()
+        self._stream.note_work(sum(step.seconds for step in steps))
         self._stream.wait()
         end = perf_counter_ns()
         if timestamps is None:

@@ -13,7 +13,7 @@ from tallow.ops.attention import Attention
 from tallow.targets.gpu.codegen import elementary, formulas
 from tallow.targets.gpu.codegen.builder import Builder, Kernel, Shared, Val
 from tallow.targets.gpu.codegen.tensors import LANES, Output, Quads, Writer
-from tallow.targets.gpu.codegen.types import BIT, F32, I32, QUAD, U32
+from tallow.targets.gpu.codegen.types import I32, QUAD, U32
 
 KEYS = 32  # In one slice.
 WIDE, HIGH = KEYS // 4, 16  # Threads that share a query, each with a quad of keys; and such teams.
@@ -116,9 +116,12 @@ def attention(op: Attention, block: Block, inputs: Sequence[View], output: Outpu
             with k.loop(WIDE) as quad:
                 found = scores[row * (WIDE + 1) + quad]
                 peak.value = functools.reduce(elementary.maximum, (found[lane] for lane in LANES), peak.value)
-            shift = k.select(elementary.is_finite(peak.value), peak.value, 0)
-            fades.append(elementary.exp(before - shift))
-            weights[row * (WIDE + 1) + x] = k.by_lane(elementary.exp, dot.value - shift)
+            # Without a finite peak the weights are zero, and the sums only show what the values hide.
+            has_peak = elementary.is_finite(peak.value)
+            fades.append(k.select(has_peak, elementary.exp(before - peak.value), 0))
+            weights[row * (WIDE + 1) + x] = k.select(
+                has_peak, k.by_lane(elementary.exp, dot.value - peak.value), 0
+            )
         k.barrier()
 
         # A slice is added up by itself first, which keeps the sums over many keys exact.
@@ -144,14 +147,14 @@ def attention(op: Attention, block: Block, inputs: Sequence[View], output: Outpu
 
     writer = Writer(k, output)
     for row, peak, total, row_sums in zip(own, peaks, totals, sums, strict=True):
-        is_zero = {
-            "none": keys.equals(0),
-            "masked": elementary.is_minus_infinity(peak.value),
-            "undefined": k.lift(1, BIT),
-        }
-        otherwise = k.select(is_zero[op.zero_rows], k.lift(0, F32), math.nan)
+        is_zero = keys.equals(0) if op.zero_rows == "none" else elementary.is_minus_infinity(peak.value)
         for own_quad, each in zip(own_quads, row_sums, strict=True):
             with k.when((top + row < queries) & (own_quad < block.width)):
+                otherwise = (
+                    each.value
+                    if op.zero_rows == "undefined"
+                    else k.select(is_zero, k.lift(0, QUAD), math.nan)
+                )
                 result = k.select(elementary.is_finite(peak.value), each.value / total.value, otherwise)
                 writer.write(batch * queries + top + row, own_quad * 4, result)
     return k.finish()

@@ -169,8 +169,9 @@ def matmul(name: str, work: Product, tile: Tile, parts: Dim = 1) -> Kernel:
     stage = k.variable(k.lift(0))
     with k.loop(end, begin, tile.depth) as done:
         fetcher.deposit(room, stage.value)
-        k.barrier()  # Everyone has written this band, and read the last.
+        # Were these loads after the barrier, a compiler would put them off to save registers.
         fetcher.fetch(done + tile.depth)
+        k.barrier()  # Everyone has written this band, and read the last.
         left, right = stage.value + own_left, stage.value + own_right
         for step in range(0, tile.depth // 4, tile.slices):
             a = [room[left + (step * tile.pitch + more)] for more in range(0, tile.rows, tile.high)]
