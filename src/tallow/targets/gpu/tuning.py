@@ -7,7 +7,6 @@ import json
 import math
 import time
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -20,11 +19,10 @@ from tallow.ir.sizes import static, variable
 from tallow.ir.types import FLOAT32, TensorType
 from tallow.ops.builder import GraphBuilder, constant
 from tallow.ops.windows import Conv
+from tallow.targets.gpu.executor.arrays import FrozenArrays
 from tallow.targets.gpu.executor.executable import GpuExecutable
+from tallow.targets.gpu.executor.queued_device import QueuedDevice
 from tallow.targets.gpu.profiles import Profile
-
-if TYPE_CHECKING:
-    from tallow.targets.gpu.device import GpuDevice
 
 _CHANNELS, _IMAGE_WIDTH = 64, 64
 _TRIAL_SECONDS = 0.01  # Long enough to hide the cost of a submission.
@@ -56,9 +54,9 @@ def _on_an_image(function: Callable[[GraphBuilder, Value], Value]) -> Graph:
     return g.finish([g.transpose(function(g, g.transpose(x, (0, 3, 1, 2))), (0, 2, 3, 1))])
 
 
-def _rows_per_second(device: GpuDevice, graph: Graph, profile: Profile) -> float:
+def _rows_per_second(device: QueuedDevice, graph: Graph, profile: Profile) -> float:
     """Doubles the image's height until a run takes long enough to time."""
-    plan = GpuExecutable(device, graph, PlanOptions(1, winograd=False), profile)
+    plan = GpuExecutable(device, FrozenArrays(device), graph, PlanOptions(1, winograd=False), profile)
     row_bytes = 4 * _IMAGE_WIDTH * max(_CHANNELS, *static(graph.outputs[0].shape[-1:]))
     height = 8
     while True:
@@ -78,9 +76,9 @@ def _convolution(outputs: int) -> Graph:
     return _on_an_image(lambda g, x: g.apply(Conv((1, 1), (1, 1), (1, 1), (1, 1)), x, weights))
 
 
-def measure(device: GpuDevice) -> tuple[Profile, list[str]]:
-    """The device's profile with what was measured, which is remembered, and a line on each figure."""
-    profile, rates, lines = device.profile, [], []
+def measure(device: QueuedDevice, profile: Profile) -> tuple[Profile, list[str]]:
+    """The profile with what was measured, which is remembered, and a line on each figure."""
+    rates, lines = [], []
     for tile, _ in profile.tiles:
         alone = profile._replace(tiles=((tile, 1.0),), cores=1)
         rows = _rows_per_second(device, _convolution(tile.columns), alone)

@@ -10,7 +10,7 @@ import numpy as np
 from tallow.driver import trace
 from tallow.driver.lru import Lru
 from tallow.targets.gpu.executor.memory import DeviceMemory, Lease, Slab
-from tallow.targets.gpu.executor.template import Launch, Layout, Template
+from tallow.targets.gpu.executor.template import BoundLayout, Launch, Template
 from tallow.targets.wgpu import native
 from tallow.targets.wgpu.stream import WgpuStream
 
@@ -38,11 +38,11 @@ class WgpuLauncher:
         self._gpu, self._memory, self._stream = gpu, memory, stream
         self._template, self._pipelines, self._max_groups = template, pipelines, max_groups
         self._uniforms: Lease | None = None
-        self._loaded: Layout | None = None
+        self._loaded: BoundLayout | None = None
         self._bind_groups: dict[int, Lru[Any]] = {}
 
     def recording(
-        self, layout: Layout, launches: Sequence[Launch], slabs: Mapping[int, Slab]
+        self, layout: BoundLayout, launches: Sequence[Launch], slabs: Mapping[int, Slab]
     ) -> Callable[[], None]:
         template, stream = self._template, self._stream
         self._uniforms = self._uniforms or self._memory.take(template.uniform_bytes, "uniform", lasting=True)

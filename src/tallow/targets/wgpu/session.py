@@ -10,7 +10,7 @@ import wgpu
 
 from tallow.driver import counters, kernel_cache
 from tallow.ir.errors import DeviceError
-from tallow.targets.gpu.codegen.program import Program
+from tallow.targets.gpu.codegen.program import KernelCode
 from tallow.targets.gpu.executor.memory import out_of_memory
 from tallow.targets.gpu.executor.session import Session
 from tallow.targets.gpu.executor.template import Template
@@ -58,7 +58,7 @@ class WgpuSession(Session):
             )
         return self._lost(detail)
 
-    def _compile(self, program: Program) -> Pipeline:
+    def _compile(self, program: KernelCode) -> Pipeline:
         began, gpu = time.perf_counter(), self.gpu
         kinds = ["uniform", *("storage" if slot.written else "read-only-storage" for slot in program.slots)]
         group = gpu.create_bind_group_layout(

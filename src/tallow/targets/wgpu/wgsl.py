@@ -8,7 +8,7 @@ import struct
 from collections.abc import Iterator, Sequence
 from importlib import resources
 
-from tallow.targets.gpu.codegen.program import Instruction, Program, Ref
+from tallow.targets.gpu.codegen.program import Instruction, KernelCode, Ref
 from tallow.targets.gpu.codegen.types import BIT, F32, I32, I64, U32, Type
 
 _INFIX = {"add": "+", "sub": "-", "mul": "*", "div": "/", "rem": "%", "lt": "<", "le": "<=", "eq": "=="}
@@ -105,7 +105,7 @@ def _name(ref: Ref) -> str:
     return f"{bits}u" if type_ == U32 else str(bool(bits)).lower()
 
 
-def _access(program: Program, step: Instruction, names: Sequence[str]) -> str:
+def _access(program: KernelCode, step: Instruction, names: Sequence[str]) -> str:
     """The expression for a load, or the statement for a store."""
     slot, buffer = program.slots[step.detail], f"buffer{step.detail}"
     if slot.claimed:
@@ -120,7 +120,7 @@ def _access(program: Program, step: Instruction, names: Sequence[str]) -> str:
     return " ".join(f"{place} = {names[1]}[{lane}];" for lane, place in enumerate(places))
 
 
-def _lines(program: Program, body: Sequence[Instruction]) -> Iterator[str]:
+def _lines(program: KernelCode, body: Sequence[Instruction]) -> Iterator[str]:
     for step in body:
         op, result, operands, detail = step
         names = list(map(_name, operands))
@@ -142,7 +142,7 @@ def _lines(program: Program, body: Sequence[Instruction]) -> Iterator[str]:
         yield f"let {_name(result)} = {text};" if result else text
 
 
-def render(program: Program) -> str:
+def render(program: KernelCode) -> str:
     fields = ", ".join(f"w{index}: u32" for index in range(program.words))
     lines = [f"struct Words {{ {fields} }}", "@group(0) @binding(0) var<uniform> words: Words;", _FROM_BITS]
     for number, slot in enumerate(program.slots):

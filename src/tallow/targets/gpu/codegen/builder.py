@@ -15,7 +15,7 @@ import numpy as np
 
 from tallow.ir.memory import Buffer
 from tallow.ir.sizes import Dim
-from tallow.targets.gpu.codegen.program import Function, Instruction, Program, Ref, Slot
+from tallow.targets.gpu.codegen.program import BufferSlot, Instruction, KernelCode, Ref, Subroutine
 from tallow.targets.gpu.codegen.types import BIT, F32, I64, U32, Type, type_of, words_of
 
 THREADS = 256  # In a workgroup, unless a kernel has a reason for another number. Every GPU allows it.
@@ -100,7 +100,7 @@ class Variable:
         self._k.do("set", self._name, self._k.lift(value, self._name.type))
 
 
-class Shared:
+class SharedMemory:
     """An array in workgroup memory. It starts with any content."""
 
     def __init__(self, k: Builder, number: int, type_: Type) -> None:
@@ -113,16 +113,16 @@ class Shared:
         self._k.do("write", self._k.lift(index), self._k.lift(value, self._type), detail=self._number)
 
 
-class Memory:
+class GlobalMemory:
     """A buffer in device memory. Addresses count elements from its start."""
 
     def __init__(self, k: Builder, number: int, dtype: np.dtype) -> None:
         self._k, self._number, self.dtype, self.type = k, number, dtype, type_of(dtype)
-        self.slot = Slot(self.type.quad)
+        self.slot = BufferSlot(self.type.quad)
 
     def _moves(self, type_: Type, *, written: bool = False) -> None:
         narrowest = type_ if type_.lanes == 1 else self.slot.type
-        self.slot = Slot(narrowest, self.slot.written or written, self.slot.claimed)
+        self.slot = BufferSlot(narrowest, self.slot.written or written, self.slot.claimed)
 
     def load(self, address: Operand, lanes: int = 1) -> Val:
         self._moves(type_ := Type(self.type.name, lanes))
@@ -136,14 +136,14 @@ class Memory:
 
     def claim(self) -> Val:
         """True for one thread of all that ask, if word 0 started as zero. The buffer may not be loaded."""
-        self.slot = Slot(self.type, written=True, claimed=True)
+        self.slot = BufferSlot(self.type, written=True, claimed=True)
         return self._k.emit("claim", BIT, detail=self._number)
 
 
 class Kernel(NamedTuple):
     """A program with its arguments."""
 
-    program: Program
+    program: KernelCode
     words: list[Dim | Bits]  # From word 2 on.
     buffers: dict[Buffer, np.dtype]
     groups: Dim
@@ -161,9 +161,9 @@ class Builder:
         self.groups: Dim = 0
         self.iterations: Dim = 0
         self._words: list[Dim | Bits] = []
-        self._memories: dict[Buffer, Memory] = {}
+        self._memories: dict[Buffer, GlobalMemory] = {}
         self._shared: list[tuple[Type, int]] = []
-        self._functions: list[Function] = []
+        self._functions: list[Subroutine] = []
         self._traced: dict[Hashable, int] = {}
         self._body: list[Instruction] = []
         self._count = 0
@@ -172,7 +172,7 @@ class Builder:
     def finish(self) -> Kernel:
         slots = tuple(memory.slot for memory in self._memories.values())
         parts = tuple(self._shared), tuple(self._functions), tuple(self._body)
-        program = Program(self.name, self.threads, 2 + len(self._words), slots, *parts)
+        program = KernelCode(self.name, self.threads, 2 + len(self._words), slots, *parts)
         buffers = {buffer: memory.dtype for buffer, memory in self._memories.items()}
         return Kernel(program, self._words, buffers, self.groups, self.iterations)
 
@@ -256,12 +256,12 @@ class Builder:
         words = [self.size(Bits(word)) for word in words_of(value, dtype)]
         return self.pair(*words) if len(words) == 2 else words[0].bits_as(type_of(dtype))
 
-    def memory(self, buffer: Buffer, dtype: np.dtype) -> Memory:
-        return self._memories.setdefault(buffer, Memory(self, len(self._memories), dtype))
+    def memory(self, buffer: Buffer, dtype: np.dtype) -> GlobalMemory:
+        return self._memories.setdefault(buffer, GlobalMemory(self, len(self._memories), dtype))
 
-    def shared(self, type_: Type, count: int) -> Shared:
+    def shared(self, type_: Type, count: int) -> SharedMemory:
         self._shared.append((type_, count))
-        return Shared(self, len(self._shared) - 1, type_)
+        return SharedMemory(self, len(self._shared) - 1, type_)
 
     # Control flow
 
@@ -302,7 +302,7 @@ class Builder:
             returned = None if result is None else result.ref
             name = name or function.__name__.lstrip("_")
             self._functions.append(
-                Function(name, tuple(x.ref for x in parameters), tuple(self._body), returned)
+                Subroutine(name, tuple(x.ref for x in parameters), tuple(self._body), returned)
             )
             self._body, self._traced[key] = outer, len(self._functions) - 1
         number = self._traced[key]

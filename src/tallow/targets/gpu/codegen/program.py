@@ -42,7 +42,7 @@ class Instruction(NamedTuple):
     detail: int = 0
 
 
-class Function(NamedTuple):
+class Subroutine(NamedTuple):
     """It sees its parameters, the words and the slots. A back end may have its own form of one, by name."""
 
     name: str
@@ -51,7 +51,7 @@ class Function(NamedTuple):
     result: Ref | None
 
 
-class Slot(NamedTuple):
+class BufferSlot(NamedTuple):
     """A buffer. WebGPU forbids binding one twice if it is written, so its views share a slot."""
 
     type: Type  # A quad's, if nothing but quads is moved.
@@ -59,7 +59,7 @@ class Slot(NamedTuple):
     claimed: bool = False
 
 
-class Program(NamedTuple):
+class KernelCode(NamedTuple):
     """Equal programs are one kernel. Sizes never enter it: each is a word that comes with the launch.
 
     Words 0 and 1 are the first workgroup of the launch and the one after its last.
@@ -68,7 +68,7 @@ class Program(NamedTuple):
     name: str
     threads: int
     words: int
-    slots: tuple[Slot, ...]
+    slots: tuple[BufferSlot, ...]
     shared: tuple[tuple[Type, int], ...]  # Each array's element and length.
-    functions: tuple[Function, ...]  # Each only calls those before it.
+    functions: tuple[Subroutine, ...]  # Each only calls those before it.
     body: tuple[Instruction, ...]

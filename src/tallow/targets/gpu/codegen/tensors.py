@@ -156,7 +156,7 @@ class Output(NamedTuple):
         return self.views[0].shape[-1]
 
 
-class Cell(NamedTuple):
+class OutputQuad(NamedTuple):
     """A quad of an output before its epilogue. Its place lies in the output even if it is not `wanted`."""
 
     row: Val
@@ -173,7 +173,7 @@ class Writer:
     def write(self, row: Val, column: Val, quad: Val) -> None:
         self._k.call(self._store, row, column, self._k.call(self._finish, row, column, quad))
 
-    def write_all(self, cells: Sequence[Cell]) -> None:
+    def write_all(self, cells: Sequence[OutputQuad]) -> None:
         """All the epilogues come before any store, so that their loads wait for memory together."""
         k = self._k
         finished = [k.call(self._finish, cell.row, cell.column, cell.quad) for cell in cells]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Hashable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -13,10 +13,8 @@ from tallow.driver.resident import DeviceArray
 from tallow.ir.errors import DeviceError, InputError
 from tallow.targets.gpu.codegen.types import STORED
 from tallow.targets.gpu.executor.memory import Lease, Slab
+from tallow.targets.gpu.executor.queued_device import QueuedDevice
 from tallow.targets.gpu.executor.stream import Stream
-
-if TYPE_CHECKING:
-    from tallow.targets.gpu.device import GpuDevice
 
 _LARGEST_KEPT_COPY = 64 << 10  # An upload frees the host's copy of anything larger.
 
@@ -28,10 +26,10 @@ class GpuArray(DeviceArray):
     shader reads never leaves the host. `slab`, `allocate` and `read` need the session's lock.
     """
 
-    device: GpuDevice
+    device: QueuedDevice
 
     def __init__(
-        self, device: GpuDevice, shape: tuple[int, ...], dtype: np.dtype, host: np.ndarray | None = None
+        self, device: QueuedDevice, shape: tuple[int, ...], dtype: np.dtype, host: np.ndarray | None = None
     ) -> None:
         self.device, self.shape, self.dtype = device, shape, dtype
         self.host = host
@@ -41,7 +39,7 @@ class GpuArray(DeviceArray):
         self.is_lasting = False
 
     @staticmethod
-    def of(device: GpuDevice, array: Any) -> GpuArray:
+    def of(device: QueuedDevice, array: Any) -> GpuArray:
         if isinstance(array, DeviceArray):
             if array.device is not device:
                 cause = f"a tensor on {array.device.name} was given to work on {device.name}"
@@ -127,7 +125,7 @@ class GpuArray(DeviceArray):
 class FrozenArrays:
     """The device's forms of host arrays that never change, kept for as long as each array lives."""
 
-    def __init__(self, device: GpuDevice) -> None:
+    def __init__(self, device: QueuedDevice) -> None:
         self._device = device
         self._by_identity: dict[int, GpuArray] = {}
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -21,15 +21,13 @@ from tallow.ops.attention import Attention
 from tallow.passes.decompose import decompose
 from tallow.passes.fuse_epilogues import fuse_epilogues
 from tallow.passes.fuse_pointwise import fuse_pointwise
-from tallow.targets.gpu.executor.arrays import GpuArray
+from tallow.targets.gpu.executor.arrays import FrozenArrays, GpuArray
+from tallow.targets.gpu.executor.queued_device import QueuedDevice
 from tallow.targets.gpu.executor.segments import Bound, CpuSegment, GpuSegment, Run
 from tallow.targets.gpu.executor.stream import Finish, Stream
 from tallow.targets.gpu.lowering.products import attention_block
 from tallow.targets.gpu.partition import partition
 from tallow.targets.gpu.profiles import Limits, Profile
-
-if TYPE_CHECKING:
-    from tallow.targets.gpu.device import GpuDevice
 
 
 def _decompose(graph: Graph, limits: Limits) -> None:
@@ -43,11 +41,14 @@ def _decompose(graph: Graph, limits: Limits) -> None:
 
 
 class GpuExecutable(Executable):
-    def __init__(self, device: GpuDevice, graph: Graph, options: PlanOptions, profile: Profile) -> None:
+    def __init__(
+        self, device: QueuedDevice, kept: FrozenArrays, graph: Graph, options: PlanOptions, profile: Profile
+    ) -> None:
         super().__init__()
         variables = variables_of(graph)
         _decompose(graph, profile.limits)
         self.device, self.frozen = device, [value.frozen for value in graph.inputs]
+        self.kept = kept
         self.routes: list[tuple[list[int], list[int]]] = []
         self._segments: list[GpuSegment | CpuSegment] = []
         types: dict[int, TensorType] = {}
@@ -83,6 +84,7 @@ class GpuBinding(Binding):
     ) -> None:
         """`results` are the types of the `count` outputs, and then of what segments pass on."""
         self._device, self._frozen, self._routes = plan.device, plan.frozen, plan.routes
+        self._kept = plan.kept
         self._segments, self._results, self.outputs = segments, results, results[:count]
 
     def run(self, inputs: Arrays, out: Arrays | None = None, interrupt: Interrupt | None = None) -> Arrays:
@@ -154,7 +156,7 @@ class GpuBinding(Binding):
 
         try:
             fed = [
-                device.frozen.of(array) if frozen else GpuArray.of(device, array)
+                self._kept.of(array) if frozen else GpuArray.of(device, array)
                 for array, frozen in zip(inputs, self._frozen, strict=True)
             ]
             for array in fed:

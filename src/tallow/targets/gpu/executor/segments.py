@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -23,15 +23,13 @@ from tallow.targets.gpu.codegen.types import UINT32
 from tallow.targets.gpu.executor.arrays import GpuArray
 from tallow.targets.gpu.executor.clocks import TimedStep
 from tallow.targets.gpu.executor.memory import Slab
+from tallow.targets.gpu.executor.queued_device import QueuedDevice
 from tallow.targets.gpu.executor.stream import Stream
-from tallow.targets.gpu.executor.template import Launch, Layout, Template
+from tallow.targets.gpu.executor.template import BoundLayout, Launch, Template
 from tallow.targets.gpu.kernels.lookup import FAULT_WORDS
 from tallow.targets.gpu.lowering import lower
 from tallow.targets.gpu.profiles import Profile
 from tallow.targets.shared.steps import Packed
-
-if TYPE_CHECKING:
-    from tallow.targets.gpu.device import GpuDevice
 
 _MAX_RECORDINGS = 4  # For each binding. Calls in flight take turns with a few sets of buffers.
 
@@ -54,7 +52,7 @@ class Bound(NamedTuple):
 class _Binding:
     """What a GPU segment keeps for one set of sizes."""
 
-    def __init__(self, layout: Layout, tables: dict[Buffer, GpuArray]) -> None:
+    def __init__(self, layout: BoundLayout, tables: dict[Buffer, GpuArray]) -> None:
         self.layout, self.tables = layout, tables
         self.fixed: dict[int, Slab] = {}  # The buffers that are the same in every call,
         self.varying = layout.others  # and the others.
@@ -100,7 +98,7 @@ class CpuSegment:
 class GpuSegment:
     def __init__(
         self,
-        device: GpuDevice,
+        device: QueuedDevice,
         graph: Graph,
         variables: Sequence[Sym],
         options: PlanOptions,
@@ -208,7 +206,7 @@ class GpuSegment:
             record()
             stream.note_work(batch.seconds)
 
-    def _record_timed(self, layout: Layout, slabs: dict[int, Slab], call: Run) -> None:
+    def _record_timed(self, layout: BoundLayout, slabs: dict[int, Slab], call: Run) -> None:
         call.stream.settle()
         for batch in layout.batches:
             steps = [

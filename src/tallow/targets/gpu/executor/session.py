@@ -13,11 +13,11 @@ from tallow.driver import counters, parallel, system, trace
 from tallow.driver.interrupt import Interrupt
 from tallow.driver.pending import WAIT_SLICE_SECONDS
 from tallow.ir.errors import DeviceError
-from tallow.targets.gpu.codegen.program import Program
+from tallow.targets.gpu.codegen.program import KernelCode
 from tallow.targets.gpu.executor.clocks import Timestamps
 from tallow.targets.gpu.executor.memory import DeviceMemory, Slab
 from tallow.targets.gpu.executor.stream import Stream
-from tallow.targets.gpu.executor.template import Launch, Layout, Template
+from tallow.targets.gpu.executor.template import BoundLayout, Launch, Template
 
 _START_AGAIN = "start the process again to use the GPU; device='cpu' still works"
 
@@ -26,7 +26,7 @@ class Launcher(Protocol):
     """Launches the steps of one template."""
 
     def recording(
-        self, layout: Layout, launches: Sequence[Launch], slabs: Mapping[int, Slab]
+        self, layout: BoundLayout, launches: Sequence[Launch], slabs: Mapping[int, Slab]
     ) -> Callable[[], None]:
         """A function that adds these launches to the stream each time that it is called."""
 
@@ -37,7 +37,7 @@ class Session(ABC):
         self._failure: tuple[str, str] | None = None  # The cause and the remedy, once it is of no more use.
         self._lock = system.fork_safe_lock()
         self._compiling = system.fork_safe_lock(threading.Lock)
-        self._kernels: dict[Program, Any] = {}
+        self._kernels: dict[KernelCode, Any] = {}
 
     @abstractmethod
     def launcher(self, template: Template, kernels: Sequence[Any]) -> Launcher:
@@ -51,7 +51,7 @@ class Session(ABC):
         """One of the API's errors as one of ours. Any other is left as it is."""
 
     @abstractmethod
-    def _compile(self, program: Program) -> Any:
+    def _compile(self, program: KernelCode) -> Any:
         """Threads call this side by side, without the lock. It counts the kernel as compiled or loaded."""
 
     def _current(self) -> contextlib.AbstractContextManager[None]:
@@ -92,7 +92,7 @@ class Session(ABC):
         finally:
             self._lock.release()
 
-    def compiled(self, programs: Sequence[Program], threads: int) -> list[Any]:
+    def compiled(self, programs: Sequence[KernelCode], threads: int) -> list[Any]:
         """Compiles those that are new, side by side."""
         distinct = {id(program): program for program in programs}  # Hashing a program takes a while.
         if any(program not in self._kernels for program in distinct.values()):
@@ -109,6 +109,6 @@ class Session(ABC):
         kernels = {identity: self._kernels[program] for identity, program in distinct.items()}
         return [kernels[id(program)] for program in programs]
 
-    def _add(self, program: Program) -> None:
+    def _add(self, program: KernelCode) -> None:
         with self._current():
             self._kernels[program] = self._compile(program)

@@ -41,7 +41,7 @@ class Batch(NamedTuple):
     seconds: float
 
 
-class Layout(NamedTuple):
+class BoundLayout(NamedTuple):
     """What follows from the sizes."""
 
     words: np.ndarray  # Every step's block.
@@ -116,7 +116,7 @@ class Template:
     def origin(self, step: int) -> Origin | None:
         return next(iter(self._schedule.steps[step].work.origins), None)
 
-    def lay_out(self, sizes: Sequence[int]) -> Layout:
+    def lay_out(self, sizes: Sequence[int]) -> BoundLayout:
         """Sizes that the adapter can't take raise."""
         values, limits = self._evaluate(*sizes), self._profile.limits
         huge = {place for place, value in enumerate(values) if abs(value) > _LARGEST_SIZE}
@@ -143,7 +143,7 @@ class Template:
             seconds = self._profile.seconds(values[flops], values[traffic])
             launches.append(Launch(step, 0, values[groups], seconds, values[flops], values[traffic]))
         words = np.array([value & 0xFFFFFFFF for value in values], np.uint32)[self._fillers]
-        return Layout(words, _batched(launches, self._profile.batch_seconds), arena, list(others))
+        return BoundLayout(words, _batched(launches, self._profile.batch_seconds), arena, list(others))
 
     def _blamed(self, error: TallowError, step: int) -> TallowError:
         error.origin = self.origin(step)

@@ -11,7 +11,7 @@ from tallow.ir.memory import View
 from tallow.ir.sizes import ceil_div, product
 from tallow.ops.attention import Attention
 from tallow.targets.gpu.codegen import elementary, formulas
-from tallow.targets.gpu.codegen.builder import Builder, Kernel, Shared, Val
+from tallow.targets.gpu.codegen.builder import Builder, Kernel, SharedMemory, Val
 from tallow.targets.gpu.codegen.tensors import LANES, Output, Quads, Writer
 from tallow.targets.gpu.codegen.types import I32, QUAD, U32
 
@@ -68,7 +68,11 @@ def attention(op: Attention, block: Block, inputs: Sequence[View], output: Outpu
     scores, weights = (k.shared(QUAD, block.queries * (WIDE + 1)) for _ in range(2))
 
     def fetch(
-        source: Quads, rows: tuple[Val, int, Val], quads: int, room: Shared, cell: Callable[[Val, Val], Val]
+        source: Quads,
+        rows: tuple[Val, int, Val],
+        quads: int,
+        room: SharedMemory,
+        cell: Callable[[Val, Val], Val],
     ) -> None:
         """`rows` are the first, how many, and the end of the source's."""
         first, count, end = rows

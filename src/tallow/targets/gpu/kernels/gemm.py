@@ -9,8 +9,8 @@ from tallow.ir import sizes
 from tallow.ir.memory import View
 from tallow.ir.sizes import Dim, ceil_div, product, round_up
 from tallow.passes import strides
-from tallow.targets.gpu.codegen.builder import Builder, Kernel, Shared, Val, Variable
-from tallow.targets.gpu.codegen.tensors import LANES, Cell, Output, Quads, Writer, each_quad
+from tallow.targets.gpu.codegen.builder import Builder, Kernel, SharedMemory, Val, Variable
+from tallow.targets.gpu.codegen.tensors import LANES, Output, OutputQuad, Quads, Writer, each_quad
 from tallow.targets.gpu.codegen.types import QUAD
 from tallow.targets.gpu.kernels.patches import Patches, Window
 from tallow.targets.gpu.tiles import Tile
@@ -123,7 +123,7 @@ class _Fetcher:
         for held, quad in zip(self._held, quads, strict=True):
             held.value = quad
 
-    def deposit(self, room: Shared, stage: Val) -> None:
+    def deposit(self, room: SharedMemory, stage: Val) -> None:
         k, held = self._k, iter(self._held)
         for threads, cells in (
             (self._left_threads, self._left_cells),
@@ -190,12 +190,12 @@ def matmul(name: str, work: Product, tile: Tile, parts: Dim = 1) -> Kernel:
     writer, rows, columns = Writer(k, work.output), k.size(work.rows), k.size(work.output.columns)
     first_row = (part * k.size(work.batches) + batch) * rows
 
-    def cell(y: Val, x: Val, index: Val | int, quad: Val) -> Cell:
+    def cell(y: Val, x: Val, index: Val | int, quad: Val) -> OutputQuad:
         """The sum at `index` of the thread that sits at `y` and `x`."""
         row = top + y + index // len(sums[0]) * tile.high
         column = first_column + (x + index % len(sums[0]) * tile.wide) * 4
         inside = k.min(row, rows - 1), k.min(column, (columns - 1) & ~3)
-        return Cell(first_row + inside[0], inside[1], quad, (row < rows) & (column < columns))
+        return OutputQuad(first_row + inside[0], inside[1], quad, (row < rows) & (column < columns))
 
     totals = [total for row_sums in sums for total in row_sums]
     if tile.slices == 1:
@@ -211,7 +211,7 @@ def matmul(name: str, work: Product, tile: Tile, parts: Dim = 1) -> Kernel:
 
 
 def _add_slices(
-    k: Builder, tile: Tile, room: Shared, totals: Sequence[Variable]
+    k: Builder, tile: Tile, room: SharedMemory, totals: Sequence[Variable]
 ) -> list[tuple[Val, Val, Val, Val]]:
     """Shares out the whole sums. This thread gets (index, member, sum, whether it exists) for each."""
     members, found = tile.threads // tile.slices, []

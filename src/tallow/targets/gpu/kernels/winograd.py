@@ -13,7 +13,7 @@ import numpy as np
 from tallow.ir.memory import View
 from tallow.ir.sizes import Dim, Shape, ceil_div
 from tallow.targets.gpu.codegen.builder import Builder, Kernel, Val
-from tallow.targets.gpu.codegen.tensors import Cell, Output, Quads, Writer
+from tallow.targets.gpu.codegen.tensors import Output, OutputQuad, Quads, Writer
 from tallow.targets.gpu.codegen.types import QUAD
 from tallow.targets.gpu.kernels.patches import Patches, Window
 from tallow.targets.shared.winograd import Tiling
@@ -86,6 +86,6 @@ def transform_output(points: View, window: Window, output: Output) -> Kernel:
     first, cells = (image * height + k.min(y, height - 1)) * width, []
     for more, value in enumerate(row):
         x = across * OUTPUTS + more
-        cells.append(Cell(first + k.min(x, width - 1), team.channel, value, (y < height) & (x < width)))
+        cells.append(OutputQuad(first + k.min(x, width - 1), team.channel, value, (y < height) & (x < width)))
     Writer(k, output).write_all(cells)
     return k.finish()
