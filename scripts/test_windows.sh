@@ -44,5 +44,5 @@ if [ "${1:-}" = python ]; then
     shift
     offline wine "$home/python/python.exe" "$@"
 else
-    offline wine "$home/python/python.exe" -m pytest -p absent_peers "$@"
+    offline wine "$home/python/python.exe" -m pytest -p quiet_onnxruntime "$@"
 fi

@@ -1,6 +1,10 @@
+import contextlib
 import os
 import shutil
+import sys
 import tempfile
+
+import pytest
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
@@ -25,3 +29,19 @@ def pytest_configure(config):
         folder = tempfile.mkdtemp(prefix="tallow-tests-")
         config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
     os.environ["TALLOW_CACHE_DIR"] = folder
+
+
+if sys.platform == "win32":
+
+    @pytest.fixture(autouse=True)
+    def skipped_without_symbolic_links(monkeypatch, tmp_path):  # After pytest has made its own link.
+        """On Windows they need a privilege, and wine reports success without making one."""
+        symlink = os.symlink
+
+        def checked(target, link, *rest, **options):
+            with contextlib.suppress(OSError):
+                symlink(target, link, *rest, **options)
+            if not os.path.lexists(link):
+                pytest.skip("needs symbolic links")
+
+        monkeypatch.setattr(os, "symlink", checked)

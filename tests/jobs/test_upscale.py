@@ -32,12 +32,18 @@ def test_a_folder_as_people_have_it():
     # U+009B starts a terminal's command as ESC [ does, and Windows allows it in a name.
     for name in ("notes.txt", "._A.JPG", "broken\x9b2J.jpg"):
         Path("in", name).write_text("text")
-    os.symlink("..", "in/sub/loop")
-    os.symlink("nowhere", "in/dangling.png")
     printed = cli("upscale", "in", "-o", "in/out", status=3)
     assert set(files("in/out")) == set(names)
-    assert "notes.txt" in printed and "4 done" in printed and "2 skipped" in printed and "\x9b" not in printed
-    assert "4 done before, 2 skipped" in cli("upscale", "in", "-o", "in/out", status=3)
+    assert "notes.txt" in printed and "4 done" in printed and "1 skipped" in printed and "\x9b" not in printed
+    assert "4 done before, 1 skipped" in cli("upscale", "in", "-o", "in/out", status=3)
+
+
+def test_links_that_loop_or_dangle():
+    picture("in/sub/a.png")
+    os.symlink("..", "in/sub/loop")
+    os.symlink("nowhere", "in/dangling.png")
+    assert "dangling.png" in cli("upscale", "in", "-o", "out", status=3)
+    assert set(files("out")) == {"sub/a.png"}
 
 
 def test_two_inputs_never_share_an_output():
@@ -57,7 +63,8 @@ def test_two_inputs_never_share_an_output():
 )
 def test_an_input_is_never_overwritten(given, out):
     picture("in/a.png")
-    os.symlink("in", "linked")
+    if out == "linked":
+        os.symlink("in", "linked")
     os.mkdir("hard")
     os.link("in/a.png", "hard/a.png")
     assert "input" in cli("upscale", given, "-o", out, "--overwrite", status=1)

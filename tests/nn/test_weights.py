@@ -48,10 +48,19 @@ def test_safetensors_are_opened_and_saved_again(tmp_path):
     save_file(state(), path)
     weights = nn.Weights.open(path)
     check(weights, state())
-    weights.save(path)  # Over the very file that is mapped.
+    # Over the very file that is mapped, where the system allows that.
+    weights.save(saved := tmp_path / "other.safetensors" if sys.platform == "win32" else path)
     check(weights, state())
-    check(weights, load_file(path))
-    assert os.listdir(tmp_path) == [path.name]
+    check(weights, load_file(saved))
+    assert set(os.listdir(tmp_path)) == {path.name, saved.name}
+
+
+def test_a_layer_is_saved_over_the_file_that_it_came_from(tmp_path):
+    nn.Linear(1, 1).save(path := tmp_path / "m.safetensors")
+    layer = nn.Linear(1, 1, weights=nn.Weights.open(path))
+    layer.bias = tallow.tensor([5.0])
+    layer.save(path)
+    assert nn.Weights.open(path)["bias"].item() == 5
 
 
 @pytest.mark.parametrize("mode, is_in_place", [(0o444, True), (0o644, False)])
@@ -63,6 +72,7 @@ def test_a_file_that_nobody_may_write_is_used_where_it_lies(tmp_path, mode, is_i
     assert np.shares_memory(np.asarray(weights["weight"]), pages) == is_in_place
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows lets nothing overwrite a mapped file")
 @pytest.mark.parametrize("size", [1, 50_000])
 def test_overwriting_the_file_neither_changes_taken_weights_nor_crashes(tmp_path, size):
     path = tmp_path / "m.pth"
