@@ -12,6 +12,8 @@ import pytest
 from PIL import Image
 from user_files import classifier, photo
 
+import tallow
+
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 FENCE = re.compile(r"^( *)```(.*)\n((?:.*\n)*?) *```$", re.MULTILINE)
@@ -50,6 +52,9 @@ def test_samples_run(page, tmp_path):
     done = subprocess.run(
         [sys.executable, samples], cwd=folder, env=variables, capture_output=True, text=True
     )
+    lacks_gpu = "DeviceError" in done.stderr and [device.name for device in tallow.devices()] == ["cpu"]
+    if lacks_gpu and page.name == "gpu.md" and not os.environ.get("TALLOW_REQUIRE_GPU"):
+        pytest.skip("needs a GPU")
     assert done.returncode == 0, f"line numbers are those of {page.name}\n{done.stderr}"
 
 

@@ -31,9 +31,9 @@ def run(*line, **options):
 
 def test_a_script_and_its_children_get_tallow(tmp_path):
     (tmp_path / "client.py").write_text(SCRIPT)
-    done = run(*TALLOW, "exec", "client.py", "--help", "-m", "a b", cwd=tmp_path)
+    done = run(*TALLOW, "exec", "client.py", "--help", "-m", "a b", "*.py", cwd=tmp_path)
     assert done.stdout.splitlines() == [
-        "['--help', '-m', 'a b'] False tallow.onnxruntime",
+        "['--help', '-m', 'a b', '*.py'] False tallow.onnxruntime",
         "tallow.onnxruntime",
     ]
     assert done.returncode == 7
@@ -44,7 +44,8 @@ def test_a_module_runs_and_the_users_sitecustomize_still_does(tmp_path):
     (tmp_path / "client.py").write_text(
         "import sys, sitecustomize, onnxruntime as o; print(sys.argv[1:], sitecustomize.MARK, o.__name__)"
     )
-    done = run(*TALLOW, "exec", "-m", "client", "-h", env={**os.environ, "PYTHONPATH": str(tmp_path)})
+    path = os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("PYTHONPATH")]))
+    done = run(*TALLOW, "exec", "-m", "client", "-h", env={**os.environ, "PYTHONPATH": path})
     assert done.stdout == "['-h'] mine tallow.onnxruntime\n"
 
 
