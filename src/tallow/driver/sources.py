@@ -13,7 +13,7 @@ import tallow
 _PACKAGE = os.path.dirname(tallow.__file__)
 
 
-def _files_under(folder: str) -> Iterator[str]:
+def _files_under(folder: str) -> Iterator[os.DirEntry[str]]:
     with os.scandir(folder) as listing:
         entries = sorted(listing, key=lambda entry: entry.name)
     for entry in entries:
@@ -22,7 +22,7 @@ def _files_under(folder: str) -> Iterator[str]:
         if entry.is_dir():
             yield from _files_under(entry.path)
         else:
-            yield entry.path
+            yield entry
 
 
 def _is_newer_than_import(status: os.stat_result) -> bool:
@@ -45,7 +45,7 @@ def digest(path: str) -> bytes | None:
 def package_digest() -> str | None:
     """Of every file of the package, with its name. None where they are not on disk, as in a zip file."""
     try:
-        digests = {path.removeprefix(_PACKAGE): digest(path) for path in _files_under(_PACKAGE)}
+        digests = {file.path.removeprefix(_PACKAGE): digest(file.path) for file in _files_under(_PACKAGE)}
     except OSError:
         return None
     if tallow.__file__.removeprefix(_PACKAGE) not in digests or None in digests.values():
@@ -56,6 +56,7 @@ def package_digest() -> str | None:
 def is_package_unchanged() -> bool:
     """Ask before storing under `package_digest`: a module imported after an edit is not what was hashed."""
     try:
-        return not any(_is_newer_than_import(os.stat(path)) for path in _files_under(_PACKAGE))
+        # Windows lists the times with the names, where `os.stat` would open every file.
+        return not any(_is_newer_than_import(file.stat()) for file in _files_under(_PACKAGE))
     except OSError:
         return False
