@@ -2,17 +2,23 @@
 
 from __future__ import annotations
 
+import copy
 import time
 from collections.abc import Callable, Generator, Sequence
+from contextvars import ContextVar
 from typing import Any, Generic, TypeVar
 
 from tallow.driver import trace
 from tallow.driver.interrupt import Interrupt, TimedOutError, cancelled_error, deadline_after
+from tallow.ir.errors import TallowError
 
 Result = TypeVar("Result")
 
 # Waits come back to Python this often, for Ctrl-C.
 WAIT_SLICE_SECONDS = 0.1
+
+# Set around a submit, it completes that call's error before any later call inherits it.
+on_failure: ContextVar[Callable[[TallowError], None] | None] = ContextVar("tallow.on_failure", default=None)
 
 
 class Ticket:
@@ -21,9 +27,26 @@ class Ticket:
     def __init__(self, after: Sequence[Ticket] = ()) -> None:
         self.interrupt = Interrupt()
         self.value: Any = None
-        self.error: BaseException | None = None
+        self._error: BaseException | None = None
+        self._on_failure = on_failure.get()
         self.after = after  # Earlier calls whose outputs this one reads. It fails if one of them does.
         self.tag = trace.call_tag() if trace.listeners else trace.tag.get()
+
+    @property
+    def error(self) -> BaseException | None:
+        return self._error
+
+    @error.setter
+    def error(self, error: BaseException | None) -> None:
+        """A traceback would hold the call's arrays and this ticket, in a cycle. Only a bug's is worth that."""
+        if isinstance(error, TallowError):
+            if self._on_failure:
+                self._on_failure(error)
+            chain: list[BaseException] = [error]
+            for link in chain:
+                link.__traceback__ = None
+                chain += {link.__cause__, link.__context__} - {None, *chain}  # type: ignore[arg-type]
+        self._error = error
 
     def is_finished(self) -> bool:
         raise NotImplementedError
@@ -40,6 +63,15 @@ class Ticket:
                 if time.monotonic() >= deadline:
                     return False
         return True
+
+
+def _to_raise(error: BaseException) -> BaseException:
+    """A copy, as the traceback that raising adds would lead back to the ticket."""
+    if not isinstance(error, TallowError):
+        return error
+    raised = copy.copy(error)
+    raised.__cause__ = error.__cause__
+    return raised
 
 
 class Pending(Generic[Result]):
@@ -70,7 +102,7 @@ class Pending(Generic[Result]):
         if self.cancelled():
             raise cancelled_error()
         if ticket.error:
-            raise ticket.error
+            raise _to_raise(ticket.error)
         return self._present(ticket.value)
 
     def __await__(self) -> Generator[Any, None, Result]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from typing import Any, Self
@@ -47,13 +48,14 @@ class Op(Frozen):
 class Value:
     """A tensor in a graph: an input, a constant, or a node's output."""
 
-    __slots__ = ("elements", "frozen", "name", "node", "source", "type")
+    __slots__ = ("_node", "elements", "frozen", "name", "source", "type")
 
     def __init__(
         self, type: TensorType, name: str = "", source: Callable[[], np.ndarray] | None = None
     ) -> None:
         self.type, self.name = type, name
-        self.node: Node | None = None
+        # Weak, or the cycle would keep a graph's weights until the garbage collector came by.
+        self._node: weakref.ref[Node] | None = None
         # Gives a constant's data. Large folded weights are computed on each call and not kept, so
         # that only their packed form stays in memory.
         self.source = source
@@ -61,6 +63,15 @@ class Value:
         self.elements: np.ndarray | None = None
         # An input whose array never changes once it has been fed, so its packed form can be kept.
         self.frozen = False
+
+    @property
+    def node(self) -> Node | None:
+        """The node that computes it, for as long as a graph or a builder holds that node."""
+        assert not self._node or self._node(), "DEAD NODE"
+        return self._node() if self._node else None
+
+    def __getstate__(self) -> tuple[None, dict[str, Any]]:
+        return None, {name: getattr(self, name) for name in self.__slots__} | {"_node": None}
 
     @property
     def shape(self) -> Shape:
@@ -88,14 +99,17 @@ class Value:
 
 
 class Node:
-    __slots__ = ("declined", "inputs", "op", "origins", "outputs")
+    __slots__ = ("__weakref__", "declined", "inputs", "op", "origins", "outputs")
 
     def __init__(self, op: Op, inputs: Iterable[Value], outputs: Iterable[Value], origins: Iterable[Origin]):
         self.op, self.inputs, self.outputs = op, tuple(inputs), tuple(outputs)
         self.origins = tuple(dict.fromkeys(origins))  # Everything that was folded or fused into it.
         self.declined: tuple[str, ...] = ()  # Faster forms that a pass passed over, with the reasons.
         for output in self.outputs:
-            output.node = self
+            output._node = weakref.ref(self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Node, (self.op, self.inputs, self.outputs, self.origins), (None, {"declined": self.declined})
 
     @property
     def output(self) -> Value:

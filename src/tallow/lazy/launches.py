@@ -6,7 +6,8 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from tallow.driver import system, trace
+from tallow.driver import trace
+from tallow.driver.pending import on_failure
 from tallow.ir.errors import TallowError
 from tallow.lazy import first_pass
 from tallow.lazy.plans import Route
@@ -26,27 +27,8 @@ class Queued:
         try:
             self.pending.result()
         except TallowError as error:
-            _name_failures()
             name_culprit(error, self.sites)
             raise
-
-
-# Calls that may reject their data, oldest first. Those that read their outputs fail with the very
-# same error, and could not tell whose line to name.
-_suspects: list[Queued] = []
-_suspects_lock = system.fork_safe_lock()
-
-
-def _name_failures() -> None:
-    with _suspects_lock:
-        while _suspects and _suspects[0].pending.done():
-            finished = _suspects.pop(0)
-            try:
-                finished.pending.result()
-            except TallowError as error:
-                name_culprit(error, finished.sites)
-            except Exception:
-                continue  # It surfaces where its tensor is read.
 
 
 class Launch:
@@ -92,13 +74,14 @@ class Launch:
 
     def _submit(self) -> tuple[list[Any], Queued]:
         variant = self._route.variant
-        pending = self._call(variant.runner.submit, after=[writer.pending for writer in self._writers])
-        queued = Queued(pending, self._sites)
-        if _suspects:
-            _name_failures()
-        if variant.checks_data:
-            _suspects.append(queued)
-        return pending.arrays, queued
+        # Calls that read this one's outputs fail with its error, and could not tell whose line to name.
+        naming = functools.partial(name_culprit, sites=self._sites) if variant.checks_data else None
+        token = on_failure.set(naming)
+        try:
+            pending = self._call(variant.runner.submit, after=[writer.pending for writer in self._writers])
+        finally:
+            on_failure.reset(token)
+        return pending.arrays, Queued(pending, self._sites)
 
     def _call(self, method: Callable[..., Any], **arguments: Any) -> Any:
         if not trace.listeners:

@@ -25,7 +25,6 @@ _CHUNK = 2 << 20
 
 
 class _Entry(NamedTuple):
-    nodes: list  # First, so that pickling meets each value after its inputs and does not recurse.
     stage: Stage
     plan: Any
     inputs: Sequence[TensorInfo]
@@ -95,7 +94,7 @@ class PlanSlot:
             return  # What made this plan is no longer what the key stands for.
         declared = program.inputs, program.overridable, program.outputs, getattr(program, "metadata", None)
         try:
-            entry = _Entry(stage.graph.nodes, stage, executable.saved_form(), *declared)
+            entry = _Entry(stage, executable.saved_form(), *declared)
             content = plan_pickling.dumps(entry, self._data)
         except Exception as error:
             kernel_cache.log("did not store", self._description, time.perf_counter() - began, repr(error))

@@ -77,6 +77,8 @@ class QueuedCall(Ticket):
         """Lets go of everything but the result."""
         self.inherit_failure()
         call, self.call, self.work, self.after = self.call, None, None, ()
+        if self.error or self.interrupt.flag.value:
+            self.value = None
         if self.submitted:
             trace.report(trace.Span("queued", "", self.submitted, self.words[Entry.BEGAN], thread, self.tag))
             if call:
