@@ -130,10 +130,11 @@ if not TYPE_CHECKING:
     __all__ = sorted(_HOMES)
 
     def __getattr__(name: str) -> Any:
+        if name != "nn" and name not in _HOMES:
+            raise AttributeError(f"module 'tallow' has no attribute {name!r}")
+        importlib.import_module("tallow.ir.forks")  # First, so that a fork waits for the imports below.
         if name == "nn":
             return importlib.import_module("tallow.nn")
-        if name not in _HOMES:
-            raise AttributeError(f"module 'tallow' has no attribute {name!r}")
         globals()[name] = getattr(importlib.import_module(_HOMES[name]), name)
         return globals()[name]
 

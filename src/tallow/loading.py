@@ -32,7 +32,7 @@ def load(
     `winograd=False` keeps to direct convolution.
     """
     began = time.perf_counter()
-    with trace.span("load"), system.delaying_fork():
+    with trace.span("load"), system.fork_safe_lock():  # LLVM is asked about the CPU, under its own lock.
         options = plan_options(threads, winograd=winograd, precision=precision)
         file, digest, chosen = _read_beside_device(local_source(source), device, options.threads)
         open_program = functools.partial(onnx.open_program, file)

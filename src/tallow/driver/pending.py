@@ -38,7 +38,7 @@ class Ticket:
 
     @error.setter
     def error(self, error: BaseException | None) -> None:
-        """A traceback would hold the call's arrays and this ticket, in a cycle. Only a bug's is worth that."""
+        """A traceback holds the call's arrays and this ticket, in a cycle. Only a bug's is worth that."""
         if isinstance(error, TallowError):
             if self._on_failure:
                 self._on_failure(error)

@@ -22,7 +22,7 @@ _default: Device | None = None
 
 def _devices_of(kind: str) -> list[Device]:
     if kind not in _found:
-        with _lock, system.delaying_fork():
+        with _lock:
             if kind not in _found:
                 found = importlib.import_module(BACK_ENDS[kind]).find_devices()
                 for one in found:

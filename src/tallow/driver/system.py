@@ -10,11 +10,11 @@ import mmap
 import os
 import struct
 import sys
-import threading
-import weakref
-from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
+
+from tallow.ir.forks import after_fork as after_fork
+from tallow.ir.forks import fork_safe_lock as fork_safe_lock
 
 HUGE_PAGE = 2 << 20
 PAGE = mmap.PAGESIZE
@@ -276,53 +276,3 @@ def never_preempt() -> None:
 def keep_forever(thing: object) -> None:
     """Parked threads use `thing` until the process ends, which is after Python has freed its modules."""
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(thing))
-
-
-def after_fork(reset: Callable[[], None]) -> None:
-    if hasattr(os, "register_at_fork"):
-        os.register_at_fork(after_in_child=reset)
-
-
-_LONGEST_FORK_DELAY = 60  # Seconds.
-_fork_gate: Any = threading.Condition()
-_delaying: dict[object, int] = {}  # Each `delaying_fork` in progress, with its thread.
-
-
-@contextlib.contextmanager
-def delaying_fork() -> Iterator[None]:
-    """Other threads' forks wait for this work, whose locks (imports', LLVM's) a child could not open."""
-    token = object()
-    try:
-        with _fork_gate:
-            _delaying[token] = threading.get_ident()
-        yield
-    finally:
-        with _fork_gate:
-            _delaying.pop(token, None)
-            _fork_gate.notify_all()
-
-
-def _close_fork_gate() -> None:
-    _fork_gate.acquire()
-    _fork_gate.wait_for(lambda: set(_delaying.values()) <= {threading.get_ident()}, _LONGEST_FORK_DELAY)
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_close_fork_gate, after_in_parent=_fork_gate.release)
-
-_locks: weakref.WeakSet[Any] = weakref.WeakSet()
-
-
-def fork_safe_lock(make: Callable[[], Any] = threading.RLock) -> Any:
-    """A lock that a forked child finds open, whichever thread held it in the parent."""
-    _locks.add(lock := make())
-    return lock
-
-
-def _open_locks() -> None:
-    _delaying.clear()
-    for lock in (*_locks, _fork_gate):
-        lock._at_fork_reinit()
-
-
-after_fork(_open_locks)

@@ -6,11 +6,11 @@ is the wrong one for those sizes: the graph is built again with them as its hint
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 from tallow.ir.errors import Origin, ShapeError
+from tallow.ir.forks import cached_property
 from tallow.ir.size_program import SizeProgram
 from tallow.ir.sizes import Dim, Sym, evaluator, is_natural
 
@@ -80,7 +80,7 @@ class SizeFacts:
         self.guards: dict[Condition, Complaint | None] = {}  # In order; None marks an assumption.
         self.origin: Origin | None = None  # Who is asking at the moment.
 
-    @functools.cached_property
+    @cached_property
     def hint(self) -> Callable[[Any], Any]:
         return evaluator(self.hints)
 

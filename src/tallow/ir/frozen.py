@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import dataclasses
-import threading
 from typing import Any, Self, dataclass_transform
 
-_lock = threading.RLock()
+from tallow.ir.forks import fork_safe_lock
+
+_lock = fork_safe_lock()
 
 
 @dataclass_transform(frozen_default=True)

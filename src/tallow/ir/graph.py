@@ -67,7 +67,6 @@ class Value:
     @property
     def node(self) -> Node | None:
         """The node that computes it, for as long as a graph or a builder holds that node."""
-        assert not self._node or self._node(), "DEAD NODE"
         return self._node() if self._node else None
 
     def __getstate__(self) -> tuple[None, dict[str, Any]]:

@@ -9,19 +9,19 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-import threading
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any, TypeAlias, Union
 
 from tallow.ir.errors import ModelError
+from tallow.ir.forks import fork_safe_lock
 
 Dim: TypeAlias = Union[int, "Sym"]
 Shape: TypeAlias = tuple[Dim, ...]
 Monomial: TypeAlias = tuple["Atom", ...]
 
 _interned: weakref.WeakValueDictionary[Hashable, Any] = weakref.WeakValueDictionary()
-_interning = threading.RLock()
+_interning = fork_safe_lock()
 _serials = itertools.count()
 # Layer after layer asks for the same few sums and products.
 _remembered = functools.lru_cache(4096, typed=True)

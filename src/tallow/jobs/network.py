@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
 from pathlib import Path
 
@@ -11,6 +10,7 @@ import numpy as np
 import tallow
 from tallow import hub
 from tallow.ir.errors import InputError, ModelError, ShapeError
+from tallow.ir.forks import cached_property
 from tallow.jobs.files import check_readable
 from tallow.jobs.picture_input import PictureInput, picture_input
 
@@ -73,7 +73,7 @@ class Network:
             problem = f"it turns {list(planes.shape)} into {list(shape)}"
         raise ModelError(f"the model is not an upscaler: {problem}", remedy=_NOT_AN_UPSCALER)
 
-    @functools.cached_property
+    @cached_property
     def reach(self) -> int:
         """How many pixels away a change of the input still shows in the output."""
         if self._known_reach is not None:
@@ -85,7 +85,7 @@ class Network:
         farthest = np.flatnonzero(difference > 0.1 / 255).max(initial=0) // self.scale + 1
         return min(MOST_REACH, int(farthest) * 3 // 2 + 2)  # Real pictures can carry farther than noise.
 
-    @functools.cached_property
+    @cached_property
     def bytes_per_pixel(self) -> int:
         """Working memory for each pixel of a tile: what the pool is left holding after a call."""
         planes = self._noise(*self.accepts(*[max(64, 192 // self.scale)] * 2))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from typing import TYPE_CHECKING, Any
@@ -10,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from tallow.ir.errors import InputError
+from tallow.ir.forks import cached_property
 from tallow.jobs.picture_input import PictureInput
 
 if TYPE_CHECKING:
@@ -56,7 +56,7 @@ class Preprocessing:
                 reasons["bgr"] = "the model takes grey pictures"
         return {name: reason for name, reason in reasons.items() if name in self.changed}
 
-    @functools.cached_property
+    @cached_property
     def changed(self) -> list[str]:
         """The options that differ from their defaults."""
         return [

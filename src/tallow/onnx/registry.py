@@ -18,6 +18,8 @@ from typing import Any, Literal, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from tallow.ir.forks import cached_property
+
 Flag = Literal[0, 1]
 Ints = tuple[int, ...]
 Floats = tuple[float, ...]
@@ -86,19 +88,19 @@ class Importer:
     note: str  # For the manual.
     takes_containers: bool  # Whether inputs may be sequences, optionals, maps, and slots of strings.
 
-    @functools.cached_property
+    @cached_property
     def _parameters(self) -> list[inspect.Parameter]:
         return list(inspect.signature(self.function, eval_str=True).parameters.values())[1:]
 
-    @functools.cached_property
+    @cached_property
     def inputs(self) -> list[inspect.Parameter]:
         return [each for each in self._parameters if each.kind != each.KEYWORD_ONLY]
 
-    @functools.cached_property
+    @cached_property
     def attributes(self) -> dict[str, inspect.Parameter]:
         return {each.name: each for each in self._parameters if each.kind == each.KEYWORD_ONLY}
 
-    @functools.cached_property
+    @cached_property
     def _required_attributes(self) -> list[str]:
         return [name for name, each in self.attributes.items() if each.default is each.empty]
 

@@ -6,6 +6,7 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 
+from tallow.ir.forks import cached_property
 from tallow.ir.program import TensorInfo
 from tallow.onnx.files import Source
 from tallow.onnxruntime.editing import parsed
@@ -35,7 +36,7 @@ class _Inferred(NodeArg):
     def __init__(self, declared: NodeArg, inferred: Callable[[], dict[str, Shape]]) -> None:
         vars(self).update(name=declared.name, type=declared.type, _sources=(declared, inferred))
 
-    @functools.cached_property
+    @cached_property
     def shape(self) -> Shape:  # type: ignore[override]
         declared, inferred = vars(self)["_sources"]
         return inferred().get(self.name, declared.shape)

@@ -57,7 +57,7 @@ class PlannedGraph:
         return self._executables.get(chosen) or self._plan(chosen)
 
     def _plan(self, chosen: Chosen) -> Executable:
-        with self._lock, system.delaying_fork(), trace.span("plan"):
+        with self._lock, trace.span("plan"):
             if planned := self._executables.get(chosen):
                 return planned
             if chosen is None and self.saved is not None:

@@ -71,7 +71,7 @@ class Variants:
         with self._lock:
             if found := self._search(values, structure):
                 return found
-            with system.delaying_fork(), trace.span("plan", "build"):
+            with trace.span("plan", "build"):
                 variant = self.add(self._builder.build(values), structure)
         sizes = variant.sizes_for(values)
         if sizes is None:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 from collections import defaultdict
 from collections.abc import Callable
-from functools import cached_property
 from pathlib import Path
 from threading import get_ident
 from time import perf_counter_ns
@@ -13,6 +12,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from tallow.driver import registry, trace
 from tallow.ir.errors import InputError
+from tallow.ir.forks import cached_property
 
 if TYPE_CHECKING:
     from tallow.timing.ledger import Call, Step, Wait

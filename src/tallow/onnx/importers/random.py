@@ -11,6 +11,7 @@ import numpy as np
 
 from tallow.ir.checkpoints import stoppable
 from tallow.ir.facts import at_least
+from tallow.ir.forks import fork_safe_lock
 from tallow.ir.graph import Value
 from tallow.ir.sizes import Shape
 from tallow.ir.types import FLOAT32, FLOAT64, INT64, TensorType
@@ -30,7 +31,8 @@ def _unseeded(process: int) -> np.random.Generator:
 
 
 def _drawn(method: Method, seeded: np.random.Generator | None, shape: tuple, dtype: np.dtype) -> np.ndarray:
-    return method(seeded or _unseeded(os.getpid()), shape, dtype)
+    with fork_safe_lock():  # A generator has a lock of its own.
+        return method(seeded or _unseeded(os.getpid()), shape, dtype)
 
 
 def draw(g: Lowering, method: Method, shape: Shape, dtype: np.dtype, seed: float | None) -> Value:

@@ -41,7 +41,7 @@ class _Alias(NamedTuple):
 
 def assembly(kernel: Kernel, isa: Isa) -> str:
     """The kernel's machine code as text, for tuning."""
-    with _lock, system.delaying_fork():
+    with _lock:
         return compiler.assembly(kernel.source(compiler.SYMBOL, isa), isa)
 
 
@@ -117,7 +117,7 @@ def addresses_of(kernels: Sequence[Kernel], isa: Isa, threads: int = 1) -> list[
     """Where each kernel's code is, for the rest of the process's life."""
     names = [(type(kernel), repr(kernel), isa.name) for kernel in kernels]
     if new := {name: kernel for name, kernel in zip(names, kernels, strict=True) if name not in _addresses}:
-        with _lock, system.delaying_fork():
+        with _lock:
             compiler.prepare()
             aliases: list[_Alias] = []
             tried = [_load(each, name, isa, aliases) for name, each in new.items() if name not in _addresses]
