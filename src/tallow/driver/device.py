@@ -46,7 +46,8 @@ class Binding(ABC):
     """A plan at one set of sizes. Any number of threads may run it at once.
 
     The caller vouches for the dtypes and shapes of all arrays. Inputs may have any strides. Arrays in
-    `out` are dense and writable, and overlap neither the inputs nor each other.
+    `out` are dense and writable, and overlap neither the inputs nor each other, except that the output
+    of a state is its input. The binding checks that itself.
     """
 
     outputs: list[tuple[tuple[int, ...], np.dtype]]  # Each one's shape and dtype.
@@ -94,6 +95,7 @@ class Device(ABC):
     """Somewhere that models run. There is one object for each, from `tallow.device`."""
 
     name: str
+    supports_state = False  # Whether its plans can update inputs in place.
 
     @property
     @abstractmethod

@@ -5,12 +5,12 @@ from __future__ import annotations
 import dataclasses
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Self
 
 import numpy as np
 
-from tallow.ir.errors import Origin
+from tallow.ir.errors import InputError, Origin
 from tallow.ir.facts import SizeFacts
 from tallow.ir.frozen import Frozen
 from tallow.ir.sizes import Dim, Shape
@@ -122,12 +122,22 @@ class Node:
 
 
 class Graph:
-    """`nodes` are in dependency order. An output may be an input or a constant, and may repeat."""
+    """`nodes` are in dependency order. An output may be an input or a constant, and may repeat.
+
+    `states` maps the position of each input that a call updates in place to that of the output which is
+    the same array.
+    """
 
     def __init__(
-        self, inputs: list[Value], nodes: list[Node], outputs: list[Value], facts: SizeFacts
+        self,
+        inputs: list[Value],
+        nodes: list[Node],
+        outputs: list[Value],
+        facts: SizeFacts,
+        states: Mapping[int, int] | None = None,
     ) -> None:
         self.inputs, self.nodes, self.outputs, self.facts = inputs, nodes, outputs, facts
+        self.states = dict(states or {})
 
     def users(self) -> dict[Value, list[Node]]:
         """The nodes that read each value, each node once."""
@@ -156,5 +166,10 @@ class Graph:
             nodes.append(Node(node.op, inputs, [renamed[value] for value in node.outputs], node.origins))
         wanted = self.outputs if outputs is None else outputs
         graph = Graph(list(self.inputs), nodes, [renamed.get(value, value) for value in wanted], self.facts)
+        for source, target in self.states.items():
+            if self.outputs[target] not in wanted:
+                cause = f"the state {self.inputs[source].name!r} would not be updated"
+                raise InputError(cause, remedy="ask for its output too")
+            graph.states[source] = target if outputs is None else wanted.index(self.outputs[target])
         graph.prune()
         return graph

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,6 +19,7 @@ from tallow.ops.interpreter import run_reference
 from tallow.ops.movement import Concat
 from tallow.ops.pointwise import Pointwise
 from tallow.ops.size_folding import MOST_ELEMENTS, fold_sizes
+from tallow.ops.state import writes_to_state
 from tallow.ops.views import Expand, Reshape, Slice, Transpose
 from tallow.ops.windows import WindowOp
 
@@ -82,8 +83,12 @@ class GraphBuilder:
         self.inputs.append(Value(type_, name))
         return self.inputs[-1]
 
-    def finish(self, outputs: Sequence[Value]) -> Graph:
-        graph = Graph(list(self.inputs), list(self.nodes), list(outputs), self.facts)
+    def finish(self, outputs: Sequence[Value], states: Mapping[Value, Value] | None = None) -> Graph:
+        """`states` maps each input that is updated in place to its last version, a further output."""
+        states = states or {}
+        places = {self.inputs.index(state): at for at, state in enumerate(states, len(outputs))}
+        graph = Graph(list(self.inputs), list(self.nodes), [*outputs, *states.values()], self.facts, places)
+        writes_to_state(graph)  # Refuses an update that can't be in place.
         graph.prune()
         return graph
 

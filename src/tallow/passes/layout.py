@@ -52,8 +52,13 @@ class Layout:
             dense_view(Buffer("output", value.type.size * value.dtype.itemsize, position), value.type)
             for position, value in enumerate(graph.outputs)
         ]
-        for value, view in zip(graph.outputs, self.outputs, strict=True):
-            self._homes.setdefault(value, view)
+        # A state is read and written in its output, which is nothing else's home.
+        for source, target in graph.states.items():
+            self._views[graph.inputs[source]] = self.outputs[target]
+        states = set(graph.states.values())
+        for position, (value, view) in enumerate(zip(graph.outputs, self.outputs, strict=True)):
+            if position not in states:
+                self._homes.setdefault(value, view)
         depths: dict[Value, int] = {}
         for node in reversed(graph.nodes):
             if (depth := depths.get(node.outputs[0], 0) if node.outputs else 0) < DEEPEST_NESTING:
@@ -69,6 +74,15 @@ class Layout:
 
     def __setitem__(self, value: Value, view: View) -> None:
         self._views[value] = view
+
+    def overwrite(self, old: Value, new: Value) -> None:
+        """Puts a state's next version in the same memory.
+
+        It is another `Buffer`, so that nothing which was derived from a view of `old` is reused for it.
+        """
+        buffer = self[old].buffer
+        assert buffer.kind == "output"
+        self[new] = self[old]._replace(buffer=Buffer("output", buffer.size, buffer.position))
 
     def place(self, value: Value, order: Sequence[int], accept: Callable[[View], bool] | None = None) -> View:
         """Where to write `value`: its home if `accept` takes that, or else a new buffer in `order`."""

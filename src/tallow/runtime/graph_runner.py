@@ -12,6 +12,7 @@ from tallow.driver.device import MOST_BINDINGS, Arrays, Device
 from tallow.driver.interrupt import Interrupt
 from tallow.driver.lru import Lru
 from tallow.driver.pending import Pending, Ticket
+from tallow.driver.state import outputs_with_state
 from tallow.ir.errors import InputError
 from tallow.ir.graph import Graph
 from tallow.ir.size_program import compile_sizes
@@ -90,7 +91,10 @@ class GraphRunner:
         An input whose elements decide a shape is read at once.
         """
         sizes, types = match or self._required_match(arrays)
-        outputs = [self.device.empty(shape, dtype) for shape, dtype in types]
+        if self.graph.states:
+            outputs = list(outputs_with_state(self.graph.states, arrays, None, types))
+        else:
+            outputs = [self.device.empty(shape, dtype) for shape, dtype in types]
         earlier = [pending._ticket for pending in after]
         if binding := self._planned.bound(sizes):
             return QueuedOutputs(binding.submit(arrays, outputs, earlier), outputs)

@@ -13,7 +13,7 @@ from tallow.driver.interrupt import Interrupt
 from tallow.driver.lru import Lru
 from tallow.driver.resident import DeviceArray
 from tallow.ir.checkpoints import checking
-from tallow.ir.errors import InputError
+from tallow.ir.errors import DeviceError, InputError
 from tallow.ir.graph import Graph, Value
 from tallow.ir.sizes import Sym, is_natural
 
@@ -38,6 +38,9 @@ def plan_options(threads: int | None = None, **options: Any) -> PlanOptions:
 
 class PlannedGraph:
     def __init__(self, graph: Graph, device: Device, options: PlanOptions) -> None:
+        if graph.states and not device.supports_state:
+            cause = f"{device.name} can't update state in place"
+            raise DeviceError(cause, remedy='run this model with device="cpu"')
         self.graph, self._device, self._options = graph, device, options
         self.variables = variables_of(graph)
         self._pattern = _InputPattern(graph.inputs, self.variables)

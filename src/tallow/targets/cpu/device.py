@@ -31,6 +31,7 @@ def _isa(name: str | None) -> Isa:
 
 class CpuDevice(Device):
     name = "cpu"
+    supports_state = True
 
     def __init__(self) -> None:
         self._teams: Teams | None = None

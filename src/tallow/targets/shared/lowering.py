@@ -14,8 +14,10 @@ from tallow.ir.graph import Graph, Node, Op, Value
 from tallow.ir.memory import Buffer, View
 from tallow.ir.types import FLOAT32, TensorType
 from tallow.ops.pointwise import Fused
+from tallow.ops.state import writes_to_state
 from tallow.passes import strides
 from tallow.passes.layout import Layout, constant_view, temporary
+from tallow.passes.order_writes import overwritten_by
 from tallow.passes.rewriting import Readers
 from tallow.targets.shared.steps import Work, is_packable
 
@@ -51,6 +53,10 @@ class Lowering(ABC):
 
     def __init__(self, graph: Graph) -> None:
         self.layout, self.readers = Layout(graph), Readers(graph)
+        self.writes = writes_to_state(graph)
+        # What reads a state must do so in its own turn, and not as part of a later node's kernel.
+        doomed = overwritten_by(graph, self.writes)
+        self.readers.outputs.update(y for x in doomed for node in self.readers.of[x] for y in node.outputs)
         self.task: Task | None = None  # Whom steps are charged to.
         # Buffers of kind "constant" without a value: each holds the result of an op without inputs.
         self.tables: dict[Buffer, tuple[Op, Origin | None]] = {}
@@ -100,6 +106,8 @@ def dense(context: Lowering, view: View, order: Sequence[int]) -> View:
 
 
 def fill_outputs(context: Lowering, graph: Graph) -> None:
-    for value, output in zip(graph.outputs, context.layout.outputs, strict=True):
-        context.task = Task.of(value.node) if value.node else None
-        copy(context, context.layout[value], output)
+    states = set(graph.states.values())
+    for position, (value, output) in enumerate(zip(graph.outputs, context.layout.outputs, strict=True)):
+        if position not in states:
+            context.task = Task.of(value.node) if value.node else None
+            copy(context, context.layout[value], output)

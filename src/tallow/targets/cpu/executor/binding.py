@@ -11,6 +11,7 @@ from tallow.driver import pool, trace
 from tallow.driver.device import Arrays, Binding
 from tallow.driver.interrupt import Interrupt
 from tallow.driver.pending import Ticket
+from tallow.driver.state import outputs_with_state
 from tallow.ir.memory import Buffer, View
 from tallow.ir.sizes import evaluator
 from tallow.ops.interpreter import run_reference
@@ -50,7 +51,7 @@ class CpuBinding(Binding):
     def __init__(self, plan: Plan, layout: Layout) -> None:
         self.plan, self.layout, self.outputs = plan, layout, layout.outputs
         self.address = pool.address_of(layout.words)
-        self._start = plan.teams.start
+        self._start, self._states = plan.teams.start, plan.template.states
         self._makers = [(pool.allocator(shape, dtype), shape, dtype) for shape, dtype in layout.outputs]
         self._frozen: weights.FrozenForms | None = None
         if listed := plan.template.frozen.listed:
@@ -64,6 +65,8 @@ class CpuBinding(Binding):
         self._reports: list[tuple[trace.Phase, str, trace.StepReport]] | None = None
 
     def run(self, inputs: Arrays, out: Arrays | None = None, interrupt: Interrupt | None = None) -> Arrays:
+        if self._states:
+            out = outputs_with_state(self._states, inputs, out, self.outputs)
         if interrupt or trace.listeners or not self._is_plain:
             return self._run_attended(inputs, out, interrupt)
         outputs = out or [make(shape, dtype) for make, shape, dtype in self._makers]
@@ -103,6 +106,8 @@ class CpuBinding(Binding):
         ]
 
     def submit(self, inputs: Arrays, out: Arrays | None = None, after: Sequence[Ticket] = ()) -> Ticket:
+        if self._states:
+            out = outputs_with_state(self._states, inputs, out, self.outputs)
         outputs = out or self._new_outputs()
         size = sum([array.nbytes for array in (*inputs, *outputs)])
         packed = self._frozen.find(inputs, pack=False) if self._frozen else ()
@@ -171,8 +176,11 @@ class GuardedBinding(CpuBinding):
     rehearsal: Binding | None = None  # Runs first, and its results are dropped.
 
     def run(self, inputs: Arrays, out: Arrays | None = None, interrupt: Interrupt | None = None) -> Arrays:
+        if self._states:
+            out = outputs_with_state(self._states, inputs, out, self.outputs)
         if self.rehearsal:
-            self.rehearsal.run(inputs, None, interrupt)
+            spare = [array.copy() if at in self._states else array for at, array in enumerate(inputs)]
+            self.rehearsal.run(spare, None, interrupt)
         allocate = self.plan.guarded
         assert allocate is not None
         inputs = [array if array.dtype.hasobject else weights.copy_into(allocate, array) for array in inputs]
@@ -181,6 +189,8 @@ class GuardedBinding(CpuBinding):
             array if array.dtype.hasobject else allocate(array.nbytes).view(array.dtype).reshape(array.shape)
             for array in outputs
         ]
+        for source, target in self._states.items():
+            guarded[target] = inputs[source]
         self._run_attended(inputs, guarded, interrupt)
         for array, result in zip(outputs, guarded, strict=True):
             array[...] = result

@@ -88,7 +88,7 @@ class Template:
         self.scratch_sizes = self._indices([getattr(step, "scratch", 0) for step in schedule.steps])
         self.output_shapes = [self._indices(value.shape).tolist() for value in graph.outputs]
         self.output_dtypes = [value.dtype for value in graph.outputs]
-        self.variables = variables_of(graph)
+        self.variables, self.states = variables_of(graph), graph.states
         self.evaluate = compile_sizes(self.variables, list(self._sizes))
         del self._words, self._sizes
 

@@ -16,8 +16,10 @@ from tallow.ops.quantized import DynamicQuantize, IntegerMatMul
 from tallow.ops.recurrent import Recurrence
 from tallow.ops.reductions import ArgReduce, Normalize, Reduce, Softmax
 from tallow.ops.scans import Accumulate, Scatter
+from tallow.ops.state import WriteRows
 from tallow.ops.trees import TreeEnsemble
 from tallow.ops.windows import Conv, Pool
+from tallow.passes.order_writes import order_writes
 from tallow.passes.rewriting import rewrite
 from tallow.targets.cpu.codegen.formulas import can_render
 from tallow.targets.cpu.isa import Isa
@@ -31,6 +33,7 @@ from tallow.targets.cpu.lowering.quantized import lower_dynamic_quantize, lower_
 from tallow.targets.cpu.lowering.recurrent import lower_recurrence
 from tallow.targets.cpu.lowering.scans import lower_accumulate, lower_scatter
 from tallow.targets.cpu.lowering.separable import find_chains, join
+from tallow.targets.cpu.lowering.state import lower_write_rows
 from tallow.targets.cpu.lowering.trees import lower_tree_ensemble
 from tallow.targets.cpu.steps import Schedule
 from tallow.targets.shared.lowering import fill_outputs
@@ -50,6 +53,7 @@ RULES: dict[type[Op], Callable[[Context, Task, Any], None]] = {
     Normalize: reductions.lower_normalize,
     Accumulate: lower_accumulate,
     Scatter: lower_scatter,
+    WriteRows: lower_write_rows,
     Attention: lower_attention,
     Recurrence: lower_recurrence,
     IntegerMatMul: lower_integer_matmul,
@@ -61,6 +65,7 @@ RULES: dict[type[Op], Callable[[Context, Task, Any], None]] = {
 
 def lower(graph: Graph, isa: Isa, *, threads: int, winograd: bool = True, precision: str = "f32") -> Schedule:
     graph.nodes = [part for node in graph.nodes for part in _renderable_parts(node, isa)]
+    order_writes(graph)
     context = Context(graph, isa, threads, winograd, precision)
     tasks = absorb_neighbours(context, [Task.of(node) for node in graph.nodes])
     chains, lowered = find_chains(context, tasks), {}
