@@ -49,6 +49,9 @@ class HostStage:
 
     run: Callable[[dict[str, Any], Runner], None]
     origin: Origin | None = None
+    # Set if `run` only makes outputs out of the graph's, as a classifier's labels and dicts are: by each
+    # one's name, the graph's output and the function of it. Such a call needs no stages.
+    conversions: Mapping[str, tuple[str, Callable[[np.ndarray], Any]]] | None = None
 
 
 @dataclass

@@ -91,7 +91,7 @@ def _below(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
 
 @np.errstate(all="ignore")
 def splits_of(
-    branches: Branches, dtype: np.dtype, sets: tuple[np.ndarray, np.ndarray] | None = None
+    branches: Branches, roots: np.ndarray, dtype: np.dtype, sets: tuple[np.ndarray, np.ndarray] | None = None
 ) -> Splits:
     """For rows of `dtype`. Each branch keeps its position. `sets` are from `member_sets`."""
     modes, features, values, if_true, if_false, nan_is_true = branches
@@ -103,11 +103,33 @@ def splits_of(
     splits = Splits(features, thresholds, children, is_upward == nan_is_true)
     if not (modes >= EQ).any():
         return splits
+    branches, heads = _joined_chains(branches, roots)
     equalities = np.flatnonzero(np.isin(modes, (EQ, NEQ)) & ~np.isnan(values))
     owners, members = sets or (equalities[:0], values[:0])
-    return _with_searches(
-        splits, branches, np.append(owners, equalities), np.append(members, values[equalities])
-    )
+    owners, members = np.append(owners, heads[equalities]), np.append(members, values[equalities])
+    return _with_searches(splits, branches, owners, members)
+
+
+def _joined_chains(branches: Branches, roots: np.ndarray) -> tuple[Branches, np.ndarray]:
+    """Before opset 5 a set of categories is a chain of tests for equality that share their true child.
+
+    The head of each chain takes over the rest. Also gives each branch's head, which may be itself.
+    """
+    modes, features, _, if_true, if_false, nan_is_true = branches
+    links = np.concatenate([roots, if_true, if_false])
+    parents = np.bincount(links[links >= 0], minlength=len(modes))
+    before = np.flatnonzero((modes == EQ) & (if_false >= 0))
+    after = if_false[before]
+    joins = (modes[after] == EQ) & (parents[after] == 1)
+    joins &= (features[after] == features[before]) & (if_true[after] == if_true[before])
+    before, after, heads = before[joins], after[joins], np.arange(len(modes))
+    heads[after] = before
+    for _ in range(len(after).bit_length()):
+        heads = heads[heads]
+    tails, if_false, nan_is_true = np.setdiff1d(after, before), if_false.copy(), nan_is_true.copy()
+    if_false[heads[tails]] = if_false[tails]
+    nan_is_true[heads[nan_is_true]] = True
+    return branches._replace(if_false=if_false, nan_is_true=nan_is_true), heads
 
 
 def _with_searches(splits: Splits, branches: Branches, owners: np.ndarray, members: np.ndarray) -> Splits:

@@ -50,6 +50,7 @@ class OnHost:
 
     With a `body`, `function` is first given a function from the body's first `arity` inputs to its
     outputs. If it `folds`, it is quick enough to run on small constants while the graph is built.
+    If it `converts`, it makes one new object out of one array, and can't fail.
     """
 
     function: Callable[..., Any]
@@ -57,6 +58,7 @@ class OnHost:
     body: Body | None = None
     arity: int = 0
     folds: bool = False
+    converts: bool = False
 
 
 @dataclass
@@ -170,6 +172,12 @@ class Lowering(GraphBuilder):
     @property
     def opset(self) -> int:
         return self.step.opset
+
+    def kept(self, key: str, make: Callable[[], Any]) -> Any:
+        """What `make` gave when the node was first imported. On strings it is imported for every call."""
+        if key not in self.step.state:
+            self.step.state[key] = make()
+        return self.step.state[key]
 
     def wants(self, output: int) -> bool:
         """Whether an optional output is read. If it is not, the importer may give None for it."""

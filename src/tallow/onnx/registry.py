@@ -38,7 +38,7 @@ Runs = Literal["native", "host", "plan"]
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 MICROSOFT, ML = "com.microsoft", "ai.onnx.ml"
-NEWEST_OPSET = 29
+NEWEST_OPSET, NEWEST_ML_OPSET = 29, 5
 # Modules of `importers`, loaded in this order until an op is found.
 FAMILIES = (
     "constants",

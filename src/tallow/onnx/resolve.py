@@ -18,7 +18,7 @@ from tallow.ir.graph import Value
 from tallow.ir.program import TensorInfo
 from tallow.onnx.limits import MOST_NESTING, MOST_NODES, over_limit
 from tallow.onnx.proto import FunctionDef, GraphDef, ModelDef, NodeDef, Reference
-from tallow.onnx.registry import NEWEST_OPSET, Importer, find_importer
+from tallow.onnx.registry import ML, NEWEST_ML_OPSET, NEWEST_OPSET, Importer, find_importer
 
 EXPORT_AGAIN = "export the model again, and check it with onnx.checker"
 _MAPS = ("map(int64)", "map(string)", "sequence map(int64)", "sequence map(string)")
@@ -167,6 +167,8 @@ class Resolver:
         if not node.domain and not 1 <= scope.opsets.get("", 0) <= NEWEST_OPSET:
             reason = f"opset {scope.opsets.get('', 'none')} (those from 1 to {NEWEST_OPSET} are known)"
             self.refused[reason].append(origin.name)
+        if node.domain == ML and opset > NEWEST_ML_OPSET:
+            self.refused[f"{ML} opset {opset} (those up to {NEWEST_ML_OPSET} are known)"].append(origin.name)
         attributes = importer.converted(attributes)
         for objection in importer.objections(inputs, attributes):
             self.refused[f"{label}: {objection}"].append(origin.name)

@@ -101,6 +101,7 @@ class _StageImport:
         self.items: dict[str, Any] = {}  # Computed or opened in it.
         self.waiting: list[Step] = []
         self.on_host: list[tuple[Step, OnHost]] = []
+        self.pending: dict[str, str] = {}  # What Python will compute, by each of its names.
         self.results: dict[str, Value] = {}  # The graph's outputs.
         self.stored: dict[Value, str] = {}
         self.identity = find_importer("", "Identity")
@@ -124,6 +125,9 @@ class _StageImport:
 
     def _import(self, step: Step) -> Sequence[Step]:
         """Returns the steps that take this one's place, if any."""
+        if step.importer is self.identity and len(step.outputs) == 1 and step.inputs[0] in self.pending:
+            self.pending[step.outputs[0]] = self.pending[step.inputs[0]]
+            return ()
         if not all(map(self._has, step.reads)):
             self.waiting.append(step)
             return ()
@@ -143,6 +147,7 @@ class _StageImport:
             results = folded(step, results, inputs) or results
         if isinstance(results, OnHost):
             self.on_host.append((step, results))
+            self.pending.update((name, name) for name in step.outputs if name)
         else:
             self.items.update(zip(step.outputs, results, strict=False))
         return ()
@@ -153,7 +158,9 @@ class _StageImport:
         for step, work in self.on_host:
             actions.append(self._host_action(step, work))
             produced.update(self._host_results(step, work))
-        # An output that Python computes under its own name only needs its type settled.
+        produced.update((name, produced[first]) for name, first in self.pending.items())
+        conversions = None if self.waiting or deliveries else self._conversions(due)
+        # An output that Python computes only needs its type settled.
         for info in [info for info in due if info.name in produced]:
             deliveries.append(output_action(info, produced[info.name]))
             due.remove(info)
@@ -165,8 +172,19 @@ class _StageImport:
             following = Remainder(self.waiting, known, due, self.todo.number + 1)
         self.g.facts.origin = None
         host = host_stage(actions + deliveries, self.on_host[0][0] if self.on_host else None)
+        if host:
+            host.conversions = conversions
         graph = self.g.finish(list(self.results.values()))
         return Stage(graph, list(self.results), host, following, self.g.pinned)
+
+    def _conversions(self, due: Sequence[TensorInfo]) -> dict[str, Any] | None:
+        found = {}
+        for step, work in self.on_host:
+            source = self._carry_name(step.inputs[0]) if work.converts else None
+            if not isinstance(source, Slot) or source.name not in self.results or source.half:
+                return None
+            found[step.outputs[0]] = source.name, work.function
+        return {info.name: found[self.pending[info.name]] for info in due}
 
     def _deliver_outputs(self) -> tuple[list[TensorInfo], list[Action]]:
         due, deliveries = [], []

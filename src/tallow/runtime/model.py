@@ -20,7 +20,7 @@ from tallow.ir.program import Program, TensorInfo
 from tallow.runtime.destinations import Destinations
 from tallow.runtime.feeds import FeedChecker, arrays_in, copied, unknown_name
 from tallow.runtime.resident import on_host, run_in_place
-from tallow.runtime.routes import Feeds, Routes, named
+from tallow.runtime.routes import Feeds, Routes, converted, named
 from tallow.runtime.stages import Variants, run_stages
 
 if TYPE_CHECKING:
@@ -80,11 +80,11 @@ class Model:
         With `on_device` the outputs are Tensors on the model's device, which another model can be fed.
         """
         if out is None and timeout is None and not on_device and (route := self._routes.find(feeds, outputs)):
-            binding, pick, positions = route
+            binding, pick, positions, conversions = route
             results, by_name = binding.run(pick(feeds)), {}
             for name, position in positions:
                 by_name[name] = results[position]
-            return by_name
+            return converted(by_name, conversions) if conversions else by_name
         interrupt = timeout if timeout is None or isinstance(timeout, Interrupt) else Interrupt(timeout)
         opened, wanted = self._opened(), self._wanted(outputs)
         with trace.span("upload"):
@@ -113,7 +113,8 @@ class Model:
             else:
                 values = {name: copied(value) for name, value in feeds.items()}
         if route:
-            return Pending(route.binding.submit(inputs), functools.partial(named, route.positions))
+            finish = functools.partial(named, route.positions, route.conversions)
+            return Pending(route.binding.submit(inputs), finish)
         size = sum(array.nbytes for array in arrays_in(list(values.values())))
         work = functools.partial(self._run_on_device if on_device else self._run, opened, values, wanted)
         return Pending(self.device.enqueue(work, size), dict)
@@ -142,7 +143,11 @@ class Model:
         for variant in variants:
             variant.planned.executable()
         self.device.enqueue(lambda interrupt: None).wait_until(float("inf"))  # The queue has code too.
-        return bool(variants) and not any(variant.stage.host or variant.following for variant in variants)
+        hosts = [variant.stage.host for variant in variants if variant.stage.host]
+        is_staged = any(variant.following for variant in variants) or any(
+            not host.conversions for host in hosts
+        )
+        return bool(variants) and not is_staged
 
     def close(self) -> None:
         """Frees the weights and plans once calls in progress have finished. Results stay valid."""

@@ -6,6 +6,7 @@ import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from tallow.driver import trace
 from tallow.driver.device import MOST_BINDINGS, Arrays, Binding
 from tallow.driver.interrupt import Interrupt
 from tallow.runtime.destinations import Destinations
@@ -13,10 +14,19 @@ from tallow.runtime.stages import Shortcut
 
 Feeds = Mapping[str, Any]
 Positions = list[tuple[str, int]]  # Where each wanted output is among a binding's.
+Conversions = list[tuple[str, Callable[[Any], Any]]]  # For the outputs that Python finishes.
 
 
-def named(positions: Positions, results: Arrays) -> dict[str, Any]:
-    return {name: results[position] for name, position in positions}
+def named(positions: Positions, conversions: Conversions | None, results: Arrays) -> dict[str, Any]:
+    by_name = {name: results[position] for name, position in positions}
+    return converted(by_name, conversions) if conversions else by_name
+
+
+def converted(by_name: dict[str, Any], conversions: Conversions) -> dict[str, Any]:
+    with trace.span("host steps", "labels and maps"):
+        for name, convert in conversions:
+            by_name[name] = convert(by_name[name])
+    return by_name
 
 
 class Route(NamedTuple):
@@ -25,15 +35,16 @@ class Route(NamedTuple):
     binding: Binding
     pick: Callable[[Feeds], Arrays]
     positions: Positions
+    conversions: Conversions | None  # None if the binding's outputs are just the wanted ones.
 
     def run(
         self, feeds: Feeds, interrupt: Interrupt | None, destinations: Destinations | None
     ) -> dict[str, Any]:
         out = None
-        if destinations:
+        if destinations and self.conversions is None:
             in_order = sorted(self.positions, key=operator.itemgetter(1))
             out = [destinations.place(name, *self.binding.outputs[position]) for name, position in in_order]
-        results = named(self.positions, self.binding.run(self.pick(feeds), out, interrupt))
+        results = named(self.positions, self.conversions, self.binding.run(self.pick(feeds), out, interrupt))
         return destinations.deliver(results) if destinations else results
 
 
@@ -65,8 +76,12 @@ class Routes:
             self._known[key] = shortcut.watched
             key = _with_contents(key, feeds, shortcut.watched)
         position_of = {name: position for position, name in enumerate(shortcut.output_names)}
+        conversions = None
+        if made := shortcut.conversions:
+            position_of |= {name: position_of[source] for name, (source, _) in made.items()}
+            conversions = [(name, made[name][1]) for name in wanted if name in made]
         positions = [(name, position_of[name]) for name in wanted]
-        self._known[key] = Route(shortcut.binding, _picker(shortcut.input_names), positions)
+        self._known[key] = Route(shortcut.binding, _picker(shortcut.input_names), positions, conversions)
 
 
 def _key(feeds: Feeds, outputs: Sequence[str] | None) -> tuple:

@@ -101,6 +101,7 @@ class Shortcut(NamedTuple):
     input_names: list[str]
     output_names: list[str]
     watched: list[str]  # Inputs whose contents must be the same as well.
+    conversions: Mapping[str, tuple[str, Callable[[np.ndarray], Any]]] | None  # See `HostStage`.
 
 
 class Outcome(NamedTuple):
@@ -168,8 +169,8 @@ def run_stages(
         if variant.following:
             variants = variant.following
             continue
-        shortcut = None
-        if binding and is_last and variants is entry and set(names) == set(wanted):
+        shortcut, conversions = None, stage.host.conversions if stage.host else None
+        if binding and variants is entry and (set(names) == set(wanted) if is_last else conversions):
             watched = [value.name for value in stage.graph.inputs if value.elements is not None]
-            shortcut = Shortcut(binding, variant.input_names, names, [*watched, *stage.pinned])
+            shortcut = Shortcut(binding, variant.input_names, names, [*watched, *stage.pinned], conversions)
         return Outcome(values, fresh if is_last else {}, shortcut)

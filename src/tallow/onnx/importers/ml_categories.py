@@ -56,7 +56,7 @@ def _lookup(g: Lowering, x: Any, keys: np.ndarray, values: np.ndarray, default: 
         return table[find(x).ravel()].reshape(x.shape)
 
     if STRING in (keys.dtype, values.dtype):
-        return OnHost(run, shape_with(x))
+        return OnHost(run, shape_with(x), converts=keys.dtype != STRING)
     return g.host(run, [x], [TensorType(table.dtype, x.shape)])
 
 

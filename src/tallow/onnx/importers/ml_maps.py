@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from typing import Any, Literal
 
 import numpy as np
@@ -42,9 +43,10 @@ def zip_map(
     )
 
     def run(x: np.ndarray) -> list[dict[Any, float]]:
-        return [dict(zip(labels, row, strict=True)) for row in x.reshape(-1, len(labels)).tolist()]
+        rows = x.tolist() if x.ndim == 2 else [x.tolist()]
+        return list(map(dict, map(zip, itertools.repeat(labels), rows)))
 
-    return OnHost(run)
+    return OnHost(run, converts=True)
 
 
 @importer("DictVectorizer", domain=ML, runs="host", takes_containers=True)

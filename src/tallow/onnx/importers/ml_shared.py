@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 import numpy as np
 
@@ -12,9 +11,9 @@ from tallow.ir.formula import Term, scalar, where
 from tallow.ir.graph import Value
 from tallow.ir.types import FLOAT32, INT64
 from tallow.onnx.dtypes import STRING, is_ordinary
-from tallow.onnx.lowering import Inline, Lowering, Pattern
-from tallow.onnx.registry import ML, find_importer
-from tallow.onnx.resolve import Step, unique_name
+from tallow.onnx.lowering import Inline, Lowering, OnHost, Pattern
+from tallow.onnx.registry import Importer, Strings
+from tallow.onnx.resolve import unique_name
 from tallow.onnx.slots import Slot
 from tallow.ops.builder import constant
 from tallow.ops.compose.arithmetic import drop_axes, elementwise, reduce
@@ -22,14 +21,6 @@ from tallow.ops.movement import Gather
 from tallow.ops.reductions import ArgReduce, Softmax
 
 Transform = Literal["NONE", "SOFTMAX", "LOGISTIC", "SOFTMAX_ZERO", "PROBIT"]
-T = TypeVar("T")
-
-
-def kept(g: Lowering, key: str, make: Callable[[], T]) -> T:
-    """A node is imported again for each kind of call, and its tables need making only once."""
-    if key not in g.step.state:
-        g.step.state[key] = make()
-    return g.step.state[key]
 
 
 def is_strings(x: Any) -> bool:
@@ -113,6 +104,13 @@ def best_label(g: Lowering, scores: Value, labels: np.ndarray) -> Value:
     return best if (labels == np.arange(len(labels))).all() else g.apply(Gather(0), constant(labels), best)
 
 
+def _label_names(g: Lowering, numbers: Value, *, names: Strings) -> OnHost:
+    return OnHost(np.array(names, STRING).take, shape_with(numbers), converts=True)
+
+
+_LABEL_NAMES = Importer(_label_names, "host", note="", takes_containers=False)
+
+
 def with_named_labels(g: Lowering, numbered: str) -> Inline | None:
     """For a classifier whose labels are strings: itself with numbers for labels, and then a lookup.
 
@@ -125,10 +123,12 @@ def with_named_labels(g: Lowering, numbered: str) -> Inline | None:
     if not names:
         return None
     attributes[numbered], number = np.arange(len(names)), unique_name("label")
-    encoder = find_importer(ML, "LabelEncoder")
-    assert encoder is not None
-    lookup = Step(
-        encoder, step.origin, 1, (number,), step.outputs[:1], {"classes_strings": names}, (number,), {}
-    )
     classifier = step._replace(outputs=(number, *step.outputs[1:]), attributes=attributes)
+    lookup = step._replace(
+        importer=_LABEL_NAMES,
+        inputs=(number,),
+        reads=(number,),
+        outputs=step.outputs[:1],
+        attributes={"names": names},
+    )
     return Inline([classifier, lookup] if g.wants(0) else [classifier], {})

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import typing
 from typing import Literal
 
@@ -17,7 +16,6 @@ from tallow.onnx.importers.ml_shared import (
     as_rows,
     best_label,
     both_classes,
-    kept,
     label_above,
     transformed,
     with_named_labels,
@@ -98,7 +96,8 @@ def _listed_forest(
         entries = forests.leaves_of(
             int(is_leaf.sum()), leaves[used], targets[used], weights[used].astype(dtype)
         )
-    return Forest(links[index.roots], forests.splits_of(branches, dtype), entries, base)
+    roots = links[index.roots]
+    return Forest(roots, forests.splits_of(branches, roots, dtype), entries, base)
 
 
 @importer("TreeEnsembleRegressor", domain=ML)
@@ -130,7 +129,7 @@ def tree_ensemble_regressor(
 ) -> Value:
     """Hit rates are only a hint about speed."""
     x, base = _rows(g, x), _base(_numbers(g, "base_values"), n_targets)
-    forest = kept(g, x.dtype.name, lambda: _listed_forest(g, x.dtype, "target", target_ids, base))
+    forest = g.kept(x.dtype.name, lambda: _listed_forest(g, x.dtype, "target", target_ids, base))
     scores = g.apply(TreeEnsemble(forest, _AGGREGATES[aggregate_function]), x)
     return transformed(g, g.convert(scores, FLOAT32), post_transform)
 
@@ -173,7 +172,7 @@ def tree_ensemble_classifier(
         targets, base = np.zeros_like(class_ids), _base(base, 1)
     else:
         targets, base = class_ids, _base(base, len(labels))
-    forest = kept(g, x.dtype.name, functools.partial(_listed_forest, g, x.dtype, "class", targets, base))
+    forest = g.kept(x.dtype.name, lambda: _listed_forest(g, x.dtype, "class", targets, base))
     scores = g.convert(g.apply(TreeEnsemble(forest, "sum"), x), FLOAT32)
     if not is_binary:
         return best_label(g, scores, labels), transformed(g, scores, post_transform)
@@ -205,7 +204,8 @@ def _linked_forest(g: Lowering, dtype: np.dtype, base: np.ndarray) -> Forest:
         _links(false_ids, false_leaves, len(weights)),
     )
     branches = Branches(modes, features, values, if_true, if_false, nan_is_true)
-    splits = forests.splits_of(branches, dtype, forests.member_sets(modes, _numbers(g, "membership_values")))
+    sets = forests.member_sets(modes, _numbers(g, "membership_values"))
+    splits = forests.splits_of(branches, roots, dtype, sets)
     with np.errstate(over="ignore"):
         return Forest(
             roots, splits, Leaves(np.arange(len(weights) + 1), targets, weights.astype(dtype)), base
@@ -235,6 +235,6 @@ def tree_ensemble(
     post_transform: Literal[0, 1, 2, 3, 4] = 0,
 ) -> Value:
     x, base = _rows(g, x), _base(NO_FLOATS, n_targets)
-    forest = kept(g, x.dtype.name, lambda: _linked_forest(g, x.dtype, base))
+    forest = g.kept(x.dtype.name, lambda: _linked_forest(g, x.dtype, base))
     scores = g.apply(TreeEnsemble(forest, list(_AGGREGATES.values())[aggregate_function]), x)
     return transformed(g, scores, typing.get_args(Transform)[post_transform])

@@ -57,7 +57,7 @@ def string_normalizer(
         raise g.facts.error(f"it takes one row of strings, and is given {x.type}")
     changes: dict[str, Callable[[str], str]] = {"LOWER": str.lower, "UPPER": str.upper, "NONE": str}
     key = changes["NONE" if is_case_sensitive else "LOWER"]
-    stopped = set(map(key, stopwords))
+    stopped = g.kept("stopwords", lambda: set(map(key, stopwords)))
 
     def run(x: np.ndarray) -> np.ndarray:
         kept = [changes[case_change_action](word) for word in x.flat if key(word) not in stopped]
@@ -72,11 +72,12 @@ def _count_grams(
     rows = np.atleast_2d(x)
     counts = np.zeros((len(rows), width), np.float32)
     for row, words in enumerate(rows.tolist() if rows.size else ()):
+        found: list[int] = []
         for length in lengths:
             for step in stoppable(range(1, min(skips + 1, len(words)) + 1 if length > 1 else 2)):
-                for start in range(len(words) - (length - 1) * step):
-                    if (place := places.get(tuple(words[start : start + length * step : step]))) is not None:
-                        counts[row, place] += 1
+                grams = zip(*(words[at * step :] for at in range(length)), strict=False)
+                found += [place for place in map(places.get, grams) if place is not None]
+        np.add.at(counts[row], np.array(found, np.intp), np.float32(1))
     return counts.reshape(*x.shape[:-1], width)
 
 
@@ -96,17 +97,23 @@ def tf_idf_vectorizer(
     weights: Floats = (),
 ) -> tuple[Value, ...]:
     g.expect_rank(x, 1, 2)
-    pool: tuple[Any, ...] = pool_strings or pool_int64s
-    bounds = [*ngram_counts, len(pool)]
-    if sorted(bounds) != bounds or min(*bounds, *ngram_indexes, max_skip_count) < 0:
-        raise g.invalid("its counts or indexes don't fit its pool")
-    grams = [pool[at : at + n] for n in range(1, len(bounds)) for at in range(bounds[n - 1], bounds[n], n)]
-    places, width = dict(zip(grams, ngram_indexes, strict=True)), max(ngram_indexes) + 1
-    lengths = sorted({len(gram) for gram in grams if min_gram_length <= len(gram) <= max_gram_length})
+
+    def read_pool() -> tuple[dict[tuple, int], list[int], int, np.ndarray]:
+        pool: tuple[Any, ...] = pool_strings or pool_int64s
+        bounds = [*ngram_counts, len(pool)]
+        if sorted(bounds) != bounds or min(*bounds, *ngram_indexes, max_skip_count) < 0:
+            raise g.invalid("its counts or indexes don't fit its pool")
+        grams = [
+            pool[at : at + n] for n in range(1, len(bounds)) for at in range(bounds[n - 1], bounds[n], n)
+        ]
+        lengths = sorted({len(gram) for gram in grams if min_gram_length <= len(gram) <= max_gram_length})
+        places = dict(zip(grams, ngram_indexes, strict=True))
+        return places, lengths, max(ngram_indexes) + 1, np.array(weights or 1, np.float32)
+
+    places, lengths, width, factors = g.kept("pool", read_pool)
 
     def run(x: np.ndarray) -> np.ndarray:
         counts = _count_grams(x, places, lengths, max_skip_count, width)
-        factors = np.array(weights or 1, np.float32)
         return counts if mode == "TF" else (counts if mode == "TFIDF" else counts > 0) * factors
 
     return g.host(run, [x], [TensorType(FLOAT32, (*x.shape[:-1], width))], pure=False)
