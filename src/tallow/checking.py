@@ -20,6 +20,7 @@ from tallow.loading import load
 from tallow.onnx import open_program
 from tallow.onnx.files import Source, open_source
 from tallow.ops.interpreter import Interpreter
+from tallow.runtime.maps import as_table
 
 ONNXRUNTIME, REFERENCES = "onnxruntime", "references"
 RANDOM_OPS = ("Random", "Bernoulli", "Multinomial")
@@ -64,6 +65,10 @@ def has_onnxruntime() -> bool:
 
 
 def compare(name: str, actual: Any, expected: Any, tolerance: float | None = None) -> Comparison:
+    if (maps := as_table(actual)) and (wanted := as_table(expected)):
+        if maps.keys.tolist() != wanted.keys.tolist():
+            return Comparison(name, np.inf, "its keys differ")
+        return compare(name, maps.values, wanted.values, tolerance)
     if isinstance(actual, list) and isinstance(expected, list) and len(actual) == len(expected):
         parts = [compare(name, *pair, tolerance) for pair in zip(actual, expected, strict=True)]
         return max(
@@ -77,7 +82,7 @@ def compare(name: str, actual: Any, expected: Any, tolerance: float | None = Non
     if not wrong.any():
         return Comparison(name, 0, "")
     errors = wrong.astype(np.float64)
-    if not actual.dtype.hasobject:
+    if actual.dtype.kind not in "OU":
         ours, theirs = actual.astype(np.float64), expected.astype(np.float64)
         scale = np.abs(theirs[np.isfinite(theirs)]).max(initial=0) or 1
         with np.errstate(invalid="ignore"):

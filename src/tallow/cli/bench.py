@@ -104,9 +104,12 @@ def _peers(listed: str | None) -> list[Runtime]:
 
 
 def _show(task: Task, result: Result) -> None:
+    from tallow.timing.runs import settings_of
     from tallow.timing.wording import counted, duration
 
-    sizes = ", ".join(f"{name}={','.join(map(str, array.shape))}" for name, array in task.feeds.items())
+    sizes = ", ".join(
+        f"{name}={','.join(map(str, shape))}" for name, shape in settings_of(task)["shapes"].items()
+    )
     say(printable(f"{task.model.name}, {sizes}, {counted(task.threads, 'thread')}, {task.precision}") + "\n")
     rows = [("runtime", "version", "median", "95% interval", "error", "")]
     warnings = []

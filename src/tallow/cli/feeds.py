@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import zipfile
 from collections.abc import Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
@@ -21,7 +22,7 @@ inputs = click.option(
     "--inputs",
     "archive",
     metavar="FILE.npz",
-    help="Arrays by input name. Those that it lacks are made up.",
+    help="Arrays by input name; or a .json file. Those that it lacks are made up.",
     **options.ONCE,
 )
 
@@ -30,25 +31,29 @@ def feeds_for(
     infos: Sequence[TensorInfo], shapes: options.Shapes, archive: str | None
 ) -> dict[str, np.ndarray]:
     """Says on standard error what it had to assume."""
-    from tallow.timing.inputs import make_feeds
+    from tallow.timing.inputs import make_feeds, shape_of
 
     named = options.named_shapes(shapes, infos)
-    feeds, assumptions = make_feeds(infos, named, _read(archive) if archive else {})
+    feeds, assumptions = make_feeds(infos, named, _read(archive, infos) if archive else {})
     for name, shape in named.items():
         if name not in feeds:
             options.warn_of_ignored(
                 {"shape": f"{name!r} is optional, and is left out unless --inputs has it"}
             )
-        elif feeds[name].shape != shape:
-            options.warn_of_ignored({"shape": f"--inputs has {name!r}, of shape {list(feeds[name].shape)}"})
+        elif (given := shape_of(feeds[name])) != shape:
+            options.warn_of_ignored({"shape": f"--inputs has {name!r}, of shape {list(given)}"})
     for assumption in assumptions:
         say(printable(assumption), err=True)
     return feeds
 
 
-def _read(path: str) -> dict[str, np.ndarray]:
+def _read(path: str, infos: Sequence[TensorInfo]) -> dict[str, np.ndarray]:
     import numpy as np
 
+    from tallow.cli.json_feeds import is_json_file, read_json_feeds
+
+    if is_json_file(Path(path)):
+        return read_json_feeds(Path(path), infos)
     try:
         with np.load(path) as archive:
             return dict(archive)

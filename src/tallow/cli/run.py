@@ -14,11 +14,13 @@ import numpy as np
 
 import tallow
 from tallow.cli import job_options, options
+from tallow.cli.json_feeds import is_json_file, read_json_feeds
 from tallow.cli.terminal import say, say_table
 from tallow.ir.program import TensorInfo
 from tallow.jobs.files import refuse_overwriting, whole_file
 from tallow.jobs.preprocessing import Preprocessing
 from tallow.jobs.samples import ignored_options, is_array_file, read_arrays, value_of
+from tallow.runtime.maps import as_table
 
 
 @click.command("run")
@@ -38,7 +40,7 @@ def command(
     threads: int | None,
     preprocessing: Preprocessing,
 ) -> None:
-    """Run a model once, on .npy, .npz or picture files."""
+    """Run a model once, on .npy, .npz, .json or picture files."""
     loaded = tallow.load(model, device, threads)
     wanted = outputs.split(",") if outputs else [info.name for info in loaded.outputs]
     if out:
@@ -49,7 +51,8 @@ def command(
         refuse_overwriting([Path(model), *(_named_file(text, loaded.inputs)[1] for text in inputs)], [out])
     feeds = read_feeds(inputs, loaded.inputs, preprocessing)
     named = (_named_file(text, loaded.inputs) for text in inputs)
-    files = {name or loaded.inputs[0].name: path for name, path in named if not is_array_file(path)}
+    pictures = ((name, path) for name, path in named if not is_array_file(path) and not is_json_file(path))
+    files = {name or loaded.inputs[0].name: path for name, path in pictures}
     options.warn_of_ignored(ignored_options(files, loaded.inputs, preprocessing))
     began = time.perf_counter()
     results = _flattened(loaded.run(feeds, wanted))
@@ -85,6 +88,8 @@ def _named_file(text: str, inputs: list[TensorInfo]) -> tuple[str | None, Path]:
 def _read(
     name: str | None, path: Path, inputs: list[TensorInfo], preprocessing: Preprocessing
 ) -> dict[str, Any]:
+    if is_json_file(path):
+        return read_json_feeds(path, inputs, name)
     if name is None and path.suffix.lower() == ".npz":
         arrays = read_arrays(path)
         if isinstance(arrays, dict):
@@ -102,10 +107,15 @@ def _read(
 
 
 def _flattened(results: dict[str, Any]) -> dict[str, np.ndarray]:
-    """Arrays that NumPy can load again without pickle. A sequence becomes NAME/0, NAME/1 and so on."""
+    """Arrays that NumPy can load again without pickle. A sequence becomes NAME/0, NAME/1 and so on.
+
+    A map, or a list of maps with the same keys, becomes NAME/keys and NAME/values.
+    """
     arrays: dict[str, np.ndarray] = {}
     for name, value in results.items():
-        if isinstance(value, list):
+        if table := as_table(value):
+            arrays |= {f"{name}/keys": table.keys, f"{name}/values": table.values}
+        elif isinstance(value, list):
             arrays |= _flattened({f"{name}/{at}": element for at, element in enumerate(value)})
         elif value is not None:
             is_foreign = value.dtype.type.__module__ != "numpy"

@@ -66,7 +66,9 @@ def _is_needed(info: TensorInfo, shapes: options.Shapes) -> bool:
     return info.name in shapes or "optional" not in info.container
 
 
-def _zeros(info: TensorInfo, shapes: options.Shapes) -> np.ndarray | list[np.ndarray]:
+def _zeros(info: TensorInfo, shapes: options.Shapes) -> np.ndarray | list[np.ndarray] | dict:
+    if info.map_keys:
+        return [] if "sequence" in info.container else {}
     shape = shapes.get(info.name, info.shape)
     sizes = [size for size in shape or () if isinstance(size, int)]
     if shape is None or len(sizes) < len(shape):

@@ -85,11 +85,13 @@ class Batcher:
         if len(batch) > 1 and len(split) < len(outputs):
             raise ModelError("an output has no batch axis")  # They are run singly instead.
         return [
-            {name: value[row, ...].copy() if name in split else value for name, value in outputs.items()}
+            {name: _row_of(value, row) if name in split else value for name, value in outputs.items()}
             for row in range(len(batch))
         ]
 
     def _has_batch_axis(self, name: str, value: Any, count: int) -> bool:
+        if isinstance(value, list):  # A classifier gives a map for each row.
+            return len(value) == count and isinstance(value[0], dict)
         if not isinstance(value, np.ndarray) or value.shape[:1] != (count,):
             return False
         batch_sizes = {count, *(info.shape[0] for info in self._model.inputs if info.shape)} - {None}
@@ -113,6 +115,10 @@ class Batcher:
         return self._keeps_samples_apart
 
 
+def _row_of(value: Any, row: int) -> Any:
+    return value[row] if isinstance(value, list) else value[row, ...].copy()
+
+
 def _signature(feeds: Feeds) -> list[tuple]:
     return [
         (name, getattr(each, "shape", None), getattr(each, "dtype", None)) for name, each in feeds.items()
@@ -127,7 +133,9 @@ def _unlike(value: np.ndarray, sign: int) -> np.ndarray:
     return np.zeros_like(value)  # These may be indices, of which only zero is sure to be in range.
 
 
-def _agree(first: np.ndarray, second: np.ndarray) -> bool:
+def _agree(first: Any, second: Any) -> bool:
+    if isinstance(first, dict):
+        first, second = (np.array(list(each.values())) for each in (first, second))
     if first.shape != second.shape or first.dtype.kind != "f":
         return np.array_equal(first, second)
     tolerance = max(1e-4, 4 * float(np.finfo(first.dtype).eps))

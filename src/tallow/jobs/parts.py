@@ -166,7 +166,13 @@ class PartWriter:
 
 
 def _cell(name: str, value: Any) -> pa.Array:
-    """One value: a number, or lists nested as deep as the array's rank."""
+    """One value: a number, lists nested as deep as the array's rank, or a struct with a map's entries."""
+    if isinstance(value, list) and len(value) == 1 and isinstance(value[0], dict):
+        (value,) = value
+    if isinstance(value, dict) and value:
+        return pa.StructArray.from_arrays(
+            [_cell(name, np.array(each)) for each in value.values()], list(map(str, value))
+        )
     if not isinstance(value, np.ndarray) or value.dtype.kind == "c":
         raise InputError(f"Parquet can't hold the output {name!r}", remedy="choose others with --outputs")
     is_narrow = value.dtype.kind == "V" or (value.dtype.kind == "f" and value.itemsize < 4)

@@ -67,7 +67,7 @@ class FeedChecker:
         """A Tensor on a GPU stays there. Anything on the host may feed any device."""
         array = value._device_array() if hasattr(value, "_device_array") else value
         if not isinstance(array, DeviceArray) or "sequence" in info.container or info.map_keys:
-            return _converted(info, value)
+            return converted_feed(info, value)
         if array.device is not self._device:
             cause = (
                 f"the input {info.name!r} is on {array.device.name}, but the model is on {self._device.name}"
@@ -104,7 +104,7 @@ def _described(info: TensorInfo) -> str:
     return f"a list of {tensor}" if "sequence" in info.container else tensor
 
 
-def _converted(info: TensorInfo, value: Any) -> Any:
+def converted_feed(info: TensorInfo, value: Any) -> Any:
     if value is None and "optional" in info.container:
         return None
     is_list = isinstance(value, list | tuple)

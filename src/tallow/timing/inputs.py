@@ -19,6 +19,11 @@ class MadeUp(NamedTuple):
     assumptions: list[str]  # A sentence for each input with a size that nobody gave.
 
 
+def shape_of(feed: object) -> tuple[int, ...]:
+    """A map or a sequence has none."""
+    return getattr(feed, "shape", ())
+
+
 def make_feeds(
     inputs: Sequence[TensorInfo],
     shapes: Mapping[str, tuple[int, ...]] | None = None,
@@ -26,7 +31,7 @@ def make_feeds(
 ) -> MadeUp:
     """Seeded arrays for the inputs that are not `given`. An open size follows its namesake in `shapes`."""
     feeds, rng = dict(given or {}), np.random.default_rng(0)
-    shapes = {**(shapes or {}), **{name: array.shape for name, array in feeds.items()}}
+    shapes = {**(shapes or {}), **{name: shape_of(value) for name, value in feeds.items()}}
     named_sizes = {
         declared: size
         for info in inputs
@@ -39,7 +44,7 @@ def make_feeds(
             continue
         if info.container or info.dtype is None or info.dtype.hasobject:
             cause = f"can't make up the input {info.name!r}, which is not a tensor of numbers"
-            raise InputError(cause, remedy="call the model from Python with real inputs")
+            raise InputError(cause, remedy="give it in a .json file, with --inputs")
         shape = shapes.get(info.name)
         if shape is None:
             shape, assumed = _default_shape(info, named_sizes)

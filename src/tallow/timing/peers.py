@@ -93,6 +93,8 @@ def write_for_peers(task: Task, path: Path) -> None:
         if inputs[index].name not in task.feeds:
             del inputs[index]
             continue
+        if not isinstance(task.feeds[inputs[index].name], np.ndarray):
+            continue
         shape = inputs[index].type.tensor_type.shape
         del shape.dim[:]
         for size in task.feeds[inputs[index].name].shape:

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 from tallow.driver import registry
 from tallow.ir.errors import InputError
 from tallow.timing.contest import Entry, Result
+from tallow.timing.inputs import shape_of
 from tallow.timing.peers import TALLOW, Task
 from tallow.timing.wording import duration
 
@@ -22,7 +23,7 @@ _SETTINGS = ("shapes", "threads", "precision", "device")
 
 
 def settings_of(task: Task) -> dict[str, Any]:
-    shapes = {name: list(array.shape) for name, array in task.feeds.items()}
+    shapes = {name: list(shape_of(value)) for name, value in task.feeds.items()}
     return {"shapes": shapes, "threads": task.threads, "precision": task.precision, "device": task.device}
 
 

@@ -15,6 +15,7 @@ from typing import Any
 
 import numpy as np
 
+from tallow.runtime.maps import as_table
 from tallow.timing.peers import Runtime, Task
 from tallow.timing.samples import Timing
 from tallow.timing.timer import Subject, wait_for_idle_threads
@@ -41,7 +42,7 @@ class _Server:
         run = self._runtime.prepare(task)
         self._subject = Subject(run, blocking=True)
         self._subject.start()
-        return str(version), [np.array(output) for output in run()]
+        return str(version), [array for output in run() for array in as_table(output) or [np.array(output)]]
 
     def warm_up(self, seconds: float) -> None:
         self._subject.warm_up(None, seconds)
