@@ -68,7 +68,9 @@ def _nodes(graph):
 
 @functools.cache
 def _schemas():
-    return {schema.name: schema for schema in onnx.defs.get_all_schemas() if not schema.domain}
+    return {
+        schema.name: schema for schema in onnx.defs.get_all_schemas() if schema.domain in ("", "ai.onnx.ml")
+    }
 
 
 def _scramble(d, attribute):
@@ -78,6 +80,12 @@ def _scramble(d, attribute):
         attribute.f = d.pick(FLOATS)
     elif attribute.type == AttributeProto.STRING:
         attribute.s = d.pick(TEXTS).encode()
+    elif attribute.type == AttributeProto.STRINGS:
+        place = d.rng.randrange(len(attribute.strings) + 1)
+        choices = [*attribute.strings[:9], *(text.encode() for text in TEXTS[-3:])]
+        strings = list(attribute.strings)
+        strings[place : place + d.pick([0, 1, 1])] = d.pick([[], [d.pick(choices)], [d.pick(choices)]])
+        attribute.strings[:] = strings
     elif attribute.type == AttributeProto.TENSOR:
         _scramble_tensor(d, attribute.t)
     elif attribute.type in (AttributeProto.INTS, AttributeProto.FLOATS):
@@ -177,6 +185,7 @@ def change_opset(d):
 def change_op(d):
     node = d.node()
     node.op_type = d.pick(sorted(_schemas()))
+    node.domain = _schemas()[node.op_type].domain
     kept = [each for each in node.attribute if each.name in _schemas()[node.op_type].attributes]
     del node.attribute[:]
     node.attribute.extend(kept)

@@ -5,6 +5,8 @@ import pickle
 
 import numpy as np
 import onnx
+from classic import forests, single_nodes
+from classic.checks import ml_node
 from random_graphs.generating import generate
 
 from onnx_import.models import floats, ints, one_node
@@ -67,6 +69,29 @@ def rare_seeds():
         yield op, model.SerializeToString(), feeds
 
 
+def classic_seeds():
+    """The ai.onnx.ml domain, and what scikit-learn's exports need beside it."""
+    trees = forests.random_trees(3, targets=3, weights=(1, 3), depth=2)
+    sets = forests.random_trees(3, modes=["MEMBER", "EQ", "LT"], targets=2, depth=2)
+    binary = forests.listed(forests.random_trees(2, depth=2), "class")
+    classifier = {"outputs": 2, "post_transform": "LOGISTIC"}
+    x = [forests.rows(9)]
+    table = [
+        ("TreeEnsembleRegressor", x, forests.listed(trees) | {"n_targets": 3, "base_values": [1.0] * 3}),
+        (
+            "TreeEnsembleClassifier",
+            x,
+            forests.listed(trees, "class") | classifier | {"classlabels_strings": [*"abc"]},
+        ),
+        ("TreeEnsembleClassifier", x, binary | classifier | {"classlabels_int64s": [4, 2]}),
+        ("TreeEnsemble", x, forests.linked(sets) | {"opset": 5, "n_targets": 2}),
+        *single_nodes.CASES,
+    ]
+    for op, inputs, options in table:
+        model, feeds = ml_node(op, *inputs, dynamic=False, **options)
+        yield op, model.SerializeToString(), feeds
+
+
 def _is_small(seed):
     return len(pickle.dumps(seed)) <= LARGEST
 
@@ -78,6 +103,8 @@ def make_seeds(graphs=400):
         if _is_small(seed := (case.name, case.model, case.calls[0][0])):
             ops = frozenset(node.op_type for node in onnx.load_from_string(case.model).graph.node)
             by_op[ops if len(ops) < 8 else case.name[:10]].append(seed)
+    for seed in classic_seeds():
+        by_op[seed[0]].append(seed)
     drawn = [generate(number) for number in range(graphs)]
     whole = [(f"graph {i}", case.model().SerializeToString(), case.feeds[0]) for i, case in enumerate(drawn)]
     single = [[seed] for seed in (*microsoft_seeds(), *rare_seeds())]

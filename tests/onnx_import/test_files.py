@@ -10,7 +10,7 @@ import pytest
 from onnx import TensorProto, helper
 
 import tallow
-from onnx_import.models import assert_same, floats, ints, load, on_tallow, parsed
+from onnx_import.models import assert_same, floats, ints, load, on_tallow, one_node, parsed
 from tallow.onnx import describe, open_program
 
 WEIGHT = floats(600)
@@ -187,3 +187,26 @@ def test_an_ordinary_model_loads_without_the_slow_imports(tmp_path):
         subprocess.check_output([sys.executable, "-c", code, tmp_path / "m.onnx"], text=True).strip()
         == "set()"
     )
+
+
+@pytest.mark.parametrize(
+    "name, entries",
+    [
+        ("value_ints", [0, 64, 127, 128, -1, 2**63 - 1, -(2**63), 64 << 7] * 200),
+        ("value_floats", np.arange(-600, 600, dtype=np.float32).tolist()),
+        ("value_strings", ["J", "", "naïve"] * 300 + ["long" * 40, "after a long one"]),
+    ],
+)
+@pytest.mark.parametrize("note", ["", "after the list"])
+def test_a_long_list_in_an_attribute(name, entries, note):
+    model, _ = one_node("Constant", [], **{name: entries})
+    model.graph.node[0].attribute[0].doc_string = note
+    assert on_tallow(model, {})[0].tolist() == entries
+
+
+def test_an_attribute_may_have_more_entries_than_other_lists(monkeypatch):
+    monkeypatch.setattr("tallow.onnx.wire.MOST_REPEATS", 100)
+    for name, entry in (("value_ints", 300), ("value_floats", 0.5), ("value_strings", "LEAF")):
+        assert (
+            on_tallow(one_node("Constant", [], **{name: [entry] * 999})[0], {})[0].tolist() == [entry] * 999
+        )

@@ -5,6 +5,7 @@ from tallow.ir import sizes
 from tallow.jobs.pictures import reading
 from tallow.nn import inert_pickles, mapped_files
 from tallow.onnx import limits
+from tallow.ops import trees
 
 ROOT = Path(__file__).parents[2]
 
@@ -16,9 +17,9 @@ def test_the_operator_tables_are_current():
 
 def test_the_stated_limits_are_the_real_ones():
     page = (ROOT / "SECURITY.md").read_text("utf-8")
-    for module in (limits, sizes, reading, inert_pickles, mapped_files):
+    for module in (limits, trees, sizes, reading, inert_pickles, mapped_files):
         for name, limit in vars(module).items():
-            if name.startswith("MOST_"):
+            if name.startswith(("MOST_", "MAX_")):
                 spellings = [f"{limit:,}", f"2^{limit.bit_length() - 1}", f"{limit >> 20} MiB"]
                 is_round = limit & (limit - 1) == 0
                 assert any(f" {each} " in page for each in spellings[: 3 if is_round else 1]), name

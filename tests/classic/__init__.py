@@ -1,0 +1,1 @@
+"""Classic machine learning: the ai.onnx.ml domain."""
