@@ -52,3 +52,5 @@ jobs:
         run: brew install libomp
       - run: python dev demo
       - run: python dev test
+        env:
+          TALLOW_REQUIRE_HUB: "1"

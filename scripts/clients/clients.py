@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from exports import FOLDER, digit_words
+from exports import FOLDER, digits
 
 Prepare = Callable[[int], Callable[[], Any]]
 SPEECH_VARIABLE = "CLIENTS_SPEECH"
@@ -203,18 +203,14 @@ def faster_whisper_vad() -> Prepare:
     return lambda round: lambda: get_speech_timestamps(audio[round * 1111 :], options)
 
 
-def scikit_learn() -> Prepare:
+def scikit_learn(file: str) -> Prepare:
     import onnxruntime
 
-    session = onnxruntime.InferenceSession(FOLDER / "pipeline/model.onnx")
-
-    def classify(rows: np.ndarray) -> Any:
-        labels, chances = session.run(None, {"X": rows})
-        return [labels.tolist(), list(chances[0]), np.array([list(row.values()) for row in chances])]
+    session = onnxruntime.InferenceSession(FOLDER / "pipeline" / file)
 
     def prepare(round: int) -> Callable[[], Any]:
-        batches = [digit_words(count, round)[0] for count in (1, 10 + round, 5000 + round)]
-        return lambda: list(map(classify, batches))
+        batches = [digits(count, round)[0] for count in (1, 10 + round, 5000 + round)]
+        return lambda: [session.run(None, {"X": rows}) for rows in batches]
 
     return prepare
 
@@ -223,6 +219,7 @@ class Client(NamedTuple):
     start: Callable[[], Prepare]
     tolerance: float = 1e-4  # The distance between two vectors, as a share of their length.
     exports: tuple[str, ...] = ()  # What it needs exports.py to have made.
+    builds_dicts: bool = False  # A Python dict for each row is a host step on any runtime.
 
 
 CLIENTS = {
@@ -241,5 +238,8 @@ CLIENTS = {
     "fastembed": Client(fastembed),
     "flashrank": Client(flashrank, exports=("reranker",)),
     "faster-whisper-vad": Client(faster_whisper_vad, exports=("speech",)),
-    "scikit-learn": Client(scikit_learn, exports=("pipeline",)),
+    "scikit-learn": Client(functools.partial(scikit_learn, "arrays.onnx"), exports=("pipeline",)),
+    "scikit-learn-zipmap": Client(
+        functools.partial(scikit_learn, "dicts.onnx"), exports=("pipeline",), builds_dicts=True
+    ),
 }

@@ -57,16 +57,15 @@ def speech(folder: Path) -> None:
         file.writeframes((np.concatenate(parts) * 30000).astype("<i2").tobytes())
 
 
-def digit_words(count: int, seed: int) -> tuple[np.ndarray, np.ndarray]:
-    """scikit-learn's digits with a tenth of their pixels missing, and their labels as words."""
+def digits(count: int, seed: int) -> tuple[np.ndarray, np.ndarray]:
+    """scikit-learn's digits with a tenth of their pixels missing, and their labels."""
     from sklearn.datasets import load_digits
 
-    digits, rng = load_digits(), np.random.default_rng(seed)
-    chosen = rng.integers(len(digits.data), size=count)
-    rows = digits.data[chosen].astype(np.float32)
+    (images, labels), rng = load_digits(return_X_y=True), np.random.default_rng(seed)
+    chosen = rng.integers(len(images), size=count)
+    rows = images[chosen].astype(np.float32)
     rows[rng.random(rows.shape) < 0.1] = np.nan
-    words = np.array(["zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine"])
-    return rows, words[digits.target[chosen]]
+    return rows, labels[chosen]
 
 
 def pipeline(folder: Path) -> None:
@@ -76,9 +75,13 @@ def pipeline(folder: Path) -> None:
     from sklearn.pipeline import make_pipeline
     from sklearn.preprocessing import StandardScaler
 
-    rows, labels = digit_words(2000, seed=1000)
-    fitted = make_pipeline(SimpleImputer(), StandardScaler(), RandomForestClassifier(random_state=0))
-    (folder / "model.onnx").write_bytes(to_onnx(fitted.fit(rows, labels), rows[:1]).SerializeToString())
+    rows, numbers = digits(2000, seed=1000)
+    words = np.array(["zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine"])
+    for name, labels, zipmap in (("arrays.onnx", numbers, False), ("dicts.onnx", words[numbers], True)):
+        # With pure leaves the votes often tie exactly, and then onnxruntime's rounding picks the label.
+        forest = RandomForestClassifier(min_samples_leaf=3, random_state=0)
+        fitted = make_pipeline(SimpleImputer(), StandardScaler(), forest).fit(rows, labels)
+        (folder / name).write_bytes(to_onnx(fitted, rows[:1], options={"zipmap": zipmap}).SerializeToString())
 
 
 EXPORTS = {

@@ -29,6 +29,11 @@ def export(name: str) -> None:
 
 def largest_error(ours: Any, theirs: Any) -> float:
     """Infinite where anything but the values of arrays differs."""
+    if isinstance(theirs, dict):
+        values = (np.array(list(each.values())) for each in (ours, theirs))
+        return largest_error(*values) if list(ours) == list(theirs) else np.inf
+    if isinstance(theirs, np.ndarray) and theirs.dtype.kind != "f":
+        return largest_error(ours.tolist(), theirs.tolist())
     if isinstance(theirs, np.ndarray):
         if ours.shape != theirs.shape:
             return np.inf
@@ -67,7 +72,7 @@ def compare(name: str, arguments: argparse.Namespace, folder: Path) -> bool:
         print(f"onnxruntime: {theirs['results']}\ntallow: {ours['results']}")
     if arguments.explain:
         print(ours["profile"])
-    return is_same and share < MOST_HOST_SHARE
+    return is_same and (share < MOST_HOST_SHARE or CLIENTS[name].builds_dicts)
 
 
 def main() -> int:

@@ -196,6 +196,14 @@ def test_open_output_sizes_are_inferred(ort, save, declared, op, shape):
     assert session.get_outputs()[0].shape == shape
 
 
+def test_shape_arithmetic_is_not_followed(ort, save):
+    nodes = "n = Shape<end = 1>(x) s = Concat<axis = 0>(n, rest) y = Reshape(x, s)"
+    path = save(f"g (float[n, 6] x) => (float[n, a, b] y) <int64[2] rest = {{2, 3}}> {{ {nodes} }}")
+    options = ort.SessionOptions()
+    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+    assert ort.InferenceSession(path, options).get_outputs()[0].shape == ["n", "a", "b"]
+
+
 def test_a_session_pickles(save, x):
     session = shim.InferenceSession(save("g (float[n, 3] x) => (float[] y) { y = Neg(x) }"))
     session = pickle.loads(pickle.dumps(session))

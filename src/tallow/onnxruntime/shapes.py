@@ -65,7 +65,9 @@ def _inferred(source: Source, by_name: dict[str, int], by_denotation: dict[str, 
                 axis.ClearField("dim_value")
             names.add(axis.dim_param)
     try:
-        graph = shape_inference.infer_shapes(model, data_prop=True).graph
+        # Like onnxruntime, this follows no shape arithmetic. Optimum's exporter fills in the sizes that it
+        # is told are open, and fails later on any that it was not told of.
+        graph = shape_inference.infer_shapes(model).graph
     except (shape_inference.InferenceError, checker.ValidationError, ValueError, RuntimeError):
         graph = model.graph
     # Inference invents names for the sizes that it can't tell.
