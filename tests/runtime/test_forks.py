@@ -106,5 +106,4 @@ def test_no_lock_is_made_in_another_way():
     pattern = r"(?<!type\()threading\.(R?Lock\(|Semaphore\(|Condition\(\))"
     pattern += r"|functools(\.| import .*)cached_property"
     found = [path for path in package.rglob("*.py") if re.search(pattern, path.read_text("utf-8"))]
-    # A child can't use a GPU at all.
-    assert [path.name for path in found if "wgpu" not in path.parts] == ["forks.py"]
+    assert [path.name for path in found] == ["forks.py"]

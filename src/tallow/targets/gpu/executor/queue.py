@@ -49,7 +49,7 @@ class Queue:
         atexit.register(self._abandon)
 
     def _reset(self) -> None:
-        self._changed = threading.Condition()
+        self._changed = threading.Condition(system.fork_safe_lock())
         self._waiting: deque[tuple[QueuedCall, Start, contextvars.Context]] = deque()
         self._unfinished: dict[QueuedCall, None] = {}
         self._bytes = 0
@@ -133,6 +133,8 @@ class Queue:
         with self._changed:
             if ticket in self._unfinished:
                 ticket.error, ticket.after = ticket.earlier_failure() or error, ()
+                if ticket.error or ticket.interrupt.flag.value:
+                    ticket.value = None
                 del self._unfinished[ticket]
                 self._bytes -= ticket.size
                 ticket.finished.set()

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -14,6 +13,7 @@ from tallow.driver.interrupt import Interrupt
 from tallow.driver.pending import Ticket
 from tallow.driver.pool import Memory
 from tallow.ir.errors import DeviceError
+from tallow.ir.forks import cached_property
 from tallow.targets.gpu.executor.clocks import Clock
 from tallow.targets.gpu.executor.queue import Queue
 from tallow.targets.gpu.executor.session import Session
@@ -57,7 +57,7 @@ class QueuedDevice(Device):
     def queue(self) -> Queue:
         return self._open()[1]
 
-    @functools.cached_property
+    @cached_property
     def clock(self) -> Clock:
         return Clock(self.session.stream, self.session.timestamps())
 
