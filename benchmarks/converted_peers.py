@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from tallow.timing.peers import Run, Runtime, Task, write_for_peers
+from tallow.bench.peers import Run, Runtime, Task, write_for_peers
 
 _CONVERTER_SECONDS, _CONVERTER_BYTES = 90, 8 << 30
 

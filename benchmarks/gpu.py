@@ -14,9 +14,9 @@ import torch_peer
 import workloads
 
 import tallow
+from tallow.bench.peers import Task
 from tallow.selftest import pytorch
 from tallow.selftest.kernels import relative_error
-from tallow.timing.peers import Task
 
 MAX_ERROR = 1e-4
 

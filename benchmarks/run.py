@@ -15,12 +15,12 @@ from converted_peers import MNN, NCNN
 from torch_peer import TORCH
 
 from tallow import TallowError
+from tallow.bench.contest import Contest
+from tallow.bench.peers import PEERS, Runtime, Task, write_for_peers
+from tallow.bench.runs import run_data
 from tallow.driver.settings import thread_count
 from tallow.onnx import describe
-from tallow.timing.contest import Contest
 from tallow.timing.export import write_json
-from tallow.timing.peers import PEERS, Runtime, Task, write_for_peers
-from tallow.timing.runs import run_data
 
 HERE = Path(__file__).resolve().parent
 ALL_PEERS = PEERS | {peer.name: peer for peer in (TORCH, NCNN, MNN)}

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tallow.timing.peers import Run, Runtime, Task
+from tallow.bench.peers import Run, Runtime, Task
 
 
 def _operations() -> dict[str, Callable[..., Any]]:

@@ -2,7 +2,7 @@
 
 import os
 
-from tallow.timing.peers import PEERS, Runtime
+from tallow.bench.peers import PEERS, Runtime
 
 
 def _wrong(task):

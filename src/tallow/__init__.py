@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import sys as _sys
 import time as _time
 from typing import TYPE_CHECKING, Any
 
@@ -87,9 +88,9 @@ if TYPE_CHECKING:
     from tallow.lazy.layers import pad as pad
     from tallow.lazy.layers import silu as silu
     from tallow.lazy.tensors import Tensor as Tensor
-    from tallow.loading import load as load
+    from tallow.model.loading import load as load
+    from tallow.model.model import Model as Model
     from tallow.pytorch import from_torch as from_torch
-    from tallow.runtime.model import Model as Model
     from tallow.timing.report import profile as profile
     from tallow.timing.timer import compare as compare
     from tallow.timing.timer import timeit as timeit
@@ -118,13 +119,36 @@ _EXPORTS = {
         "max_pool2d pad silu"
     ),
     "tallow.lazy.tensors": "Tensor",
-    "tallow.loading": "load",
+    "tallow.model.loading": "load",
     "tallow.pytorch": "from_torch",
-    "tallow.runtime.model": "Model",
+    "tallow.model.model": "Model",
     "tallow.timing.report": "profile",
     "tallow.timing.timer": "compare timeit",
 }
 _HOMES = {name: module for module, names in _EXPORTS.items() for name in names.split()}
+
+# Pickles from earlier releases name these modules.
+_MOVED = {"tallow.loading": "tallow.model.loading", "tallow.runtime.model": "tallow.model.model"}
+
+
+class _MovedModules:
+    """The last finder that an import asks."""
+
+    def find_spec(self, name: str, path: Any, target: Any = None) -> Any:
+        if name not in _MOVED:
+            return None
+        from importlib.util import spec_from_loader
+
+        return spec_from_loader(name, self, is_package=True)  # type: ignore[arg-type]
+
+    def create_module(self, spec: Any) -> None:
+        return None
+
+    def exec_module(self, module: Any) -> None:
+        module.__getattr__ = importlib.import_module(_MOVED[module.__name__]).__getattribute__
+
+
+_sys.meta_path.append(_MovedModules())
 
 if not TYPE_CHECKING:
     __all__ = sorted(_HOMES)

@@ -16,7 +16,7 @@ from onnx import helper
 
 from tallow import standin
 from tallow.ir.errors import Origin, TallowError
-from tallow.loading import load
+from tallow.model.loading import load
 from tallow.onnx import open_program
 from tallow.onnx.files import Source, open_source
 from tallow.ops.interpreter import Interpreter

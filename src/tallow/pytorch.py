@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 
 from tallow.ir.errors import InputError, ModelError
-from tallow.loading import load
-from tallow.runtime.model import Model
+from tallow.model.loading import load
+from tallow.model.model import Model
 
 Tensors = dict[str, Any]
 

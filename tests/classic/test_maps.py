@@ -70,7 +70,7 @@ def test_every_way_to_call_gives_the_same_new_objects():
 def test_a_known_call_needs_no_stages(monkeypatch):
     model = load(classifier())
     model.run({"x": X})
-    monkeypatch.delattr("tallow.runtime.model.run_stages")
+    monkeypatch.delattr("tallow.runtime.function.Function._run_stages")
     assert_same_outputs(model.run({"x": X}).values(), WANTED)
 
 

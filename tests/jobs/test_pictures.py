@@ -12,11 +12,11 @@ from PIL import Image, ImageCms, ImageOps, PngImagePlugin
 from user_files import cli, photo, text_model
 
 from tallow import InputError
-from tallow.jobs.pictures.alpha import enlarged_alpha
-from tallow.jobs.pictures.picture import Picture, as_image, in_srgb
-from tallow.jobs.pictures.png import write_png
-from tallow.jobs.pictures.reading import decoded_size, read_picture
 from tallow.jobs.upscale import Task, Upscaling
+from tallow.samples.pictures.alpha import enlarged_alpha
+from tallow.samples.pictures.picture import Picture, as_image, in_srgb
+from tallow.samples.pictures.png import write_png
+from tallow.samples.pictures.reading import decoded_size, read_picture
 
 SRGB = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
 SWAPPED = (  # Red and blue change places.

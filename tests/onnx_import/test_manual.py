@@ -2,10 +2,10 @@ import runpy
 from pathlib import Path
 
 from tallow.ir import sizes
-from tallow.jobs.pictures import reading
 from tallow.nn import inert_pickles, mapped_files
 from tallow.onnx import limits
 from tallow.ops import trees
+from tallow.samples.pictures import reading
 
 ROOT = Path(__file__).parents[2]
 

@@ -12,6 +12,7 @@ import tallow
 from tallow.ir.graph import Op
 from tallow.onnx import open_program
 from tallow.ops.interpreter import Interpreter
+from tallow.runtime.function import Function
 from tallow.runtime.planned import plan_options
 from tallow.targets.cpu.lowering import splits
 
@@ -120,7 +121,7 @@ def _native(case, program, setup):
     options = plan_options(setup.threads, isa=setup.isa, guard=setup.guard)
     # These tensors are small, and would otherwise seldom be split between threads.
     with mock.patch.object(splits, "SMALLEST_JOB", 40 if setup.threads > 1 else splits.SMALLEST_JOB):
-        with tallow.Model(program, tallow.device(setup.device), options) as model:
+        with tallow.Model(program, Function.of(program, tallow.device(setup.device), options)) as model:
             return [model.run(feeds) for feeds in case.feeds]
 
 

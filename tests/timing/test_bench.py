@@ -9,11 +9,11 @@ from small_models import image
 from user_files import classifier, cli
 
 import tallow
+from tallow.bench.contest import Contest, relative_error
+from tallow.bench.inputs import make_feeds
+from tallow.bench.peers import PEERS, Task, write_for_peers
+from tallow.bench.runs import judge
 from tallow.ir.program import TensorInfo
-from tallow.timing.contest import Contest, relative_error
-from tallow.timing.inputs import make_feeds
-from tallow.timing.peers import PEERS, Task, write_for_peers
-from tallow.timing.runs import judge
 
 QUICK = "--shape", "x=1,3,16,16", "--seconds", "0.01"
 

@@ -13,8 +13,8 @@ from tallow.cli import feeds, options
 from tallow.cli.terminal import printable, say, say_table
 
 if TYPE_CHECKING:
-    from tallow.timing.contest import Result
-    from tallow.timing.peers import Runtime, Task
+    from tallow.bench.contest import Result
+    from tallow.bench.peers import Runtime, Task
 
 _ROUNDS = 8
 
@@ -56,14 +56,14 @@ def command(
 
     Outputs are checked first. Each runtime has a process of its own, and they take turns.
     """
+    from tallow.bench import runs
+    from tallow.bench.contest import Contest
+    from tallow.bench.peers import TALLOW, Task
     from tallow.hub import local_source
     from tallow.jobs.files import refuse_overwriting
     from tallow.onnx import describe
     from tallow.runtime.planned import plan_options
-    from tallow.timing import runs
-    from tallow.timing.contest import Contest
     from tallow.timing.export import write_json
-    from tallow.timing.peers import TALLOW, Task
 
     peers, path = _peers(vs), Path(local_source(model))
     refuse_overwriting([path, Path(archive or path)], [json_path] if json_path else [])
@@ -90,7 +90,7 @@ def command(
 def _peers(listed: str | None) -> list[Runtime]:
     import importlib.util
 
-    from tallow.timing.peers import PEERS
+    from tallow.bench.peers import PEERS
 
     if listed is None:
         return [peer for peer in PEERS.values() if importlib.util.find_spec(peer.module)]
@@ -104,7 +104,7 @@ def _peers(listed: str | None) -> list[Runtime]:
 
 
 def _show(task: Task, result: Result) -> None:
-    from tallow.timing.runs import settings_of
+    from tallow.bench.runs import settings_of
     from tallow.timing.wording import counted, duration
 
     sizes = ", ".join(

@@ -31,7 +31,7 @@ def feeds_for(
     infos: Sequence[TensorInfo], shapes: options.Shapes, archive: str | None
 ) -> dict[str, np.ndarray]:
     """Says on standard error what it had to assume."""
-    from tallow.timing.inputs import make_feeds, shape_of
+    from tallow.bench.inputs import make_feeds, shape_of
 
     named = options.named_shapes(shapes, infos)
     feeds, assumptions = make_feeds(infos, named, _read(archive, infos) if archive else {})

@@ -12,8 +12,8 @@ from typing import Any
 import click
 
 from tallow import hub
-from tallow.jobs.preprocessing import FILTERS, LAYOUTS, Preprocessing
 from tallow.jobs.work import LOCAL
+from tallow.samples.preprocessing import FILTERS, LAYOUTS, Preprocessing
 
 _UNITS = {"K": 10, "M": 20, "G": 30, "T": 40}
 

@@ -9,8 +9,9 @@ from typing import Any
 
 from tallow.ir.errors import InputError
 from tallow.ir.program import TensorInfo
-from tallow.jobs.files import check_readable
-from tallow.runtime.feeds import converted_feed, unknown_name
+from tallow.model.feeds import converted_feed
+from tallow.runtime.values import unknown_name
+from tallow.samples.files import check_readable
 
 
 def is_json_file(path: Path) -> bool:

@@ -16,12 +16,12 @@ from tallow import hub
 from tallow.cli import job_options, options
 from tallow.cli.job_report import mention_strays, run_job
 from tallow.cli.terminal import warn
-from tallow.jobs import suffixes
-from tallow.jobs.batching import BATCH_SIZE
 from tallow.jobs.folder import job_folder, model_digest
-from tallow.jobs.preprocessing import Preprocessing
-from tallow.jobs.samples import is_array_file
 from tallow.jobs.sources import find_sources
+from tallow.samples import suffixes
+from tallow.samples.batching import BATCH_SIZE
+from tallow.samples.preprocessing import Preprocessing
+from tallow.samples.reading import is_array_file
 from tallow.timing.wording import counted
 
 _COUNT: dict[str, Any] = {"type": click.IntRange(1), "metavar": "N", "show_default": True}

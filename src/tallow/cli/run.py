@@ -18,9 +18,9 @@ from tallow.cli.json_feeds import is_json_file, read_json_feeds
 from tallow.cli.terminal import say, say_table
 from tallow.ir.program import TensorInfo
 from tallow.jobs.files import refuse_overwriting, whole_file
-from tallow.jobs.preprocessing import Preprocessing
-from tallow.jobs.samples import ignored_options, is_array_file, read_arrays, value_of
 from tallow.runtime.maps import as_table
+from tallow.samples.preprocessing import Preprocessing
+from tallow.samples.reading import ignored_options, is_array_file, read_arrays, value_of
 
 
 @click.command("run")

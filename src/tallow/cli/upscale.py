@@ -15,11 +15,11 @@ from tallow.cli.job_report import mention_strays, progress_bar, run_job
 from tallow.cli.terminal import printable, say, warn
 from tallow.driver import settings
 from tallow.ir.errors import InputError, TallowError
-from tallow.jobs import suffixes
 from tallow.jobs.files import refuse_overwriting
 from tallow.jobs.folder import job_folder, model_digest, state_folder
 from tallow.jobs.network import model_path
 from tallow.jobs.sources import find_sources
+from tallow.samples import suffixes
 from tallow.timing.wording import counted
 
 if TYPE_CHECKING:

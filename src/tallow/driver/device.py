@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import weakref
 from abc import ABC, abstractmethod
+from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -10,12 +12,14 @@ import numpy as np
 
 from tallow.driver import counters, pool, system, trace
 from tallow.driver.interrupt import Interrupt
-from tallow.driver.lru import Lru
+from tallow.driver.lru import Fifo, Lru
 from tallow.driver.pending import Ticket
+from tallow.ir.forks import cached_property
 from tallow.ir.graph import Graph
 from tallow.ir.sizes import Sym
 
 MOST_BINDINGS = 128  # For each plan.
+MAX_SHARED_FUNCTIONS = 512
 # A submit blocks while this many calls, or their arrays of this many bytes, are waiting.
 MOST_QUEUED_CALLS, MOST_QUEUED_BYTES = 1024, 1 << 30
 
@@ -96,6 +100,17 @@ class Device(ABC):
 
     name: str
     supports_state = False  # Whether its plans can update inputs in place.
+    recorded_ops = 0  # By its lazy tensors. It lets a timer tell that a function recorded work and ran none.
+
+    @cached_property
+    def functions(self) -> Fifo[Any]:
+        """The runtime's functions that all lazy tensors here share, by their structure."""
+        return Fifo(MAX_SHARED_FUNCTIONS)
+
+    @cached_property
+    def backlog(self) -> deque[weakref.ref[Ticket]]:
+        """The latest calls that lazy tensors queued here before their values were asked for."""
+        return deque()
 
     @property
     @abstractmethod

@@ -1,4 +1,4 @@
-"""A bounded cache that threads share without a lock: each operation on its dict is atomic."""
+"""Bounded caches that threads share without a lock: each operation on a dict is atomic."""
 
 from __future__ import annotations
 
@@ -31,3 +31,17 @@ class Lru(Generic[Item]):
 
     def __len__(self) -> int:
         return len(self._items)
+
+
+class Fifo(dict[Hashable, Item]):
+    """Forgets its oldest entry. A hit costs no more than in a dict, where an `Lru` hashes the key twice."""
+
+    def __init__(self, capacity: int) -> None:
+        self._capacity = capacity
+
+    def put(self, key: Hashable, item: Item) -> Item:
+        self[key] = item
+        with contextlib.suppress(KeyError, RuntimeError):  # Another thread is at it too.
+            while len(self) > self._capacity:
+                del self[next(iter(self))]
+        return item

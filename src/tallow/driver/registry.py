@@ -76,6 +76,11 @@ def synchronize() -> None:
         one.synchronize()
 
 
+def recorded_ops() -> int:
+    """How many lazy operations this process has recorded."""
+    return sum(one.recorded_ops for one in _in_use())
+
+
 def memory() -> Memory:
     """Bytes of large buffers that are in use, kept for reuse, and the most ever in use."""
     active, cached, peak = host_pool.memory()

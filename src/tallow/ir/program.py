@@ -71,6 +71,22 @@ class Stage:
     # Inputs whose exact contents the graph was built for. Other contents need another stage.
     pinned: dict[str, np.ndarray] = field(default_factory=dict)
 
+    def __post_init__(self) -> None:
+        self.input_names = [value.name for value in self.graph.inputs]
+        self.is_last = not self.host and not self.following  # Its graph leaves the program's outputs.
+        # No graph follows, and no more Python than `HostStage.conversions`.
+        self.is_whole = self.is_last or bool(self.host and self.host.conversions and not self.following)
+
+    @property
+    def watched(self) -> list[str]:
+        """The inputs whose contents decide whether the stage holds, or at which sizes."""
+        return [*(value.name for value in self.graph.inputs if value.elements is not None), *self.pinned]
+
+    def inputs(self, values: Mapping[str, Any]) -> list[Any]:
+        """The graph's inputs. A front end whose only stage reads its values otherwise overrides this."""
+        found = map(values.get, self.input_names)
+        return [np.asarray(value) if isinstance(value, np.generic) else value for value in found]
+
 
 class StageBuilder(Protocol):
     def structure(self, values: Mapping[str, Any]) -> Hashable:

@@ -85,10 +85,3 @@ def _identity(path: Path) -> tuple[int, int] | None:
     except (OSError, ValueError):
         return None
     return status.st_dev, status.st_ino
-
-
-def check_readable(path: Path) -> None:
-    """Opening a pipe or a device could wait for ever."""
-    if not os.path.isfile(path):
-        cause = "is not a regular file" if os.path.exists(path) else "does not exist"
-        raise InputError(f"{str(path)!r} {cause}", remedy="check the path")

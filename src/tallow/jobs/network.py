@@ -11,8 +11,8 @@ import tallow
 from tallow import hub
 from tallow.ir.errors import InputError, ModelError, ShapeError
 from tallow.ir.forks import cached_property
-from tallow.jobs.files import check_readable
-from tallow.jobs.picture_input import PictureInput, picture_input
+from tallow.samples.files import check_readable
+from tallow.samples.picture_input import PictureInput, picture_input
 
 EMBEDDED = Path(__file__).with_name("upscaler_2x.onnx")
 EMBEDDED_REACH = 9

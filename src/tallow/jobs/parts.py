@@ -16,13 +16,13 @@ import numpy as np
 import tallow
 from tallow.extras import needs
 from tallow.ir.errors import InputError, TallowError
-from tallow.jobs.batching import Feeds
 from tallow.jobs.files import stamp, whole_file
 from tallow.jobs.folder import START_AGAIN, JobFolder, state_folder
-from tallow.jobs.mapping import Mapper
-from tallow.jobs.preprocessing import Preprocessing
 from tallow.jobs.sources import Source
 from tallow.jobs.work import Advance, Outcome, Plan
+from tallow.samples.batching import Feeds
+from tallow.samples.mapping import Mapper
+from tallow.samples.preprocessing import Preprocessing
 
 with needs("parquet", "`tallow map`"):
     import pyarrow as pa

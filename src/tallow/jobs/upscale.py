@@ -12,15 +12,15 @@ from typing import Any, NamedTuple
 
 from tallow.driver import settings
 from tallow.ir.errors import DeviceError, InputError, TallowError
-from tallow.jobs import suffixes
 from tallow.jobs.files import DiskFullError, whole_file
 from tallow.jobs.network import open_network
-from tallow.jobs.pictures.alpha import bled, enlarged_alpha
-from tallow.jobs.pictures.picture import Picture
-from tallow.jobs.pictures.reading import decoded_size, is_lossy, read_picture
-from tallow.jobs.pictures.writing import MAX_JPEG_EXIF, fitted, write_picture
 from tallow.jobs.tiling import Tiler
 from tallow.jobs.work import Advance, Outcome
+from tallow.samples import suffixes
+from tallow.samples.pictures.alpha import bled, enlarged_alpha
+from tallow.samples.pictures.picture import Picture
+from tallow.samples.pictures.reading import decoded_size, is_lossy, read_picture
+from tallow.samples.pictures.writing import MAX_JPEG_EXIF, fitted, write_picture
 
 _DECODED_AHEAD = 2
 _COPIES = {"PNG": 1.0, "WEBP": 8.0}  # Of the result, alive while it is encoded.

@@ -8,12 +8,12 @@ from collections.abc import Sequence
 from pathlib import Path, PurePath
 
 from tallow.ir.errors import InputError
-from tallow.jobs import suffixes
 from tallow.jobs.files import refuse_overwriting, stamp
 from tallow.jobs.folder import START_AGAIN, JobFolder
 from tallow.jobs.sources import Source
 from tallow.jobs.upscale import Task
 from tallow.jobs.work import Plan
+from tallow.samples import suffixes
 
 
 def plan_upscaling(

@@ -49,18 +49,6 @@ def kind_of(recipe: Recipe) -> str:
     return recipe[1] if len(recipe) > 1 and isinstance(recipe[1], str) else recipe[0].__name__
 
 
-class _Tally:
-    """Lets a timer tell that a function recorded work and ran none."""
-
-    __slots__ = ("recorded",)
-
-    def __init__(self) -> None:
-        self.recorded = 0
-
-
-tally = _Tally()
-
-
 class Tracing:
     """What one trace by `tallow.compile` has learnt about the function."""
 

@@ -16,15 +16,16 @@ from tallow.driver.lru import Lru
 from tallow.ir.errors import InputError, TallowError
 from tallow.lazy import evaluation, in_place, trees
 from tallow.lazy.captures import Captures
-from tallow.lazy.cells import Tracing, current_tracing, tally
+from tallow.lazy.cells import Tracing, current_tracing
 from tallow.lazy.creation import tensor
 from tallow.lazy.functions import together
 from tallow.lazy.launches import Launch, Queued
-from tallow.lazy.plans import Options, Route, plans_for
+from tallow.lazy.plans import Options, function_for, prepare
 from tallow.lazy.sites import name_culprit, running_scope, warn
 from tallow.lazy.tapes import Tape
 from tallow.lazy.tensors import Tensor
 from tallow.lazy.watches import Watch, own_effect
+from tallow.runtime.calls import Call
 from tallow.runtime.planned import plan_options
 
 _JUST_TENSORS = {Tensor}
@@ -48,7 +49,7 @@ class _Output:
 
 
 class _Bound(NamedTuple):
-    route: Route | None  # None for a function that returns no tensor.
+    call: Call | None  # None for a function that returns no tensor.
     rest: list[Any]  # The feeds after the arguments.
     types: list[tuple[np.dtype, tuple[int, ...]]]
     trace: _Trace
@@ -96,31 +97,32 @@ class _Trace:
             writer.wait()
         self._numbers, self._sizes, self._sites = tape.number_arrays(), tape.sizes, tape.sites
         slots = [tape.slots[id(root)] for root in roots]
-        self._plans = plans_for(tape.entries, slots, devices.pop(), options) if roots else None
+        self._function = function_for(tape.entries, slots, devices.pop(), options) if roots else None
 
     def bind(self, arguments: Sequence[Tensor]) -> _Bound:
-        if self._plans is None:
+        if self._function is None:
             return _Bound(None, [], [], self)
         arrays, _ = _queued(arguments)
         try:
-            route, feeds = self._plans.route(arrays + self._captured, self._numbers, self._sizes, ())
+            call, feeds = prepare(self._function, arrays + self._captured, self._numbers, self._sizes, ())
         except TallowError as error:
             name_culprit(error, self._sites)
             raise
-        types = [(dtype, shape) for shape, dtype in route.match.outputs]
-        return _Bound(route, feeds[len(arrays) :], types, self)
+        types = [(dtype, shape) for shape, dtype in call.output_types()]
+        return _Bound(call, feeds[len(arrays) :], types, self)
 
     def call(self, bound: _Bound, arguments: Sequence[Tensor]) -> Any:
-        route, rest, types, _ = bound
+        call, rest, types, _ = bound
         for position, culprit in self._overwrites:
             arguments[position]._overwritten = culprit
-        if route is None:
+        if call is None:
             return self._result
         arrays, writers = _queued(arguments)
-        tally.recorded += 1
-        launch, outputs = Launch(route, arrays + rest, writers, self._sites), []
+        device = call.device
+        device.recorded_ops += 1
+        launch, outputs = Launch(call, arrays + rest, writers, self._sites), []
         for position, type_ in enumerate(types):
-            outputs.append(output := Tensor(type_, route.variant.device))
+            outputs.append(output := Tensor(type_, device))
             output._deferred = launch, position
         if type(self._result) is _Output:
             return output

@@ -4,19 +4,17 @@ from __future__ import annotations
 
 import math
 import weakref
-from collections import deque
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
 from tallow.driver import pool, trace
-from tallow.driver.pending import Ticket
 from tallow.ir.errors import InputError, TallowError
 from tallow.lazy import in_place
 from tallow.lazy.cells import VIEWS, Cell
 from tallow.lazy.launches import Launch, Queued
-from tallow.lazy.plans import plans_for
+from tallow.lazy.plans import function_for, prepare
 from tallow.lazy.sites import name_culprit, running_scope
 from tallow.lazy.tapes import Tape
 
@@ -26,8 +24,6 @@ MOST_DEPTH, MOST_DEPTH_IN_MODULE = 512, 4096
 # Or once it alone keeps this much data alive. That is looked at whenever its length has doubled.
 MOST_PINNED_BYTES, FIRST_INSPECTED_DEPTH = 32 << 20, 16
 MOST_QUEUED_UNASKED = 4
-
-_queued_unasked: deque[weakref.ref[Ticket]] = deque()
 
 
 def stored_arrays(cells: Iterable[Cell], *, wait: bool) -> tuple[list[Any], list[Queued]]:
@@ -61,14 +57,14 @@ def _launch(roots: Sequence[Cell], *, wait: bool) -> tuple[Launch, list[Cell]]:
         outputs = [tape.slots[id(root)] for root in roots]
         if len(tape.sites) > len(outputs):
             outputs += [slot for slot in tape.outliving(outputs) if slot in tape.sites]
-        plans = plans_for(tape.entries, outputs, roots[0]._device)
+        function = function_for(tape.entries, outputs, roots[0]._device)
         leaves, writers = stored_arrays(tape.leaves, wait=wait)
         try:
-            route, feeds = plans.route(leaves, tape.number_arrays(), tape.sizes, writers)
+            call, feeds = prepare(function, leaves, tape.number_arrays(), tape.sizes, writers)
         except TallowError as error:
             name_culprit(error, tape.sites)
             raise
-        return Launch(route, feeds, writers, tape.sites), [tape.cells[slot] for slot in outputs]
+        return Launch(call, feeds, writers, tape.sites), [tape.cells[slot] for slot in outputs]
 
 
 def start(cells: Sequence[Cell], *, wait: bool) -> tuple[list[Any], list[Queued]]:
@@ -114,7 +110,13 @@ def finished(cell: Cell) -> Any:
 
 def is_ready(cell: Cell) -> bool:
     stored = _viewed(cell)._stored
-    return stored is not None and (stored[1] is None or stored[1].pending.done())
+    return stored is not None and (stored[1] is None or stored[1].done())
+
+
+def device_array(value: Any) -> Any:
+    """What holds a GPU tensor's value, once its work has been queued. Anything else is returned as it is."""
+    is_on_gpu = isinstance(value, Cell) and value._device.name != "cpu"
+    return start([value], wait=False)[0][0] if is_on_gpu else value
 
 
 def shared_array(cell: Cell) -> np.ndarray:
@@ -165,11 +167,12 @@ def relieve(cell: Cell) -> None:
 
 def _queue_unasked(cell: Cell) -> None:
     """A loop that records faster than the device computes is held back here, before memory fills."""
+    backlog = cell._device.backlog
     for queued in start([cell], wait=False)[1]:
-        _queued_unasked.append(weakref.ref(queued.pending._ticket))
-    while len(_queued_unasked) > MOST_QUEUED_UNASKED:
+        backlog.append(weakref.ref(queued._ticket))
+    while len(backlog) > MOST_QUEUED_UNASKED:
         try:
-            ticket = _queued_unasked.popleft()()
+            ticket = backlog.popleft()()
         except IndexError:  # Another thread took it.
             return
         if ticket:

@@ -1,4 +1,4 @@
-"""One call of a plan: ready to start, or in a device's queue."""
+"""A call with its arrays: ready to start, or in a device's queue."""
 
 from __future__ import annotations
 
@@ -7,87 +7,70 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from tallow.driver import trace
-from tallow.driver.pending import on_failure
+from tallow.driver.pending import Pending, on_failure
 from tallow.ir.errors import TallowError
-from tallow.lazy import first_pass
-from tallow.lazy.plans import Route
 from tallow.lazy.sites import Site, name_culprit, own_origin
-from tallow.runtime.graph_runner import QueuedOutputs
+from tallow.runtime.calls import Call
 
 Sites = Mapping[int, Site]
 
 
-class Queued:
-    __slots__ = ("pending", "sites")
+class Queued(Pending[Any]):
+    """A call whose outputs exist already. Until it is done, only later calls may read them."""
 
-    def __init__(self, pending: QueuedOutputs, sites: Sites) -> None:
-        self.pending, self.sites = pending, sites
-
-    def wait(self) -> None:
-        try:
-            self.pending.result()
-        except TallowError as error:
-            name_culprit(error, self.sites)
-            raise
+    wait = Pending.result
 
 
 class Launch:
-    __slots__ = ("_feeds", "_route", "_sites", "_writers", "started")
+    __slots__ = ("_call", "_feeds", "_sites", "_writers", "started")
 
-    def __init__(self, route: Route, feeds: list[Any], writers: Sequence[Queued], sites: Sites) -> None:
-        self._route, self._feeds, self._writers, self._sites = route, feeds, writers, sites
-        self.started: tuple[list[Any], Queued | None] | None = None
+    def __init__(self, call: Call, feeds: list[Any], writers: Sequence[Queued], sites: Sites) -> None:
+        self._call, self._feeds, self._writers, self._sites = call, feeds, writers, sites
+        self.started: tuple[Sequence[Any], Queued | None] | None = None
 
-    def run(self) -> list[Any]:
-        variant, match = self._route
-        if not variant.is_on_host:  # A blocking run would bring the outputs back.
+    def run(self) -> Sequence[Any]:
+        call = self._call
+        if call.device.name != "cpu":  # A blocking run would bring the outputs back.
             arrays, queued = self._submit()
             queued.wait()
             return arrays
         for writer in self._writers:
             writer.wait()
         try:
-            if variant.has_run and not trace.listeners:
-                return variant.runner.run(*self._feeds, match=match)
-            if not variant.has_run:
-                variant.runner.warm()
-                first_pass.prepare(match.outputs)
-                variant.has_run = True
-            outputs: list[Any] = self._call(variant.runner.run)
-            return outputs
+            return self._traced(call.run) if trace.listeners else call.run(self._feeds)
         except TallowError as error:
             name_culprit(error, self._sites)
             raise
 
-    def start(self, *, wait: bool) -> tuple[list[Any], Queued | None]:
+    def start(self, *, wait: bool) -> tuple[Sequence[Any], Queued | None]:
         """The outputs, and the queued call that writes them unless they were waited for."""
         if self.started is None:
             self.started = (self.run(), None) if wait else self._submit()
         return self.started
 
     def input_bytes(self) -> int:
-        pairs = zip(self._route.variant.runner.graph.inputs, self._feeds, strict=True)
+        pairs = zip(self._call.variant.stage.graph.inputs, self._feeds, strict=True)
         return sum(array.nbytes for value, array in pairs if not value.frozen)
 
     def is_unstarted_and_single(self) -> bool:
-        return self.started is None and len(self._route.match.outputs) == 1
+        return self.started is None and len(self._call.output_types()) == 1
 
     def _submit(self) -> tuple[list[Any], Queued]:
-        variant = self._route.variant
+        call = self._call
+        outputs = [call.device.empty(shape, dtype) for shape, dtype in call.output_types()]
+        after = [writer._ticket for writer in self._writers]
         # Calls that read this one's outputs fail with its error, and could not tell whose line to name.
-        naming = functools.partial(name_culprit, sites=self._sites) if variant.checks_data else None
-        token = on_failure.set(naming)
+        token = on_failure.set(functools.partial(name_culprit, sites=self._sites))
         try:
-            pending = self._call(variant.runner.submit, after=[writer.pending for writer in self._writers])
+            return outputs, Queued(self._traced(call.submit, outputs, after), list)
         finally:
             on_failure.reset(token)
-        return pending.arrays, Queued(pending, self._sites)
 
-    def _call(self, method: Callable[..., Any], **arguments: Any) -> Any:
+    def _traced(self, method: Callable[..., Any], *arguments: Any) -> Any:
         if not trace.listeners:
-            return method(*self._feeds, match=self._route.match, **arguments)
+            return method(self._feeds, *arguments)
         token = trace.tag.set(trace.Renaming(functools.partial(own_origin, self._sites)))
         try:
-            return method(*self._feeds, match=self._route.match, **arguments)
+            return method(self._feeds, *arguments)
         finally:
             trace.tag.reset(token)

@@ -1,4 +1,4 @@
-"""The plans for each structure of ops. They hold no tensor's data, and outlive the tensors."""
+"""The `Function` for each structure of ops. It holds no tensor's data, and outlives the tensors."""
 
 from __future__ import annotations
 
@@ -7,93 +7,90 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tallow.driver import trace
-from tallow.driver.device import MOST_BINDINGS, Device
-from tallow.driver.lru import Lru
+from tallow.driver.device import Device
+from tallow.ir.graph import Graph
+from tallow.ir.program import Stage
 from tallow.lazy.derived import take_out_derived
 from tallow.lazy.graphs import Structure, build_graph
-from tallow.ops.host import HostOp
-from tallow.ops.movement import Gather
-from tallow.runtime.graph_runner import GraphRunner, Match
+from tallow.lazy.launches import Queued
+from tallow.runtime.calls import Call
+from tallow.runtime.function import Function
+from tallow.runtime.planned import plan_options
 
-MOST_STRUCTURES = 512
-MOST_VARIANTS = 32
-
-Options = tuple[tuple[str, Any], ...]  # Keyword arguments for a GraphRunner.
+Options = tuple[tuple[str, Any], ...]  # Keyword arguments for `plan_options`.
 
 
-class Variant:
+class _Contents(NamedTuple):
+    """Of a tape."""
+
+    arrays: list[Any]  # The leaves, the numbers and the sizes.
+    writers: Sequence[Queued]  # The queued calls that write some of the leaves.
+    shapes: list[tuple[int, ...]]  # Of the leaves.
+    sizes: list[int]
+
+
+class _TapeStage(Stage):
     """A structure's graph, for the sizes that broadcast and divide in one way."""
 
-    def __init__(self, plans: Plans, shapes: Sequence[tuple[int, ...]], sizes: Sequence[int]) -> None:
-        graph = build_graph(plans.structure, shapes, sizes)
+    def __init__(self, graph: Graph, device: Device) -> None:
         given = list(graph.inputs)
-        self._derived, self.device = take_out_derived(graph), plans.device
+        self._derived, self._device = take_out_derived(graph), device
         read = {value for node in graph.nodes for value in node.inputs}.union(graph.outputs)
         self._kept = [index for index, value in enumerate(given) if value in read or not value.frozen]
         graph.inputs = [given[index] for index in self._kept] + graph.inputs[len(given) :]
-        self.checks_data = any(isinstance(node.op, Gather | HostOp) for node in graph.nodes)
-        self.is_on_host = plans.device.name == "cpu"
-        self.has_run = False
-        self.runner = GraphRunner(graph, plans.device, **dict(plans.options))
+        super().__init__(graph, [str(position) for position in range(len(graph.outputs))])
 
-    def feeds(self, arrays: list[Any], writers: Sequence[Any]) -> list[Any]:
-        """The graph's inputs, from the tape's. `writers` are the queued calls that write some of them."""
+    def inputs(self, values: Any) -> list[Any]:
+        return self.feeds(values.arrays, values.writers)
+
+    def feeds(self, arrays: list[Any], writers: Sequence[Queued]) -> list[Any]:
         feeds = [arrays[index] for index in self._kept]
         for derived in self._derived:
             array = derived.known(arrays)
             if array is None:
                 for writer in writers:
                     writer.wait()
-                array = derived.make(arrays, self.device)
+                array = derived.make(arrays, self._device)
             feeds.append(array)
         return feeds
 
 
-class Route(NamedTuple):
-    variant: Variant
-    match: Match
+class _TapeBuilder(NamedTuple):
+    tape: Structure
+    device: Device
+
+    def structure(self, values: Any) -> None:
+        return None
+
+    def build(self, values: Any) -> Stage:
+        return _TapeStage(build_graph(self.tape, values.shapes, values.sizes), self.device)
 
 
-class Plans:
-    def __init__(self, structure: Structure, device: Device, options: Options) -> None:
-        self.structure, self.device, self.options = structure, device, options
-        self._variants: list[Variant] = []
-        self._routes: Lru[Route] = Lru(MOST_BINDINGS)
-
-    def route(
-        self, leaves: list[Any], numbers: list[np.ndarray], sizes: list[int], writers: Sequence[Any]
-    ) -> tuple[Route, list[Any]]:
-        """The way to run a tape with these contents, and the arrays to feed it."""
-        shapes = [array.shape for array in leaves]
-        arrays = [*leaves, *numbers, np.array(sizes, np.int64)] if sizes else leaves + numbers
-        key = (*shapes, *sizes)
-        if route := self._routes.get(key):
-            return route, route.variant.feeds(arrays, writers)
-        for variant in self._variants:
-            feeds = variant.feeds(arrays, writers)
-            if match := variant.runner.match(feeds):
-                return self._routes.put(key, Route(variant, match)), feeds
-        with trace.span("plan", "tensor ops"):
-            variant = Variant(self, shapes, sizes)
-        self._variants = [variant, *self._variants[: MOST_VARIANTS - 1]]
-        feeds = variant.feeds(arrays, writers)
-        match = variant.runner.match(feeds)
-        assert match, "a graph holds for the sizes that it was built for"
-        return self._routes.put(key, Route(variant, match)), feeds
-
-
-# Large structures are slow to hash, and an Lru would hash them twice.
-_plans: dict[tuple, Plans] = {}
-
-
-def plans_for(
+def function_for(
     entries: Sequence[tuple], outputs: Sequence[int], device: Device, options: Options = ()
-) -> Plans:
-    key = (tuple(entries), tuple(outputs), device, options)
-    plans = _plans.get(key)
-    if plans is None:
-        plans = _plans[key] = Plans(Structure(key[0], key[1]), device, options)
-        for oldest in list(_plans)[:-MOST_STRUCTURES]:
-            _plans.pop(oldest, None)
-    return plans
+) -> Function:
+    key = (tuple(entries), tuple(outputs), options)
+    function: Function | None = device.functions.get(key)
+    if function is None:
+        builder = _TapeBuilder(Structure(key[0], key[1]), device)
+        function = device.functions.put(key, Function(builder, device, plan_options(**dict(options))))
+    return function
+
+
+def prepare(
+    function: Function,
+    leaves: list[Any],
+    numbers: list[np.ndarray],
+    sizes: list[int],
+    writers: Sequence[Queued],
+) -> tuple[Call, list[Any]]:
+    """The call for a tape with these contents, and the arrays to feed it."""
+    shapes = [array.shape for array in leaves]
+    arrays = [*leaves, *numbers, np.array(sizes, np.int64)] if sizes else leaves + numbers
+    call = function.calls.get(signature := (*shapes, *sizes))  # The dtypes are part of the structure.
+    if call is None:
+        call = function.prepare(_Contents(arrays, writers, shapes, sizes))
+        call.output_types()  # Refuses what can't fit in memory.
+        function.calls.put(signature, call)
+    stage: Any = call.variant.stage
+    return call, stage.feeds(arrays, writers)

@@ -8,13 +8,14 @@ from typing import Any, TypeVar
 import numpy as np
 
 from tallow.driver.device import Device
+from tallow.driver.lru import Fifo
 from tallow.ir.errors import InputError, ShapeError, TallowError
 from tallow.ir.facts import SizeFacts
 from tallow.ir.sizes import static
 from tallow.ir.types import TensorType
 from tallow.lazy import evaluation, in_place
 from tallow.lazy.arguments import MOST_AXES
-from tallow.lazy.cells import ELEMENTWISE, Cell, Operand, Recipe, kind_of, tally
+from tallow.lazy.cells import ELEMENTWISE, Cell, Operand, Recipe, kind_of
 from tallow.lazy.evaluation import FIRST_INSPECTED_DEPTH
 from tallow.lazy.sites import Site, calling_site, origin_at
 from tallow.ops.builder import GraphBuilder
@@ -22,9 +23,8 @@ from tallow.ops.builder import GraphBuilder
 AnyCell = TypeVar("AnyCell", bound=Cell)
 Type = tuple[np.dtype, tuple[int, ...]]
 
-_MOST_KNOWN_TYPES = 8192
 # By the recipe and, for each operand, a tensor's type, a number's class, a size or None.
-_known_types: dict[tuple, Type] = {}
+_known_types: Fifo[Type] = Fifo(8192)
 
 
 def record(recipe: Recipe, first: AnyCell, *others: Operand) -> AnyCell:
@@ -48,7 +48,7 @@ def record(recipe: Recipe, first: AnyCell, *others: Operand) -> AnyCell:
                 )
         else:
             key.append(operand if operand is None or type(operand) is int else type(operand))
-    tally.recorded += 1
+    device.recorded_ops += 1
     operands, site = (first, *others), calling_site()
     type_ = _known_types.get(tuple(key)) or _infer(tuple(key), site)
     result = type(first)(type_, device, None, (recipe, operands, site), depth + 1, tracing)
@@ -61,7 +61,7 @@ def record_source(
     kind: type[AnyCell], type_: Type, device: Device, recipe: Recipe, *operands: np.generic | int
 ) -> AnyCell:
     """For an op that reads no tensor."""
-    tally.recorded += 1
+    device.recorded_ops += 1
     return kind(_possible(type_), device, None, (recipe, operands, calling_site()), 1)
 
 
@@ -71,10 +71,7 @@ def _infer(key: tuple, site: Site) -> Type:
     except TallowError as error:
         error.origin = origin_at(site, kind_of(key[0]))
         raise
-    if len(_known_types) >= _MOST_KNOWN_TYPES:
-        _known_types.clear()
-    _known_types[key] = type_
-    return type_
+    return _known_types.put(key, type_)
 
 
 def _elementwise_type(key: tuple) -> Type | None:
@@ -83,7 +80,7 @@ def _elementwise_type(key: tuple) -> Type | None:
     if key[0][0] not in ELEMENTWISE or len(shapes) > 1:
         return None
     single = key[0], *[(each[0], ()) if type(each) is tuple else each for each in key[1:]]
-    known = _known_types.get(single) or _known_types.setdefault(single, _built_type(single))
+    known = _known_types.get(single) or _known_types.put(single, _built_type(single))
     return known[0], shapes.pop()
 
 

@@ -196,12 +196,6 @@ class Tensor(Cell):
     def __deepcopy__(self, memo: dict) -> Tensor:
         return self
 
-    def _device_array(self) -> Any:
-        """For a model's feeds: what holds a GPU tensor's value, once its work has been queued."""
-        if self._device.name == "cpu":
-            return None
-        return evaluation.start([self], wait=False)[0][0]
-
     def to(self, device: str | Device) -> Tensor:
         """The same values on `device`. Moving a tensor evaluates it."""
         target = registry.device(device)

@@ -11,7 +11,7 @@ import numpy as np
 
 from tallow.onnxruntime.errors import InvalidArgument
 from tallow.onnxruntime.values import OrtValue, as_dtype, unwrapped
-from tallow.runtime.feeds import copied
+from tallow.runtime.values import copied
 
 if TYPE_CHECKING:
     from tallow.onnxruntime.session import InferenceSession

@@ -1,1 +1,1 @@
-"""Runs programs and bare graphs on a device."""
+"""Runs what any front end builds, as a `Function` on a device."""

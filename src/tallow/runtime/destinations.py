@@ -10,7 +10,7 @@ import numpy as np
 
 from tallow.driver import pool, trace
 from tallow.ir.errors import InputError, ShapeError
-from tallow.runtime.feeds import arrays_in, listed
+from tallow.runtime.values import arrays_in, listed
 
 
 class Destinations:

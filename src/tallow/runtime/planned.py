@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tallow.driver import counters, settings, system, trace
+from tallow.driver import counters, pool, settings, system, trace
 from tallow.driver.device import Binding, Device, Executable, PlanOptions, variables_of
 from tallow.driver.interrupt import Interrupt
 from tallow.driver.lru import Lru
@@ -15,6 +15,7 @@ from tallow.driver.resident import DeviceArray
 from tallow.ir.checkpoints import checking
 from tallow.ir.errors import DeviceError, InputError
 from tallow.ir.graph import Graph, Value
+from tallow.ir.size_program import compile_sizes
 from tallow.ir.sizes import Sym, is_natural
 
 PRECISIONS = ("f32", "bf16")
@@ -22,6 +23,7 @@ _MOST_OUTPUT_CHOICES = 8
 _ARRAYS = np.ndarray, DeviceArray
 
 Chosen = tuple[int, ...] | None  # Positions among a graph's outputs; None is all of them.
+OutputTypes = list[tuple[tuple[int, ...], np.dtype]]
 
 
 def plan_options(threads: int | None = None, **options: Any) -> PlanOptions:
@@ -41,12 +43,13 @@ class PlannedGraph:
         if graph.states and not device.supports_state:
             cause = f"{device.name} can't update state in place"
             raise DeviceError(cause, remedy='run this model with device="cpu"')
-        self.graph, self._device, self._options = graph, device, options
+        self.graph, self.device, self._options = graph, device, options
         self.variables = variables_of(graph)
         self._pattern = _InputPattern(graph.inputs, self.variables)
         self._check = graph.facts.checker(self.variables)
         self._executables: Lru[Executable] = Lru(_MOST_OUTPUT_CHOICES)
         self._lock = system.fork_safe_lock()
+        self._output_sizes: Callable[..., list[int]] | None = None
         # For the plan of all the outputs: its saved form, or else who wants to save it.
         self.saved: Any = None
         self.save: Callable[[Executable], None] | None = None
@@ -56,6 +59,16 @@ class PlannedGraph:
         sizes = self._pattern.match(arrays)
         return sizes if sizes is not None and self._check(*sizes) else None
 
+    def output_types(self, sizes: tuple[int, ...]) -> OutputTypes:
+        """Outputs that would not fit in memory raise."""
+        outputs = self.graph.outputs
+        if self._output_sizes is None:
+            self._output_sizes = compile_sizes(self.variables, [size for y in outputs for size in y.shape])
+        flat = iter(self._output_sizes(*sizes))
+        types = [(tuple([next(flat) for _ in y.shape]), y.dtype) for y in outputs]
+        pool.check_fits(types)
+        return types
+
     def executable(self, chosen: Chosen = None) -> Executable:
         return self._executables.get(chosen) or self._plan(chosen)
 
@@ -64,14 +77,14 @@ class PlannedGraph:
             if planned := self._executables.get(chosen):
                 return planned
             if chosen is None and self.saved is not None:
-                planned = self._executables.put(None, self._device.restore(self.saved, self._options))
+                planned = self._executables.put(None, self.device.restore(self.saved, self._options))
                 counters.count(plans_loaded=1)
                 return planned
             from tallow.passes import optimize
 
             graph = self.graph.copy(None if chosen is None else [self.graph.outputs[i] for i in chosen])
             optimize(graph)
-            planned = self._executables.put(chosen, self._device.plan(graph, self._options))
+            planned = self._executables.put(chosen, self.device.plan(graph, self._options))
             counters.count(plans=1)
             if chosen is None and self.save:
                 self.save(planned)
@@ -87,9 +100,9 @@ class PlannedGraph:
             interrupt.check()
             return executable.bind(sizes)
 
-    def bound(self, sizes: tuple[int, ...]) -> Binding | None:
+    def bound(self, sizes: tuple[int, ...], chosen: Chosen = None) -> Binding | None:
         """The binding, if having it takes no work and no wait."""
-        executable = self._executables.get(None)
+        executable = self._executables.get(chosen)
         return executable.bound(sizes) if executable else None
 
 

@@ -13,6 +13,8 @@ import numpy as np
 from tallow.driver import registry
 from tallow.driver.pending import Pending
 from tallow.ir.errors import InputError
+from tallow.lazy import evaluation
+from tallow.lazy.cells import Cell
 
 _PLAIN = frozenset([type(None), np.ndarray, bool, int, float, str, bytes])
 _DEEPEST = 8
@@ -43,7 +45,7 @@ def _collect(value: Any, found: list[Any], depth: int) -> None:
 
 
 def is_tensor(value: Any) -> bool:
-    return "tallow.lazy" in sys.modules and isinstance(value, sys.modules["tallow"].Tensor)
+    return isinstance(value, Cell)
 
 
 def is_lazy(value: Any) -> bool:
@@ -79,12 +81,6 @@ def finish(result: Any, clock: Callable[[], int]) -> int:
     return clock()
 
 
-def recorded_ops() -> int:
-    """How many lazy operations this process has recorded."""
-    cells = sys.modules.get("tallow.lazy.cells")
-    return cells.tally.recorded if cells else 0
-
-
 def synchronize() -> None:
     """Waits for every device."""
     registry.synchronize()
@@ -95,7 +91,7 @@ def synchronize() -> None:
 def _force(values: list[Any]) -> None:
     # Each library gets all its arrays at once, as they may share work.
     if tensors := list(filter(is_tensor, values)):
-        sys.modules["tallow"].eval(*tensors)
+        evaluation.evaluate(tensors, wait=True)
     if arrays := list(filter(_is_mlx, values)):
         sys.modules["mlx.core"].eval(*arrays)
     torch = sys.modules.get("torch")

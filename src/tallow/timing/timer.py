@@ -10,7 +10,7 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
-from tallow.driver import counters, trace
+from tallow.driver import counters, registry, trace
 from tallow.ir.errors import InputError
 from tallow.timing import forcing
 from tallow.timing.samples import FEWEST_ROUNDS, ROUNDS, Comparison, Timing, in_rounds
@@ -68,13 +68,13 @@ class Subject:
         self._precedent = "kernels" in phases, lazy
 
     def _second_call(self, first_worked: bool, first_results: list[Any]) -> float:
-        recorded = forcing.recorded_ops()
+        recorded = registry.recorded_ops()
         seconds, phases, lazy = self._watched_call()
         if phases & {"kernels", "host steps", "load"}:
             return seconds
         repeated = {id(each) for each in lazy} <= {id(each) for each in first_results}
         is_suspect = first_worked or bool(phases & {"dispatch", "readback"} or (lazy and repeated))
-        if forcing.recorded_ops() > recorded:
+        if registry.recorded_ops() > recorded:
             self._idleness = _NEVER_EVALUATED
         elif "upload" not in phases and (is_suspect or any(map(forcing.is_tensor, lazy))):
             self._idleness = _ALREADY_EVALUATED

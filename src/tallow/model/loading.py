@@ -11,8 +11,9 @@ from tallow import onnx
 from tallow.driver import parallel, registry, settings, system, trace
 from tallow.driver.device import Device
 from tallow.hub import local_source
+from tallow.model.model import Model
 from tallow.onnx.files import Source
-from tallow.runtime.model import Model
+from tallow.runtime.function import Function
 from tallow.runtime.plan_cache import PlanSlot, digest_of
 from tallow.runtime.planned import plan_options
 
@@ -39,10 +40,13 @@ def load(
         slot = PlanSlot(file.data, digest, file.label, chosen, options) if digest else None
         program = (slot and slot.read(open_program)) or open_program()
         recipe = functools.partial(load, file, chosen, threads, winograd=winograd, precision=precision)
+        function = Function.of(program, chosen, options)
         # The slot stands for one file's bytes, and knows nothing of weights that lie beside it.
-        model = Model(program, chosen, options, recipe, None if file.external else slot)
-    model._load_seconds = time.perf_counter() - began
-    return model
+        if slot and not file.external:
+            for guessed in function.variants.known:
+                guessed.planned.saved = slot.plan
+                guessed.planned.save = functools.partial(slot.write, program, guessed.stage)
+    return Model(program, function, recipe, time.perf_counter() - began)
 
 
 def _read_beside_device(

@@ -8,7 +8,7 @@ from typing import BinaryIO
 
 import numpy as np
 
-from tallow.jobs.pictures.picture import Picture
+from tallow.samples.pictures.picture import Picture
 
 _COLOUR_TYPES = {1: 0, 2: 4, 3: 2, 4: 6}  # By channels, alpha included.
 _PAETH = 4

@@ -10,10 +10,10 @@ import numpy as np
 
 from tallow.ir.errors import InputError
 from tallow.ir.forks import cached_property
-from tallow.jobs.picture_input import PictureInput
+from tallow.samples.picture_input import PictureInput
 
 if TYPE_CHECKING:
-    from tallow.jobs.pictures.picture import Picture
+    from tallow.samples.pictures.picture import Picture
 
 FILTERS = ("bilinear", "bicubic", "lanczos", "nearest")
 LAYOUTS = ("nchw", "nhwc")
@@ -65,7 +65,7 @@ class Preprocessing:
 
     def array(self, picture: Picture, takes: PictureInput) -> np.ndarray:
         """One sample, with no batch axis."""
-        from tallow.jobs.pictures.picture import in_srgb
+        from tallow.samples.pictures.picture import in_srgb
 
         picture = in_srgb(picture)
         pixels, white = picture.colour, np.iinfo(picture.colour.dtype).max
@@ -93,7 +93,7 @@ class Preprocessing:
     def _resized(self, pixels: np.ndarray, takes: PictureInput, white: int) -> np.ndarray:
         from PIL import Image
 
-        from tallow.jobs.pictures.reading import MOST_PIXELS
+        from tallow.samples.pictures.reading import MOST_PIXELS
 
         height, width, _ = pixels.shape
         if isinstance(self.resize, int):

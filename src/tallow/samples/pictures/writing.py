@@ -7,8 +7,8 @@ from typing import Any, BinaryIO, NamedTuple
 
 from tallow.extras import needs
 from tallow.ir.errors import InputError
-from tallow.jobs.pictures.picture import Picture, as_image, in_srgb
-from tallow.jobs.pictures.png import write_png
+from tallow.samples.pictures.picture import Picture, as_image, in_srgb
+from tallow.samples.pictures.png import write_png
 
 MAX_JPEG_EXIF = 65_533  # Bytes in a segment.
 

@@ -8,25 +8,22 @@ from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import fields
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from tallow.driver import settings
 from tallow.ir.errors import InputError, TallowError
-from tallow.jobs.batching import BATCH_SIZE, Batcher, Feeds, Result
-from tallow.jobs.preprocessing import Preprocessing
-from tallow.jobs.samples import feeds_of, ignored_options, is_picture
-from tallow.runtime.feeds import unknown_name
-
-if TYPE_CHECKING:
-    from tallow import Model
+from tallow.runtime.values import unknown_name
+from tallow.samples.batching import BATCH_SIZE, Batcher, Feeds, Result, Runnable
+from tallow.samples.preprocessing import Preprocessing
+from tallow.samples.reading import feeds_of, ignored_options, is_picture
 
 
 class Mapper:
     def __init__(
         self,
-        model: Model,
+        model: Runnable,
         preprocessing: Preprocessing,
         batch_size: int | None = None,
         outputs: Sequence[str] | None = None,
@@ -106,7 +103,7 @@ def _snapshot(item: Any) -> Any:
 
 
 def map_model(
-    model: Model,
+    model: Runnable,
     items: Iterable[Any],
     outputs: Sequence[str] | None = None,
     *,

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tallow.loading import load
+from tallow.model.loading import load
 
 Run = Callable[[], Sequence[Any]]  # Gives the outputs in the model's order.
 

@@ -12,10 +12,10 @@ from typing import Any, Self
 
 import numpy as np
 
-from tallow.timing.peers import PEERS, TALLOW, Runtime, Task, write_for_peers
+from tallow.bench.peers import PEERS, TALLOW, Runtime, Task, write_for_peers
+from tallow.bench.workers import Failure, Worker
 from tallow.timing.samples import Ratio, Timing
 from tallow.timing.timer import turns
-from tallow.timing.workers import Failure, Worker
 
 REFERENCE = PEERS["onnxruntime"]
 # Errors are shares of the reference's largest value. Some peers' Winograd errs by several times 1e-4.

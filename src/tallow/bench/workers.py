@@ -15,8 +15,8 @@ from typing import Any
 
 import numpy as np
 
+from tallow.bench.peers import Runtime, Task
 from tallow.runtime.maps import as_table
-from tallow.timing.peers import Runtime, Task
 from tallow.timing.samples import Timing
 from tallow.timing.timer import Subject, wait_for_idle_threads
 

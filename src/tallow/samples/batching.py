@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import numpy as np
 
 from tallow.ir.errors import InputError, ModelError, TallowError
-
-if TYPE_CHECKING:
-    from tallow import Model
+from tallow.ir.program import TensorInfo
 
 Feeds = dict[str, Any]
 Result = Feeds | TallowError
@@ -18,8 +16,19 @@ BATCH_SIZE = 8
 MOST_BATCH_BYTES = 16 << 20
 
 
+class Runnable(Protocol):
+    """What samples need of a model."""
+
+    inputs: list[TensorInfo]
+    outputs: list[TensorInfo]
+
+    def run(self, feeds: Feeds, outputs: Sequence[str] | None = None) -> Feeds: ...
+
+    def warm(self) -> bool: ...
+
+
 class Batcher:
-    def __init__(self, model: Model, size: int | None, outputs: Sequence[str] | None) -> None:
+    def __init__(self, model: Runnable, size: int | None, outputs: Sequence[str] | None) -> None:
         """A fixed batch is filled with samples, unless `size` allows fewer."""
         self._model, self._outputs = model, outputs
         self._ranks = {info.name: len(info.shape) for info in model.inputs if info.shape is not None}

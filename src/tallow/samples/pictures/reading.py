@@ -13,10 +13,10 @@ import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
 
 from tallow.ir.errors import InputError, TallowError
-from tallow.jobs import suffixes
-from tallow.jobs.files import check_readable
-from tallow.jobs.pictures.exif import without_geometry
-from tallow.jobs.pictures.picture import Picture
+from tallow.samples import suffixes
+from tallow.samples.files import check_readable
+from tallow.samples.pictures.exif import without_geometry
+from tallow.samples.pictures.picture import Picture
 
 MOST_PIXELS = 175_000_000  # Just inside Pillow's own limit.
 _FORMATS = tuple(dict.fromkeys(suffixes.PICTURES.values()))

@@ -14,10 +14,10 @@ import numpy as np
 from tallow.driver import settings
 from tallow.ir.errors import InputError
 from tallow.ir.program import TensorInfo
-from tallow.jobs import suffixes
-from tallow.jobs.files import check_readable
-from tallow.jobs.picture_input import picture_input
-from tallow.jobs.preprocessing import Preprocessing
+from tallow.samples import suffixes
+from tallow.samples.files import check_readable
+from tallow.samples.picture_input import picture_input
+from tallow.samples.preprocessing import Preprocessing
 
 
 def is_array_file(path: Path) -> bool:
@@ -90,7 +90,7 @@ def value_of(value: Any, info: TensorInfo | None, preprocessing: Preprocessing) 
             cause = f"{str(value)!r} holds {list(arrays)}, and no {info.name!r}"
             raise InputError(cause, remedy="save the array under the input's name, or alone")
         return arrays.get(info.name, next(iter(arrays.values())))
-    from tallow.jobs.pictures.reading import from_image, read_picture
+    from tallow.samples.pictures.reading import from_image, read_picture
 
     picture = read_picture(Path(value)) if is_path else from_image(value)
     return preprocessing.array(picture, picture_input(info, preprocessing.layout))

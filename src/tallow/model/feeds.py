@@ -3,33 +3,20 @@
 from __future__ import annotations
 
 import numbers
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from tallow.driver import pool
 from tallow.driver.device import Device
 from tallow.driver.resident import DeviceArray
 from tallow.ir.errors import InputError, ShapeError
 from tallow.ir.program import Program, TensorInfo
+from tallow.runtime.values import listed, unknown_name
 
 _PYTHON_DATA = (list, tuple, range, bool, int, float, complex, str, bytes)
 _TEXT_KINDS = "OSUT"
 _MAP_ENTRIES: dict[str, Any] = {"O": str, "f": (float, int, numbers.Real, np.bool_)}  # By the dtype's kind.
-
-
-def listed(names: Iterable[Any]) -> str:
-    return ", ".join(map(repr, names))
-
-
-def unknown_name(role: str, name: Any, known: list[str]) -> InputError:
-    import difflib
-
-    nearest = difflib.get_close_matches(str(name), known, 1)
-    remedy = f"its {role}s are {listed(known)}" if known else f"it takes no {role}s"
-    guess = f"use {nearest[0]!r}; " if nearest and len(known) > 1 else "use one of its names; "
-    return InputError(f"the model has no {role} called {name!r}", remedy=guess + remedy)
 
 
 class FeedChecker:
@@ -65,7 +52,7 @@ class FeedChecker:
 
     def _converted(self, info: TensorInfo, value: Any) -> Any:
         """A Tensor on a GPU stays there. Anything on the host may feed any device."""
-        array = value._device_array() if hasattr(value, "_device_array") else value
+        array = value if type(value) is np.ndarray else _kept_on_device(value)
         if not isinstance(array, DeviceArray) or "sequence" in info.container or info.map_keys:
             return converted_feed(info, value)
         if array.device is not self._device:
@@ -87,6 +74,14 @@ class FeedChecker:
                 if shape[axis] != size:
                     return False
         return True
+
+
+def _kept_on_device(value: Any) -> Any:
+    if value is None or isinstance(value, (*_PYTHON_DATA, dict, np.ndarray, np.generic)):
+        return value
+    from tallow.lazy import evaluation  # Late, as most programs feed no tensors and need not import it.
+
+    return evaluation.device_array(value)
 
 
 def _fixed_sizes(shape: tuple) -> list[tuple[int, int]]:
@@ -197,16 +192,3 @@ def _check_shape(info: TensorInfo, declared: tuple, shape: tuple[int, ...]) -> N
         remedy = "give it the declared sizes, or export the model with dynamic axes"
     cause = f"the input {info.name!r} has shape {list(shape)}, but the model takes {_described(info)}"
     raise ShapeError(cause, remedy=remedy)
-
-
-def copied(value: Any) -> Any:
-    """A value that shares no memory with `value`."""
-    if isinstance(value, np.ndarray | np.generic):
-        return pool.copy_of(np.asarray(value))
-    return [copied(element) for element in value] if isinstance(value, list | tuple) else value
-
-
-def arrays_in(value: Any) -> list[np.ndarray]:
-    if isinstance(value, list | tuple):
-        return [array for element in value for array in arrays_in(element)]
-    return [value] if isinstance(value, np.ndarray) else []

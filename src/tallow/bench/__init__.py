@@ -1,0 +1,1 @@
+"""`tallow bench`: times a model on tallow and on other runtimes, each in a process of its own."""

@@ -1,0 +1,176 @@
+"""What every front end runs on: it finds the variant for a call's values, binds it, and runs its stages."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tallow.driver import trace
+from tallow.driver.device import MOST_BINDINGS, Device, PlanOptions
+from tallow.driver.interrupt import Interrupt
+from tallow.driver.lru import Fifo
+from tallow.driver.resident import DeviceArray
+from tallow.ir.checkpoints import checking
+from tallow.ir.errors import DeviceError, TallowError
+from tallow.ir.program import Program, StageBuilder
+from tallow.runtime.calls import Call, Place
+from tallow.runtime.values import Feeds, copied, on_host
+from tallow.runtime.variants import Variant, Variants
+
+_MAX_SHAPE_LENGTH = 16  # A shorter vector may be a shape or a list of axes, which planning reads.
+_UNCHECKED = contextlib.nullcontext()
+
+
+class Function:
+    """The stages that `builder` makes, on one device. Any number of threads may use it at once."""
+
+    def __init__(
+        self, builder: StageBuilder, device: Device, options: PlanOptions, outputs: Sequence[str] = ()
+    ) -> None:
+        self.device, self.output_names = device, list(dict.fromkeys(outputs))
+        self.variants = Variants(builder, device, options)
+        # By signature: a call, or the names of the inputs whose contents extend that signature.
+        self.calls: Fifo[Any] = Fifo(MOST_BINDINGS)
+
+    @staticmethod
+    def of(program: Program, device: Device, options: PlanOptions) -> Function:
+        function = Function(program.entry, device, options, [info.name for info in program.outputs])
+        if guessed := program.guess():
+            function.variants.add_guess(guessed, len(program.inputs))
+        return function
+
+    def prepare(self, values: Any, wanted: Sequence[str] | None = None) -> Call:
+        """The first stage for these values. A front end may keep it in `calls`, by a signature of its own."""
+        return Call(*self.variants.find(values), wanted)
+
+    def find(self, feeds: Feeds, outputs: Sequence[str] | None) -> Call | None:
+        """The call that has served feeds of these names and types by itself. They need no checks."""
+        if not self.calls:
+            return None
+        try:
+            call = self.calls.get(key := _signature(feeds, outputs))
+            return self.calls.get(_with_contents(key, feeds, call)) if type(call) is list else call
+        except (AttributeError, TypeError):  # Not a dict of arrays.
+            return None
+
+    def run(
+        self,
+        feeds: Feeds,
+        outputs: Sequence[str] | None = None,
+        interrupt: Interrupt | None = None,
+        place: Place | None = None,
+    ) -> dict[str, Any]:
+        """The results by name, which nothing else refers to. Feeds may be on the device.
+
+        The last graph writes to the arrays that `place` gives. What Python makes is new, and on the host.
+        """
+        try:
+            if call := self.find(feeds, outputs):
+                return call.run_by_name(feeds, interrupt, place)
+            with trace.span("dispatch"), checking(interrupt.check) if interrupt else _UNCHECKED:
+                results, fresh = self._run_stages(feeds, outputs, interrupt, place)
+                with trace.span("readback"):
+                    return {name: each if name in fresh else copied(each) for name, each in results.items()}
+        except MemoryError as error:
+            cause = f"the system ran out of memory: {error}" if str(error) else "the system ran out of memory"
+            raise DeviceError(cause, remedy="use a smaller batch or smaller inputs") from error
+
+    def warm(self) -> bool:
+        """Compiles the known first stages. False if some kernels can only be known from a run."""
+        known = self.variants.known
+        for variant in known:
+            variant.planned.executable()
+        return bool(known) and all(variant.stage.is_whole for variant in known)
+
+    def _run_stages(
+        self, feeds: Feeds, outputs: Sequence[str] | None, interrupt: Interrupt | None, place: Place | None
+    ) -> tuple[dict[str, Any], dict[str, Any]]:
+        """The results, and those of them that the last graph wrote."""
+        wanted = self.output_names if outputs is None else outputs
+        if interrupt:
+            interrupt.check()
+        first = None
+        if any(type(each) is not np.ndarray and isinstance(each, DeviceArray) for each in feeds.values()):
+            first = self._prepare_on_device(feeds, wanted)
+            feeds = feeds if first else on_host(feeds)
+        call = first = first or self.prepare(feeds, wanted)
+        values = dict(feeds)
+        while True:
+            variant = call.variant
+            values.update(fresh := call.run_by_name(values, interrupt, place))
+            if host := variant.stage.host:
+                with trace.span("host steps", host.origin.kind if host.origin else "", host.origin):
+                    host.run(values, _Nested(variant, self.variants, interrupt))
+            if not variant.following:
+                break
+            if interrupt:
+                interrupt.check()
+            call = Call(*variant.following.find(values), wanted)
+        if first.variant.stage.is_whole:
+            self._remember(first, feeds, outputs, wanted)
+        return {name: values[name] for name in wanted}, {} if host else fresh
+
+    def _prepare_on_device(self, feeds: Feeds, wanted: Sequence[str]) -> Call | None:
+        """None if the program needs its feeds on the host."""
+        hidden = {
+            name: np.broadcast_to(np.zeros((), value.dtype), value.shape)
+            for name, value in feeds.items()
+            if isinstance(value, DeviceArray) and (value.ndim > 1 or value.size > _MAX_SHAPE_LENGTH)
+        }
+        try:
+            call = self.prepare(on_host({**feeds, **hidden}), wanted)
+        except TallowError:
+            return None  # The real contents will tell whether it is an error.
+        stage = call.variant.stage
+        computes_all = stage.is_last and set(wanted) <= set(stage.output_names)
+        return call if computes_all and hidden.keys().isdisjoint(stage.watched) else None
+
+    def _remember(
+        self, call: Call, feeds: Feeds, outputs: Sequence[str] | None, wanted: Sequence[str]
+    ) -> None:
+        if not all(isinstance(value, np.ndarray) for value in feeds.values()):
+            return
+        watched = call.variant.stage.watched
+        if any(feeds[name].dtype.hasobject for name in watched) or not call.stand_alone(wanted):
+            return
+        key = _signature(feeds, outputs)
+        if watched:
+            self.calls.put(key, watched)
+            key = _with_contents(key, feeds, watched)
+        self.calls.put(key, call)
+
+
+def _signature(feeds: Feeds, outputs: Sequence[str] | None) -> Hashable:
+    key: tuple = (None if outputs is None else (type(outputs) is str, *outputs),)
+    for name, array in feeds.items():
+        # Another kind of array could claim a shape or dtype that it does not convert to.
+        key += (name, type(array), array.shape, array.dtype)
+    return key
+
+
+def _with_contents(key: Hashable, feeds: Feeds, watched: list[str]) -> Hashable:
+    return key, *[(name, feeds[name].tobytes()) for name in watched]
+
+
+class _Nested(NamedTuple):
+    """The `Runner` for a variant's host stage. The functions of its loop bodies go with the variant."""
+
+    owner: Variant
+    outer: Variants
+    interrupt: Interrupt | None
+
+    def run(self, program: Program, feeds: Feeds) -> dict[str, Any]:
+        if id(program) not in self.owner.nested:
+            made = Function.of(program, self.outer.device, self.outer.options)
+            self.owner.nested.setdefault(id(program), (program, made))
+        function: Function = self.owner.nested[id(program)][1]
+        if call := function.find(feeds, None):
+            return call.run_by_name(feeds, self.interrupt)
+        return function._run_stages(feeds, None, self.interrupt, None)[0]
+
+    def check_interrupt(self) -> None:
+        if self.interrupt:
+            self.interrupt.check()
