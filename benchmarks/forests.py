@@ -87,7 +87,7 @@ def main() -> int:
                     print(f"{name} on {rows} rows: {ours.problem or theirs.problem}", file=sys.stderr)
                     failed = True
                     continue
-                times = " | ".join(f"{entry.timing.median * 1e3:.3g}" for entry in (ours, theirs))
+                times = " | ".join(f"{entry.timing.median * 1e3:.4g}" for entry in (ours, theirs))
                 ratio = "{:.2f} ({:.2f} to {:.2f})".format(*speedup[1])
                 print(f"| `{name}` | {rows:,} | {times} | {ratio} | {ours.error:.0e} |", flush=True)
     return int(failed)

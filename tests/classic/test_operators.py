@@ -124,3 +124,10 @@ def test_pairwise_kernel_on_every_remainder(monkeypatch, isa, measure):
     for size in (*range(10), 17, 64, 67, 131):
         check.at(m=size, k=3, n=9).at(m=9, k=size, n=5).at(m=11, k=2, n=size)
     assert check.algorithms == {f"pairwise {measure}"}
+
+
+@pytest.mark.parametrize("pattern, message", [("(?u)\\w+", "RE2 can't read"), ("a(?P<n>b)", "a named group")])
+def test_a_pattern_that_cannot_be_used_is_refused(pattern, message):
+    pytest.importorskip("re2")
+    with pytest.raises(tallow.ModelError, match=f"'the_node'.*{message}"):
+        ml_run("Tokenizer", strings("ab"), tokenexp=pattern, **TOKENS)

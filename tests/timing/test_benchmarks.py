@@ -42,3 +42,9 @@ def test_tallow_and_torch_agree_with_onnxruntime_on_every_network(tmp_path):
         name: [each["problem"] for each in result["runtimes"].values()] for name, result in results.items()
     }
     assert [name for name, found in problems.items() if any(found)] == ["minilm"] and len(results) == 12
+
+
+@pytest.mark.slow
+def test_every_forest_agrees_with_onnxruntime_and_is_timed(tmp_path):
+    printed = script("forests.py", "--trees", 3, "--rounds", 2, "--seconds", 0.001, "--folder", tmp_path)
+    assert printed.count("| 10,000 |") == printed.count("| 1 |") == 4

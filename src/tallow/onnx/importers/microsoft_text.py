@@ -34,12 +34,15 @@ def _compiled(g: Lowering, pattern: str) -> Any:
     options = re2.Options()
     options.longest_match, options.never_capture, options.log_errors = True, True, False
     try:
-        return re2.compile(pattern, options)
+        compiled = re2.compile(pattern, options)
     except re2.error as error:
         reason = error.args[0].decode(errors="replace")
         raise g.invalid(
             f"RE2 can't read {pattern!r:.60}: {reason}", "export it with a pattern in RE2's syntax"
         ) from None
+    if compiled.groups:  # The library would return these in place of the tokens.
+        raise g.invalid(f"{pattern!r:.60} has a named group", "export it with a pattern that has none")
+    return compiled
 
 
 def _by_separators(separators: list[Any], shortest: int) -> Split:
