@@ -1,6 +1,7 @@
 """What changes no result is no reason to refuse a model. onnxruntime is the reference."""
 
 import itertools
+import sys
 
 import numpy as np
 import pytest
@@ -38,6 +39,7 @@ def case(op, inputs, **options):
     return pytest.param(op, inputs, options, id=op)
 
 
+LOCALE = "C.utf8" if sys.platform == "linux" else "C"  # onnxruntime needs one that the system has.
 CASES = [
     case("ImageScaler", [IMAGE], opset=8, scale=0.5, bias=[1.0, -2.0, 3.0]),
     case("Affine", [X], opset=8, alpha=2.0, beta=-1.0),
@@ -62,7 +64,7 @@ CASES = [
     case("TopK", [X, ints(1)], named=2, sorted=2),
     case("QuantizeLinear", [X, *STEP], opset=19, saturate=2),
     case("Relu", [X], __note=1),
-    case("StringNormalizer", [np.array(["a", "B"], object)], locale="C.utf8", stopwords=["b"]),
+    case("StringNormalizer", [np.array(["a", "B"], object)], locale=LOCALE, stopwords=["b"]),
     case("ms:SkipSimplifiedLayerNormalization", [X, X, ROW], named=4),
     case("ms:RotaryEmbedding", [X, ints(1), *TURNS], scale=2.0),
     case("ms:Attention", [X, floats(4, 12), floats(12)], named=2, num_heads=2, past_present_share_buffer=1),
