@@ -32,6 +32,10 @@ class Op(Frozen):
         """The result in NumPy, for an op without symbolic attributes. Inputs are left unchanged."""
         raise NotImplementedError
 
+    def is_foldable(self) -> bool:
+        """Whether it may be computed while a graph is built, if its inputs are constants."""
+        return True
+
     def flops(self, output: TensorType, *inputs: Any) -> Dim:
         """Arithmetic operations by the textbook algorithm, for reports."""
         return output.size

@@ -11,7 +11,7 @@ import numpy as np
 
 from tallow.ir.errors import InputError, ModelError, Origin, TallowError
 from tallow.ir.facts import NeedsSizes, SizeFacts, at_least
-from tallow.ir.graph import Op, Value
+from tallow.ir.graph import Graph, Op, Value
 from tallow.ir.sizes import Dim, Shape, Sym, call, product, variable
 from tallow.ir.types import FLOAT32, TensorType
 from tallow.onnx.dtypes import is_half
@@ -19,9 +19,11 @@ from tallow.onnx.limits import MOST_ELEMENTS, MOST_PARTS, check_shape, over_limi
 from tallow.onnx.resolve import EXPORT_AGAIN, Body, Step
 from tallow.onnx.type_rules import misfit
 from tallow.ops.builder import GraphBuilder
+from tallow.ops.conversions import Conversion
 from tallow.ops.host import HostOp, Table
 from tallow.ops.size_folding import elements_of, fold_sizes, is_small
 from tallow.ops.views import Expand
+from tallow.passes.expand_conversions import expand_conversions
 
 # A tensor, a sequence of them, or an optional that is empty.
 Item: TypeAlias = Value | list[Value] | None
@@ -97,6 +99,9 @@ class Lowering(GraphBuilder):
         self.pinned: dict[str, np.ndarray] = {}
         self.halves: dict[Value, np.dtype] = {}  # float32 values that the model regards as 16-bit.
         self._keeps_type = True
+        # Values that would be constants if conversions were folded, each with its node's position.
+        self._unfolded: dict[Value, int] = {}
+        self._folded: dict[Value, Value] = {}
 
     def run_importer(self, step: Step, inputs: Sequence[Item]) -> tuple[Item, ...] | OnHost | Inline:
         self.step, self.facts.origin, self._keeps_type = step, step.origin, True
@@ -126,7 +131,30 @@ class Lowering(GraphBuilder):
             raise self.invalid(f"it can't take {name} tensors", "cast the input to a type that the op takes")
         if isinstance(op, Expand | Table):  # They can be of any size, whatever memory their inputs take.
             self.require_at_most(op.shape, MOST_ELEMENTS)
-        return super().apply_many(op, *inputs)
+        if any(value.elements is not None for value in inputs):  # Arithmetic on sizes is folded at once.
+            inputs = tuple(self.folded(value) if is_small(value.type) else value for value in inputs)
+            if isinstance(op, Conversion) and all(map(self.is_known, inputs)):
+                op.infer(self.facts, *(value.type for value in inputs))
+                return (op.decompose(self, *inputs),)
+        results = super().apply_many(op, *inputs)
+        is_late = isinstance(op, Conversion) or any(value in self._unfolded for value in inputs)
+        if is_late and all(value.is_constant or value in self._unfolded for value in inputs):
+            self._unfolded.update(dict.fromkeys(results, len(self.nodes) - 1))
+        return results
+
+    def folded(self, value: Value) -> Value:
+        """`value`, as a constant if only a conversion keeps it from being one."""
+        if value in self._unfolded and value not in self._folded:
+            positions, pending = set(), [value]
+            while pending:
+                position = self._unfolded.get(pending.pop())
+                if position is not None and position not in positions:
+                    positions.add(position)
+                    pending += self.nodes[position].inputs
+            part = Graph([], [self.nodes[at] for at in sorted(positions)], [value], self.facts).copy()
+            expand_conversions(part)
+            self._folded[value] = part.outputs[0] if part.outputs[0].is_constant else value
+        return self._folded.get(value, value)
 
     def require_at_most(self, shape: Shape, limit: int) -> None:
         cause = f"a tensor of shape {{}} has too many elements, over tallow's limit of {limit:,}"
@@ -217,7 +245,7 @@ class Lowering(GraphBuilder):
     # The rest reads tensors whose contents decide how a node is imported.
 
     def is_known(self, value: Value) -> bool:
-        return value.is_constant or value.elements is not None
+        return self.folded(value).is_constant or value.elements is not None
 
     def dims(self, value: Value) -> list[Dim]:
         """Integers that may stay symbolic, such as a shape."""
@@ -237,7 +265,7 @@ class Lowering(GraphBuilder):
 
     def numbers(self, value: Value) -> list[Any]:
         """Numbers of any kind. A symbolic one that is no integer may only be passed to `sizes.call`."""
-        if value.is_constant:
+        if (value := self.folded(value)).is_constant:
             if value.data.size > MOST_PARTS:
                 raise over_limit(f"{value.type} is used as a list of sizes", MOST_PARTS)
             return value.data.ravel().tolist()
@@ -250,7 +278,7 @@ class Lowering(GraphBuilder):
 
     def array(self, value: Value) -> np.ndarray:
         """The exact contents. Other contents need another stage."""
-        if value.is_constant:
+        if (value := self.folded(value)).is_constant:
             return value.data
         if value.type.size == 0:
             return np.empty(0, value.dtype)

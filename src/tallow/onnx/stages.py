@@ -144,7 +144,8 @@ class _StageImport:
             self.known.update(carried_constants(results.constants))
             return results.steps
         if isinstance(results, OnHost):
-            results = folded(step, results, inputs) or results
+            known = [self.g.folded(x) if results.folds and isinstance(x, Value) else x for x in inputs]
+            results = folded(step, results, known) or results
         if isinstance(results, OnHost):
             self.on_host.append((step, results))
             self.pending.update((name, name) for name in step.outputs if name)
@@ -227,8 +228,8 @@ class _StageImport:
         if not isinstance(item, Value):
             return item
         half = self.g.halves.get(item)
-        if item.is_constant:
-            return Constant(item, half)
+        if self.g.folded(item).is_constant:
+            return Constant(self.g.folded(item), half)
         name = self.g.fed.get(item) or self.stored.get(item)
         if name is None:
             name = self.stored[item] = unique_name(label)

@@ -10,6 +10,7 @@ import numpy as np
 from tallow.ir.formula import Formula
 from tallow.ir.graph import Op, Value
 from tallow.onnx.dtypes import STRING, is_ordinary
+from tallow.ops.conversions import Conversion
 from tallow.ops.linear import MatMul, Resample
 from tallow.ops.pointwise import Pointwise
 from tallow.ops.reductions import ArgReduce, Normalize, Reduce, Softmax
@@ -49,6 +50,8 @@ def misfit(op: Op, inputs: Sequence[Value]) -> np.dtype | None:
     """A dtype among the inputs that `op` can't take."""
     if isinstance(op, Pointwise):
         return _misfit_in(op.formula)
+    if isinstance(op, Conversion):
+        return STRING if any(value.dtype == STRING for value in inputs) else None
     kinds = _FIRST_INPUT.get(type(op))
     if kinds is None or (is_ordinary(inputs[0].dtype) and inputs[0].dtype.kind in kinds):
         return None

@@ -14,7 +14,7 @@ from tallow.ir.formula import Formula, Term
 from tallow.ir.graph import Graph, Node, Op, Value
 from tallow.ir.sizes import Dim, Shape, Sym, is_static, static
 from tallow.ir.types import INT64, TensorType, replaced
-from tallow.ops.host import HostOp, Table
+from tallow.ops.host import Table
 from tallow.ops.interpreter import run_reference
 from tallow.ops.movement import Concat
 from tallow.ops.pointwise import Pointwise
@@ -99,7 +99,7 @@ class GraphBuilder:
     def apply_many(self, op: Op, *inputs: Value) -> tuple[Value, ...]:
         inferred = op.infer(self.facts, *(value.type for value in inputs))
         types = (inferred,) if isinstance(inferred, TensorType) else inferred
-        if all(value.is_constant for value in inputs) and (folded := self._fold(op, inputs, types)):
+        if folded := self.fold(op, inputs, types):
             return folded
         elements = fold_sizes(op, inputs, types[0], self.facts)
         if elements is not None:
@@ -108,8 +108,9 @@ class GraphBuilder:
         self.nodes.append(Node(op, inputs, map(Value, types), origins))
         return self.nodes[-1].outputs
 
-    def _fold(self, op: Op, inputs: Sequence[Value], types: Sequence[TensorType]) -> tuple[Value, ...]:
-        if isinstance(op, WindowOp) or (isinstance(op, HostOp) and not op.pure):
+    def fold(self, op: Op, inputs: Sequence[Value], types: Sequence[TensorType]) -> tuple[Value, ...]:
+        """The op's results, of `types`, as constants; or nothing if they are left to run time."""
+        if not all(value.is_constant for value in inputs) or isinstance(op, WindowOp) or not op.is_foldable():
             return ()
         if _has_symbols(op) or not all(is_static(type_.shape) for type_ in types):
             return ()

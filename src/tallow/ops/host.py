@@ -56,6 +56,9 @@ class HostOp(Op):
     def name(self) -> str:
         return self.label
 
+    def is_foldable(self) -> bool:
+        return self.pure
+
     def infer(self, facts: SizeFacts, *inputs: TensorType) -> tuple[TensorType, ...]:
         for output in self.types:
             require_sizes(facts, output.shape)

@@ -4,7 +4,7 @@ from tallow.ir.graph import Graph
 
 
 def optimize(graph: Graph) -> None:
-    """Rewrites `graph` in place. Constants were already folded when it was built."""
+    """Rewrites `graph` in place. Constants were folded when it was built, apart from conversions."""
     from tallow.passes.pipeline import PASSES  # A start from a saved plan needs none of them.
 
     for rewrite in PASSES:

@@ -1,5 +1,6 @@
 """The passes, in the order in which they run."""
 
+from tallow.passes.expand_conversions import expand_conversions
 from tallow.passes.fold_integer_casts import fold_integer_casts
 from tallow.passes.fold_padding import fold_padding
 from tallow.passes.fold_scales import fold_scales
@@ -12,6 +13,7 @@ from tallow.passes.lift_pointwise import lift_pointwise
 from tallow.passes.simplify import simplify
 
 PASSES = (
+    expand_conversions,
     simplify,
     fuse_norms,
     fuse_gelu,

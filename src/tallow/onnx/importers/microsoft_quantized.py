@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from typing import Literal
 
-import numpy as np
-
 from tallow.ir.formula import where
 from tallow.ir.graph import Value
 from tallow.ir.sizes import ceil_div, product
@@ -18,6 +16,7 @@ from tallow.ops.builder import constant
 from tallow.ops.compose import activations, quantized
 from tallow.ops.compose.arithmetic import add, elementwise, matmul, reduce, scaled, swap_last
 from tallow.ops.compose.slicing import take
+from tallow.ops.conversions import Quantize
 from tallow.ops.quantized import UINT8, DynamicQuantize
 from tallow.ops.reductions import Softmax
 
@@ -80,8 +79,9 @@ def _like(g: Lowering, x: Value, y: Value, scale: Value | None, zero: Value | No
     """`y`, quantised to the dtype of `x`."""
     if scale is None:
         raise g.invalid("the scale of its output is missing")
-    limits, y = np.iinfo(x.dtype), elementwise(g, "div", y, g.reshape(scale, ()))
-    return g.cast(quantized.saturate(g, y, zero and g.reshape(zero, ()), limits.min, limits.max), x.dtype)
+    return quantized.convert(
+        g, Quantize(dtype=x.dtype), y, g.reshape(scale, ()), zero and g.reshape(zero, ())
+    )
 
 
 @importer("QLinearAdd", "QLinearMul", domain=MICROSOFT)

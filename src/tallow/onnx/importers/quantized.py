@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from typing import Literal
 
-import numpy as np
-
 from tallow.ir.facts import equal
 from tallow.ir.graph import Value
 from tallow.ir.sizes import ceil_div
@@ -16,12 +14,11 @@ from tallow.onnx.importers.windows import AutoPad, kernel_sizes, read_window
 from tallow.onnx.lowering import Lowering
 from tallow.onnx.registry import MICROSOFT, Ints, importer
 from tallow.ops.compose import quantized
-from tallow.ops.compose.arithmetic import add, along, broadcast_to, elementwise
-from tallow.ops.movement import Repeat
+from tallow.ops.compose.arithmetic import add, along, broadcast_to
+from tallow.ops.conversions import Dequantize, Quantize, integer_range
 from tallow.ops.quantized import UINT8, DynamicQuantize
 
 _NARROW_NOTE = "a host step for types of fewer than 8 bits and for 8-bit floats, unless they are constants"
-_NARROW_RANGES = {"int4": (-8, 7), "uint4": (0, 15), "int2": (-2, 1), "uint2": (0, 3)}
 
 
 def spread(g: Lowering, parameter: Value, x: Value, axis: int, block_size: int = 0) -> Value:
@@ -36,18 +33,16 @@ def spread(g: Lowering, parameter: Value, x: Value, axis: int, block_size: int =
         cause = "{} scales or zero points don't fit axis {} of {}"
         g.facts.require(equal(parameter.shape[0], x.shape[axis]), cause, parameter.shape[0], axis, x.shape)
         return along(g, parameter, axis, x.rank)
-    blocks = broadcast_to(g, parameter, replaced(x.shape, axis, ceil_div(x.shape[axis], block_size)))
-    factors = tuple(block_size if other == axis else 1 for other in range(x.rank))
-    return g.slice(g.apply(Repeat(factors), blocks), axis, 0, x.shape[axis])
+    return broadcast_to(g, parameter, replaced(x.shape, axis, ceil_div(x.shape[axis], block_size)))
 
 
-def _as_float(g: Lowering, x: Value | None) -> Value | None:
-    return x and (g.cast(x, FLOAT32) if x.dtype.isbuiltin == 1 else cast_to(g, x, FLOAT32))
+def _as_float(g: Lowering, x: Value) -> Value:
+    return g.cast(x, FLOAT32) if x.dtype.isbuiltin == 1 else cast_to(g, x, FLOAT32)
 
 
-def _narrowed(g: Lowering, x: Value, dtype: np.dtype) -> Value:
-    """float32 numbers that `dtype` can hold."""
-    return g.cast(g.cast(x, dtype), FLOAT32)
+def _blocks(x: Value, axis: int, block_size: int) -> tuple[int, int]:
+    """The `axis` and `block_size` of a conversion. A single scale fits whatever the axis is."""
+    return (axis % x.rank, block_size) if block_size and -x.rank <= axis < x.rank else (0, 0)
 
 
 @importer("QuantizeLinear", note=_NARROW_NOTE)
@@ -67,22 +62,16 @@ def quantize_linear(
     dtype = dtype_of(output_dtype) if output_dtype else UINT8 if zero is None else zero.dtype
     if zero is not None and zero.dtype != dtype:
         raise g.invalid(f"output_dtype is {dtype}, but the zero point is {zero.dtype}")
-    # The quotient is rounded to the scale's type, which decides the side of many a tie.
     working = dtype_of(precision) if precision else g.declared_dtype(scale)
-    working = working if is_half(working) else FLOAT32
-    x, scale = (_narrowed(g, _as_float(g, each) or each, working) for each in (x, scale))
-    zero = None if quantized.is_zero(zero) else _as_float(g, zero)
-    zero = zero and spread(g, zero, x, axis, block_size)
-    y = _narrowed(g, elementwise(g, "div", x, spread(g, scale, x, axis, block_size)), working)
-    if dtype.name in _NARROW_RANGES:
-        y = quantized.saturate(g, y, zero, *_NARROW_RANGES[dtype.name])
-    elif dtype.kind in "iu" and dtype.itemsize <= 2:
-        y = quantized.saturate(g, y, zero, np.iinfo(dtype).min, np.iinfo(dtype).max)
-    elif dtype.name.startswith(("float8", "float6", "float4")):
-        y = add(g, y, zero)
-    else:
+    op = Quantize(*_blocks(x, axis, block_size), dtype, working if is_half(working) else None)
+    x, scale = _as_float(g, x), spread(g, _as_float(g, scale), x, axis, block_size)
+    zero = None if zero is None or quantized.is_zero(zero) else spread(g, zero, x, axis, block_size)
+    if integer_range(dtype) and dtype.itemsize <= 2:
+        return quantized.convert(g, op, x, scale, zero)
+    if not dtype.name.startswith(("float8", "float6", "float4")):
         raise g.invalid(f"quantising to {dtype} is not supported")
-    return cast_to(g, y, dtype, saturate)
+    y, offset = op.quotient(g, x, scale, zero)
+    return cast_to(g, add(g, y, zero and offset), dtype, saturate)
 
 
 @importer("DequantizeLinear", note=_NARROW_NOTE)
@@ -98,9 +87,11 @@ def dequantize_linear(
     output_dtype: Literal[0, 1, 10, 16] = 0,
 ) -> Value:
     dtype = dtype_of(output_dtype) if output_dtype else g.declared_dtype(scale)
-    x, scale, zero = _as_float(g, x) or x, _as_float(g, scale) or scale, _as_float(g, zero)
-    zero = zero and spread(g, zero, x, axis, block_size)
-    y = quantized.dequantize(g, x, spread(g, scale, x, axis, block_size), zero)
+    scale, zero = (
+        spread(g, _as_float(g, scale), x, axis, block_size),
+        zero and spread(g, zero, x, axis, block_size),
+    )
+    y = quantized.convert(g, Dequantize(*_blocks(x, axis, block_size)), x, scale, zero)
     return g.convert(y, dtype if is_half(dtype) else FLOAT32)
 
 

@@ -15,6 +15,7 @@ from tallow.ops.builder import GraphBuilder, constant
 from tallow.ops.compose import windows
 from tallow.ops.compose.arithmetic import add, along, elementwise, matmul
 from tallow.ops.compose.slicing import pad
+from tallow.ops.conversions import AffineConversion, Dequantize
 from tallow.ops.quantized import INT8, UINT8, IntegerMatMul, rounded_into
 
 # So many products of 8-bit differences have an exact sum in float32.
@@ -25,25 +26,33 @@ def is_zero(x: Value | None) -> bool:
     return x is None or (x.is_constant and not x.data.astype(FLOAT32).any())
 
 
+def affine_operands(
+    g: GraphBuilder, op: AffineConversion, x: Value, scale: Value, zero: Value | None
+) -> list[Value]:
+    """The inputs of `op` at one rank, without a zero point that is zero."""
+    operands = [x, scale] if zero is None or is_zero(zero) else [x, scale, zero]
+    if op.block_size:
+        return [g.with_rank(each, x.rank) for each in operands]
+    return list(map(g.reshape, operands, g.aligned([each.shape for each in operands])))
+
+
+def convert(g: GraphBuilder, op: AffineConversion, x: Value, scale: Value, zero: Value | None) -> Value:
+    """`Quantize` or `Dequantize`, with NumPy's broadcasting."""
+    return g.apply(op, *affine_operands(g, op, x, scale, zero))
+
+
 def dequantize(g: GraphBuilder, x: Value, scale: Value, zero: Value | None) -> Value:
-    """`(x - zero) * scale` in the dtype of `scale`."""
-    if zero is None or is_zero(zero):
-        return elementwise(g, "mul", g.cast(x, scale.dtype), scale)
-    x, zero = g.cast(x, scale.dtype), g.cast(zero, scale.dtype)
-    return g.pointwise(lambda x, zero, scale: (x - zero) * scale, x, zero, scale)
-
-
-def saturate(g: GraphBuilder, x: Value, zero: Value | None, low: int, high: int) -> Value:
-    """Floats that hold the quantised form of `x`, which has been divided by its scale."""
-    zero = constant(0, x.dtype) if zero is None else g.cast(zero, x.dtype)
-    return g.pointwise(lambda x, zero: rounded_into(x, zero, low, high), x, zero)
+    return convert(g, Dequantize(), x, scale, zero)
 
 
 def requantize(g: GraphBuilder, x: Value, factor: Value, zero: Value) -> Value:
     """`x * factor`, quantised to the dtype of `zero`."""
     limits = np.iinfo(zero.dtype)
     scaled = elementwise(g, "mul", g.cast(x, factor.dtype), factor)
-    return g.cast(saturate(g, scaled, zero, limits.min, limits.max), zero.dtype)
+    y = g.pointwise(
+        lambda x, zero: rounded_into(x, zero, limits.min, limits.max), scaled, g.cast(zero, factor.dtype)
+    )
+    return g.cast(y, zero.dtype)
 
 
 class Rescale(NamedTuple):

@@ -1,0 +1,130 @@
+"""Conversions stay in the imported graph, and a late pass turns them into arithmetic and constants."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+from onnx import TensorProto, helper, numpy_helper
+
+import tallow
+from tallow.ir.facts import SizeFacts
+from tallow.ir.types import TensorType
+from tallow.onnx import open_program
+from tallow.ops.builder import GraphBuilder, constant
+from tallow.ops.conversions import Dequantize, Quantize
+from tallow.ops.interpreter import Interpreter, interpret
+from tallow.passes import optimize
+from tallow.runtime.graph_runner import GraphRunner
+
+node = helper.make_node
+WEIGHT = np.random.default_rng(0).integers(-127, 128, (96, 80)).astype("i1")
+SCALES = np.linspace(0.5, 2, 96, dtype="f4")
+
+
+def model_of(nodes, x, **constants):
+    """From the input `x`, which is like the array, to `y`."""
+    graph = helper.make_graph(
+        nodes,
+        "model",
+        [helper.make_tensor_value_info("x", helper.np_dtype_to_tensor_dtype(x.dtype), x.shape)],
+        [helper.make_empty_tensor_value_info("y")],
+        [numpy_helper.from_array(np.asarray(array), name) for name, array in constants.items()],
+    )
+    return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 21)], ir_version=10)
+
+
+def stage_graphs(model, x):
+    """The graph of each stage, as it is imported."""
+    graphs, values, builder = [], {"x": x}, open_program(model).entry
+    while builder:
+        stage = builder.build(values)
+        results = interpret(stage.graph, [values[value.name] for value in stage.graph.inputs])
+        values.update(zip(stage.output_names, results, strict=True))
+        if stage.host:
+            stage.host.run(values, Interpreter())
+        graphs.append(stage.graph)
+        builder = stage.following
+    return graphs
+
+
+def names(graph):
+    return [each.op.name for each in graph.nodes]
+
+
+def test_the_references_on_known_numbers():
+    x, scale = np.array([0.5, 1.5, 2.5, -9, 999, np.nan], "f4"), np.ones(1, "f4")
+    assert Quantize().reference(x, scale, np.array([3], "u1")).tolist() == [3, 5, 5, 0, 255, 0]
+    blocks = np.array([2, 10], "f4"), np.array([1, 0], "i1")
+    assert Dequantize(0, 3).reference(np.arange(5, dtype="i1"), *blocks).tolist() == [-2, 0, 2, 30, 40]
+    assert Quantize(precision=np.dtype("f2")).reference(np.array([2.5001], "f4"), scale).tolist() == [2]
+
+
+@pytest.mark.parametrize("dtype", ["u1", "i1", "i2", ml_dtypes.int4, ml_dtypes.uint4])
+@pytest.mark.parametrize(("block_size", "shape"), [(0, (1, 1)), (0, (5, 1)), (4, (5, 4)), (13, (5, 1))])
+def test_kernels_agree_with_the_references(dtype, block_size, shape):
+    numbers, dtype = np.random.default_rng(1), np.dtype(dtype)
+    scale = constant(numbers.choice([0.5, 0.3, 2], shape), np.dtype("f4"))
+    zero = constant(numbers.integers(0, 7, shape).astype(dtype))
+    g = GraphBuilder(SizeFacts())
+    x = g.input("x", TensorType(np.dtype("f4"), (5, 13)))
+    levels = g.apply(Quantize(1, block_size, dtype), x, scale, zero)
+    graph = g.finish([levels, g.apply(Dequantize(1, block_size), levels, scale, zero)])
+    fed = (numbers.integers(-40, 40, (5, 13)) / 4).astype("f4")
+    fed[0, :4] = np.nan, np.inf, -np.inf, 1e9
+    for actual, expected in zip(GraphRunner(graph).run(fed), interpret(graph, [fed]), strict=True):
+        assert actual.dtype == expected.dtype
+        np.testing.assert_array_equal(actual.astype("f4"), expected.astype("f4"))
+
+
+def test_a_quantised_weight_stays_quantised_until_the_passes_run():
+    x = np.ones((2, 80), "f4")
+    nodes = [
+        node("QuantizeLinear", ["x", "step"], ["levels"]),
+        node("DequantizeLinear", ["levels", "step"], ["real"]),
+        node("DequantizeLinear", ["w", "scales"], ["weight"], axis=0),
+        node("Gemm", ["real", "weight"], ["y"], transB=1),
+    ]
+    (graph,) = stage_graphs(model_of(nodes, x, w=WEIGHT, scales=SCALES, step=np.float32(0.5)), x)
+    assert names(graph) == ["Quantize", "Dequantize", "Dequantize", "Transpose", "MatMul"]
+    assert graph.nodes[2].inputs[0].data.dtype == np.int8
+    optimize(graph)
+    assert names(graph) == ["Pointwise", "MatMul"]
+    np.testing.assert_array_equal(graph.nodes[1].inputs[1].data, WEIGHT.T * SCALES)
+
+
+def test_a_dequantised_constant_can_decide_a_shape():
+    x = np.ones((1, 1, 2, 2), "f4")
+    nodes = [node("DequantizeLinear", ["q", "step"], ["scales"]), node("Resize", ["x", "", "scales"], ["y"])]
+    (graph,) = stage_graphs(model_of(nodes, x, q=np.array([2, 2, 4, 6], "u1"), step=np.float32(0.5)), x)
+    assert graph.outputs[0].shape == (1, 1, 4, 6)
+
+
+def test_quantised_arithmetic_on_sizes_needs_no_further_stage():
+    x = np.ones(6, "f4")
+    nodes = [
+        node("Shape", ["x"], ["shape"]),
+        node("Cast", ["shape"], ["size"], to=TensorProto.FLOAT),
+        node("QuantizeLinear", ["size", "step"], ["levels"]),
+        node("DequantizeLinear", ["levels", "step"], ["real"]),
+        node("DequantizeLinear", ["q", "step"], ["two"]),
+        node("Mul", ["real", "two"], ["twice"]),
+        node("Cast", ["twice"], ["wanted"], to=TensorProto.INT64),
+        node("ConstantOfShape", ["wanted"], ["y"]),
+    ]
+    model = model_of(nodes, x, q=np.uint8(4), step=np.float32(0.5))
+    model.graph.input[0].type.tensor_type.shape.dim[0].dim_param = "n"
+    assert len(stage_graphs(model, x)) == 1
+    assert tallow.load(model.SerializeToString()).run({"x": x})["y"].shape == (12,)
+
+
+def test_a_weight_is_still_a_constant_in_a_later_stage():
+    x = np.ones(96, "f4")
+    nodes = [
+        node("DequantizeLinear", ["w", "scales"], ["weight"], axis=0),
+        node("NonZero", ["x"], ["places"]),
+        node("Cast", ["places"], ["left"], to=TensorProto.FLOAT),
+        node("MatMul", ["left", "weight"], ["y"]),
+    ]
+    first, second = stage_graphs(model_of(nodes, x, w=WEIGHT, scales=SCALES), x)
+    optimize(second)
+    assert not first.outputs
+    assert second.nodes[-1].inputs[1].is_constant
