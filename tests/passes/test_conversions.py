@@ -128,3 +128,51 @@ def test_a_weight_is_still_a_constant_in_a_later_stage():
     optimize(second)
     assert not first.outputs
     assert second.nodes[-1].inputs[1].is_constant
+
+
+every_half = pytest.mark.parametrize("half", [np.dtype(np.float16), np.dtype(ml_dtypes.bfloat16)])
+
+
+@every_half
+def test_halves_keep_their_type_until_the_passes_run(half):
+    x, weight = np.ones((2, 96), half), WEIGHT.astype(half)
+    nodes = [node("MatMul", ["x", "w"], ["product"]), node("Relu", ["product"], ["y"])]
+    (graph,) = stage_graphs(model_of(nodes, x, w=weight), x)
+    assert names(graph) == ["Widen", "Widen", "MatMul", "Narrow", "Widen", "Pointwise", "Narrow"]
+    assert graph.nodes[1].inputs[0].data.dtype == graph.nodes[3].output.dtype == half
+    optimize(graph)
+    (product,) = (each for each in graph.nodes if each.op.name == "MatMul")
+    assert not {"Widen", "Narrow"} & set(names(graph))
+    np.testing.assert_array_equal(product.inputs[1].data, weight.astype("f4"), strict=True)
+    assert graph.outputs[0].dtype == half
+
+
+@every_half
+@pytest.mark.parametrize("length", [1, 200])
+@pytest.mark.parametrize("source", ["x", "ones"])
+@pytest.mark.parametrize("between", ["nothing", "a stage", "a sequence", "a cast"])
+def test_only_casts_round_between_nodes(half, length, source, between):
+    """Neither type can hold 4,097."""
+    x, code = np.ones(length, half), helper.np_dtype_to_tensor_dtype(half)
+    middle = {
+        "nothing": [node("Identity", ["sum"], ["kept"])],
+        "a stage": [
+            node("NonZero", ["x"], ["places"]),
+            node("Squeeze", ["places", "first"], ["indices"]),
+            node("Gather", ["sum", "indices"], ["kept"]),
+        ],
+        "a sequence": [
+            node("SequenceConstruct", ["sum"], ["list"]),
+            node("SequenceAt", ["list", "zero"], ["kept"]),
+        ],
+        "a cast": [
+            node("Cast", ["sum"], ["wide"], to=TensorProto.FLOAT),
+            node("Cast", ["wide"], ["kept"], to=code),
+        ],
+    }[between]
+    nodes = [node("Add", [source, "large"], ["sum"]), *middle, node("Sub", ["kept", "large"], ["y"])]
+    model = model_of(nodes, x, ones=x, large=np.array(4096, half), zero=0, first=[0])
+    native = tallow.load(model.SerializeToString()).run({"x": x})
+    for y in (native["y"], Interpreter().run(open_program(model), {"x": x})["y"]):
+        assert y.dtype == half
+        assert (y.astype("f4") == (between != "a cast")).all()

@@ -11,6 +11,7 @@ import numpy as np
 import tallow
 from tallow.ir.graph import Op
 from tallow.onnx import open_program
+from tallow.ops.halves import HalfCast
 from tallow.ops.interpreter import Interpreter
 from tallow.runtime.function import Function
 from tallow.runtime.planned import plan_options
@@ -79,7 +80,7 @@ class _NoisyStages(NamedTuple):
         stage = self.builder.build(values)
         for node in stage.graph.nodes:
             tensor = self.case.tensors.get(node.origins[0].name) if node.origins else None
-            if tensor and not tensor.exact:
+            if tensor and not tensor.exact and not isinstance(node.op, HalfCast):
                 node.op = _Noisy(node.op, self.numbers)
         stage.following = stage.following and self._replace(builder=stage.following)
         return stage

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import NamedTuple
 
 import numpy as np
@@ -29,6 +30,11 @@ class TensorType(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.dtype.name}{list(self.shape)}"
+
+
+@functools.cache
+def is_half(dtype: np.dtype) -> bool:
+    return dtype.name in ("float16", "bfloat16")
 
 
 def replaced(shape: Shape, axis: int, size: Dim) -> Shape:

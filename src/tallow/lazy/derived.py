@@ -16,6 +16,7 @@ from tallow.driver.device import Device
 from tallow.ir.facts import SizeFacts
 from tallow.ir.graph import Graph, Node, Value
 from tallow.ir.sizes import is_static
+from tallow.ops.halves import Widen
 from tallow.ops.interpreter import interpret
 from tallow.ops.movement import Concat, Pad
 from tallow.ops.pointwise import Pointwise
@@ -50,7 +51,7 @@ def _forget(owner: weakref.ref[Derived], key: tuple[int, ...]) -> None:
 
 def _follows(node: Node, fixed: dict[Value, bool]) -> bool:
     op = node.op
-    if not isinstance(op, Pointwise | ViewOp | Pad | Concat):
+    if not isinstance(op, Pointwise | Widen | ViewOp | Pad | Concat):
         return False
     if not is_static(op.starts if isinstance(op, Slice) else op.before if isinstance(op, Pad) else ()):
         return False

@@ -67,9 +67,3 @@ def code_of(dtype: np.dtype) -> int:
 def is_ordinary(dtype: np.dtype) -> bool:
     """Whether it is one of NumPy's own number types, or bool."""
     return dtype.kind in "iufb" and dtype.type.__module__ == "numpy"
-
-
-@functools.cache
-def is_half(dtype: np.dtype) -> bool:
-    """Tensors of these types are computed in float32."""
-    return dtype.name in ("float16", "bfloat16")

@@ -11,8 +11,8 @@ from tallow.ir.errors import InputError, ModelError, TallowError
 from tallow.ir.facts import SizeFacts
 from tallow.ir.graph import Value
 from tallow.ir.program import HostStage, Program, Runner, TensorInfo
-from tallow.ir.types import TensorType
-from tallow.onnx.dtypes import STRING, is_half
+from tallow.ir.types import TensorType, is_half
+from tallow.onnx.dtypes import STRING
 from tallow.onnx.lowering import Lowering, OnHost, misfits_as_errors
 from tallow.onnx.resolve import EXPORT_AGAIN, Step
 from tallow.onnx.slots import Carried, fetch, is_text

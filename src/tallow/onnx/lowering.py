@@ -13,17 +13,18 @@ from tallow.ir.errors import InputError, ModelError, Origin, TallowError
 from tallow.ir.facts import NeedsSizes, SizeFacts, at_least
 from tallow.ir.graph import Graph, Op, Value
 from tallow.ir.sizes import Dim, Shape, Sym, call, product, variable
-from tallow.ir.types import FLOAT32, TensorType
-from tallow.onnx.dtypes import is_half
+from tallow.ir.types import FLOAT32, TensorType, is_half
 from tallow.onnx.limits import MOST_ELEMENTS, MOST_PARTS, check_shape, over_limit
 from tallow.onnx.resolve import EXPORT_AGAIN, Body, Step
 from tallow.onnx.type_rules import misfit
 from tallow.ops.builder import GraphBuilder
 from tallow.ops.conversions import Conversion
+from tallow.ops.halves import HalfCast, Narrow, Widen, operands_of, unrounded
 from tallow.ops.host import HostOp, Table
 from tallow.ops.size_folding import elements_of, fold_sizes, is_small
 from tallow.ops.views import Expand
 from tallow.passes.expand_conversions import expand_conversions
+from tallow.passes.widen_halves import widen_halves
 
 # A tensor, a sequence of them, or an optional that is empty.
 Item: TypeAlias = Value | list[Value] | None
@@ -89,6 +90,12 @@ class _Guarded:
             return self.function(*arguments)
 
 
+def half_among(tensors: Iterable[Value]) -> np.dtype | None:
+    """The 16-bit type that float32 results of these inputs stand for: that of the first float."""
+    first = next((x.dtype for x in tensors if x.dtype == FLOAT32 or is_half(x.dtype)), FLOAT32)
+    return first if is_half(first) else None
+
+
 class Lowering(GraphBuilder):
     step: Step
 
@@ -97,7 +104,9 @@ class Lowering(GraphBuilder):
         self._values = values
         self.fed: dict[Value, str] = {}  # The name under which the call already holds each of these.
         self.pinned: dict[str, np.ndarray] = {}
-        self.halves: dict[Value, np.dtype] = {}  # float32 values that the model regards as 16-bit.
+        # Importers compute in float32, so they are given each 16-bit float widened. This maps both ways.
+        self._wide: dict[Value, Value] = {}
+        self._narrow: dict[Value, Value] = {}
         self._keeps_type = True
         # Values that would be constants if conversions were folded, each with its node's position.
         self._unfolded: dict[Value, int] = {}
@@ -109,7 +118,7 @@ class Lowering(GraphBuilder):
         if not step.importer.takes_containers and len(tensors) < sum(map(bool, step.inputs)):
             raise self.invalid("it takes tensors, but is given a sequence or an empty optional")
         try:
-            results = step.importer.function(self, *inputs, **step.attributes)
+            results = step.importer.function(self, *map(self.widen, inputs), **step.attributes)
         except _MISFITS as error:
             types = ", ".join(str(value.type) for value in tensors)
             cause = f"its attributes and inputs ({types}) don't fit together"
@@ -122,7 +131,7 @@ class Lowering(GraphBuilder):
         results = results if isinstance(results, tuple) else (results,)
         if any(step.outputs[len(results) :]):
             raise self.invalid(f"it has {len(step.outputs)} outputs, where {len(results)} are supported")
-        half = self.half_among(tensors) if self._keeps_type and not step.importer.takes_containers else None
+        half = half_among(tensors) if self._keeps_type and not step.importer.takes_containers else None
         return tuple([self._settle(item, half) for item in results])
 
     def apply_many(self, op: Op, *inputs: Value) -> tuple[Value, ...]:
@@ -137,7 +146,7 @@ class Lowering(GraphBuilder):
                 op.infer(self.facts, *(value.type for value in inputs))
                 return (op.decompose(self, *inputs),)
         results = super().apply_many(op, *inputs)
-        is_late = isinstance(op, Conversion) or any(value in self._unfolded for value in inputs)
+        is_late = isinstance(op, Conversion | HalfCast) or any(value in self._unfolded for value in inputs)
         if is_late and all(value.is_constant or value in self._unfolded for value in inputs):
             self._unfolded.update(dict.fromkeys(results, len(self.nodes) - 1))
         return results
@@ -152,6 +161,7 @@ class Lowering(GraphBuilder):
                     positions.add(position)
                     pending += self.nodes[position].inputs
             part = Graph([], [self.nodes[at] for at in sorted(positions)], [value], self.facts).copy()
+            widen_halves(part)
             expand_conversions(part)
             self._folded[value] = part.outputs[0] if part.outputs[0].is_constant else value
         return self._folded.get(value, value)
@@ -161,7 +171,13 @@ class Lowering(GraphBuilder):
         self.facts.require(at_least(limit, product(shape)), cause, shape)
 
     def _settle(self, value: Any, half: np.dtype | None) -> Any:
-        if isinstance(value, list) and not self.step.importer.takes_containers:
+        if isinstance(value, list) and self.step.importer.takes_containers:
+            return (
+                [self._narrow.get(x, x) if isinstance(x, Value) else x for x in value]
+                if self._narrow
+                else value
+            )
+        if isinstance(value, list):
             return [self._settle(part, half) for part in value]
         if not isinstance(value, Value):
             return value
@@ -170,30 +186,37 @@ class Lowering(GraphBuilder):
         except ModelError as error:
             error.origin = self.facts.origin
             raise
-        if half is not None and value.dtype == FLOAT32:
-            self.halves.setdefault(value, half)
-        return self.widen(value)
+        return self._narrow.get(value) or self.narrow(value, half)
 
-    def widen(self, value: Value) -> Value:
-        if not is_half(value.dtype):
-            return value
-        wide = self.cast(value, FLOAT32)
-        self.halves[wide] = value.dtype
-        return wide
+    def narrow(self, value: Value, half: np.dtype | None) -> Value:
+        """A float32 value as the 16-bit type, if any, that the model gives it."""
+        return self.apply(Narrow(half), value) if half is not None and value.dtype == FLOAT32 else value
 
-    def half_among(self, tensors: Iterable[Value]) -> np.dtype | None:
-        """The 16-bit type that float32 results of these inputs stand for: that of the first float."""
-        floats = (value for value in tensors if value.dtype == FLOAT32)
-        return self.halves.get(next(floats, None)) if self.halves else None  # type: ignore[arg-type]
+    def widen(self, item: Any) -> Any:
+        """An `Item` with float32 in place of its 16-bit floats."""
+        if isinstance(item, list):
+            return list(map(self.widen, item))
+        if not isinstance(item, Value) or not is_half(item.dtype):
+            return item
+        if item not in self._wide:
+            source = unrounded(item)
+            if is_small(item.type) and self.is_known(source):  # Importers may go by such numbers.
+                wide = self.pointwise(lambda x: x.cast(FLOAT32), self.folded(source))
+            else:
+                wide = self.apply(Widen(), item)
+            self._wide[item], self._narrow[wide] = wide, item
+            if item in self.fed:
+                self.fed[wide] = self.fed[item]
+        return self._wide[item]
 
     def declared_dtype(self, value: Value) -> np.dtype:
         """The dtype that the model gives `value`, which may be narrower than the one it is computed in."""
-        return self.halves.get(value, value.dtype)
+        return self._narrow.get(value, value).dtype
 
     def convert(self, value: Value, dtype: np.dtype) -> Value:
         """A result whose dtype the node states, and does not take over from its inputs."""
         self._keeps_type = False
-        if dtype == FLOAT32 and value in self.halves:
+        if dtype == FLOAT32 and value in self._narrow:
             return self.pointwise(lambda x: x, value)
         return self.cast(value, dtype)
 
@@ -325,7 +348,7 @@ class Lowering(GraphBuilder):
                 found = at in self.fed and at.dtype.kind == "i" and at.rank <= 1
                 found = found and at.type.size in range(_MOST_FOLLOWED_ELEMENTS + 1)
             else:
-                found = all(reaches_inputs(source, depth + 1) for source in at.node.inputs)
+                found = all(reaches_inputs(source, depth + 1) for source in operands_of(at.node))
             chain[at] = None
             return found
 
@@ -335,7 +358,7 @@ class Lowering(GraphBuilder):
             if link.node is None:
                 self._expose(link)
             else:
-                link.elements = fold_sizes(link.node.op, link.node.inputs, link.type, self.facts)
+                link.elements = fold_sizes(link.node.op, operands_of(link.node), link.type, self.facts)
         return value.elements is not None
 
 

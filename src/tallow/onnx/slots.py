@@ -23,7 +23,7 @@ class Slot:
     shape: Pattern | None = None
     dtype: np.dtype | None = None  # Only needed to build a stage before any call.
     elements: np.ndarray | None = None  # As the stage that computed it knew them.
-    half: np.dtype | None = None
+    half: np.dtype | None = None  # The declared type of a float32 array, which passes on unrounded.
     is_tensor: bool = False  # Otherwise it may turn out to be a list, or None.
 
 
@@ -81,9 +81,7 @@ class SlotOpener:
         if isinstance(carried, list):
             return [self.open(part) for part in carried]
         if isinstance(carried, Constant):
-            if carried.half is not None:
-                self._g.halves[carried.value] = carried.half
-            return carried.value
+            return self._g.narrow(carried.value, carried.half)
         if carried is None:
             return None
         if carried.name not in self._opened:
@@ -119,10 +117,8 @@ class SlotOpener:
             pairs = enumerate(zip(slot.elements.flat, self._values[slot.name].ravel().tolist(), strict=True))
             elements = [self._size(old, now, f"{slot.name}[{i}]", is_natural(old)) for i, (old, now) in pairs]
             value.elements = np.array(elements, object).reshape(actual)
-        value = g.widen(value)
+        value = g.narrow(value, slot.half)
         g.fed[value] = slot.name
-        if slot.half is not None and value.dtype == np.float32:
-            g.halves[value] = slot.half
         return value
 
     def _size(self, known: Dim | str | None, actual: int, label: str, natural: bool = True) -> Dim:

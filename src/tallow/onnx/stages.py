@@ -12,22 +12,17 @@ from tallow.ir.facts import NeedsSizes, SizeFacts
 from tallow.ir.graph import Value
 from tallow.ir.program import Stage, TensorInfo
 from tallow.ir.sizes import TooIntricate
-from tallow.ir.types import FLOAT32
-from tallow.onnx.dtypes import STRING, is_half
+from tallow.ir.types import FLOAT32, is_half
+from tallow.onnx.dtypes import STRING
 from tallow.onnx.host_steps import Action, eagerly, folded, host_stage, node_action, output_action
-from tallow.onnx.lowering import Inline, Lowering, NeedsStaticShape, NeedsValue, OnHost
+from tallow.onnx.lowering import Inline, Lowering, NeedsStaticShape, NeedsValue, OnHost, half_among
 from tallow.onnx.registry import find_importer
 from tallow.onnx.resolve import Body, Step, unique_name
 from tallow.onnx.slots import Carried, Constant, Slot, SlotOpener, slots_in
-from tallow.ops.builder import GraphBuilder
 
 
 def carried_constants(constants: Mapping[str, Value]) -> dict[str, Carried]:
-    widen = GraphBuilder(SizeFacts()).cast
-    return {
-        name: Constant(widen(value, FLOAT32), value.dtype) if is_half(value.dtype) else Constant(value)
-        for name, value in constants.items()
-    }
+    return {name: Constant(value) for name, value in constants.items()}
 
 
 class Remainder:
@@ -144,7 +139,7 @@ class _StageImport:
             self.known.update(carried_constants(results.constants))
             return results.steps
         if isinstance(results, OnHost):
-            known = [self.g.folded(x) if results.folds and isinstance(x, Value) else x for x in inputs]
+            known = [self._as_constant(x) if results.folds and isinstance(x, Value) else x for x in inputs]
             results = folded(step, results, known) or results
         if isinstance(results, OnHost):
             self.on_host.append((step, results))
@@ -152,6 +147,10 @@ class _StageImport:
         else:
             self.items.update(zip(step.outputs, results, strict=False))
         return ()
+
+    def _as_constant(self, value: Value) -> Value:
+        """`value` in the dtype that Python computes with, and as a constant if it can be one."""
+        return self.g.folded(self.g.widen(value))
 
     def _finish(self) -> Stage:
         due, deliveries = self._deliver_outputs()
@@ -193,11 +192,16 @@ class _StageImport:
             if not self._has(info.name):
                 due.append(info)
             elif isinstance(item := self._read(info.name), Value) and item.dtype != STRING:
-                dtype = self.g.declared_dtype(item) if info.dtype is None else info.dtype
                 self.g.facts.origin = item.node.origins[0] if item.node and item.node.origins else None
-                narrowed = self.g.cast(item, dtype) if item.dtype == FLOAT32 and is_half(dtype) else item
-                self.results[info.name] = narrowed
-                if narrowed is item:
+                if info.dtype is not None and info.dtype != item.dtype:
+                    item = self.g.widen(item)
+                    item = (
+                        self.g.cast(item, info.dtype)
+                        if item.dtype == FLOAT32 and is_half(info.dtype)
+                        else item
+                    )
+                self.results[info.name] = item
+                if not is_half(item.dtype):
                     self.stored[item] = info.name
             else:
                 deliveries.append(output_action(info, self._carry_name(info.name)))
@@ -212,7 +216,7 @@ class _StageImport:
 
     def _host_results(self, step: Step, work: OnHost) -> dict[str, Carried]:
         inputs = [self.items.get(name) for name in step.inputs]
-        half = self.g.half_among(item for item in inputs if isinstance(item, Value))
+        half = half_among(item for item in inputs if isinstance(item, Value))
         shapes = [*work.shapes, *[None] * len(step.outputs)]
         return {
             name: Slot(name, shape, half=half, is_tensor=shape is not None)
@@ -220,16 +224,18 @@ class _StageImport:
         }
 
     def _carry_name(self, name: str) -> Carried:
-        return self._carry(self.items[name], name) if name in self.items else self.known[name]
+        if name not in self.items or isinstance(self.known.get(name), Constant):
+            return self.known[name]
+        return self._carry(self.items[name], name)
 
     def _carry(self, item: Any, label: str) -> Carried:
         if isinstance(item, list):
             return [self._carry(part, label) for part in item]
         if not isinstance(item, Value):
             return item
-        half = self.g.halves.get(item)
-        if self.g.folded(item).is_constant:
-            return Constant(self.g.folded(item), half)
+        half, item = half_among([item]), self._as_constant(item)
+        if item.is_constant:
+            return Constant(item, half)
         name = self.g.fed.get(item) or self.stored.get(item)
         if name is None:
             name = self.stored[item] = unique_name(label)

@@ -11,6 +11,7 @@ from tallow.ir.errors import DeviceError, Origin, ShapeError, TallowError
 from tallow.ir.graph import Graph, Op, Value
 from tallow.ir.program import Program, StageBuilder
 from tallow.ir.sizes import Sym, evaluator
+from tallow.ops.halves import operands_of
 
 
 def overflow_error(origin: Origin | None = None) -> ShapeError:
@@ -48,21 +49,21 @@ def interpret(
     """The graph's outputs, for inputs that pass its guards. `watch` sees every node's output."""
     evaluate = evaluator(input_sizes(graph, inputs))
     arrays = dict(zip(graph.inputs, inputs, strict=True))
-    last_reader = {value: node for node in graph.nodes for value in node.inputs}
+    last_reader = {value: node for node in graph.nodes for value in operands_of(node)}
 
     def read(value: Value) -> np.ndarray:
         return value.data if value.is_constant else arrays[value]
 
     for node in graph.nodes:
         origin = node.origins[0] if node.origins else None
-        results = run_reference(node.op.map_sizes(evaluate), list(map(read, node.inputs)), origin)
+        results = run_reference(node.op.map_sizes(evaluate), list(map(read, operands_of(node))), origin)
         for value, array in zip(node.outputs, results, strict=True):
             assert (array.dtype, array.shape) == (value.dtype, evaluate(value.shape)), (node, array.shape)
             arrays[value] = array
             if watch:
                 watch(value, array)
-        for value in set(node.inputs).difference(graph.outputs):
-            if last_reader[value] is node:
+        for value in {*node.inputs, *operands_of(node)}.difference(graph.outputs):
+            if last_reader.get(value, node) is node:
                 arrays.pop(value, None)
     return list(map(read, graph.outputs))
 

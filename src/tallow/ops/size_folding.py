@@ -15,6 +15,7 @@ from tallow.ir.formula import Formula, Instruction
 from tallow.ir.graph import Op, Value
 from tallow.ir.sizes import Dim, Sym
 from tallow.ir.types import TensorType
+from tallow.ops.halves import Widen
 from tallow.ops.interpreter import overflow_error
 from tallow.ops.movement import Concat, Gather, Pad, Repeat
 from tallow.ops.pointwise import Pointwise
@@ -65,6 +66,8 @@ def _fold(op: Op, inputs: Sequence[Value], output: TensorType, facts: SizeFacts)
     known: list[Any] = [elements_of(value) for value in inputs]
     if any(elements is None for elements in known) or output.dtype.kind not in "iufb":
         return None
+    if isinstance(op, Widen):
+        return known[0]
     if isinstance(op, Gather):
         if not inputs[1].is_constant:
             return None

@@ -11,8 +11,10 @@ from tallow.passes.fuse_norms import fuse_norms
 from tallow.passes.fuse_pointwise import fuse_pointwise
 from tallow.passes.lift_pointwise import lift_pointwise
 from tallow.passes.simplify import simplify
+from tallow.passes.widen_halves import widen_halves
 
 PASSES = (
+    widen_halves,
     expand_conversions,
     simplify,
     fuse_norms,

@@ -14,11 +14,12 @@ from tallow.ir.formula import Term, scalar
 from tallow.ir.formula import where as choose
 from tallow.ir.graph import Value
 from tallow.ir.sizes import maximum, product
-from tallow.ir.types import BOOL, FLOAT16, FLOAT32, FLOAT64, INT64
+from tallow.ir.types import BOOL, FLOAT16, FLOAT64, INT64
 from tallow.lazy import dtypes
 from tallow.lazy.cells import keeps_shape
 from tallow.ops.builder import GraphBuilder
 from tallow.ops.compose import activations, arithmetic
+from tallow.ops.halves import Widen
 from tallow.ops.reductions import ArgReduce, Softmax
 
 _UINT8, _UINT64 = np.dtype(np.uint8), np.dtype(np.uint64)
@@ -136,7 +137,7 @@ def floating(g: GraphBuilder, x: Value) -> Value:
 
 def widened(g: GraphBuilder, x: Value) -> Value:
     """Sums of float16 are made in float32."""
-    return g.cast(x, FLOAT32) if x.dtype == FLOAT16 else x
+    return g.apply(Widen(), x) if x.dtype == FLOAT16 else x
 
 
 def matmul(g: GraphBuilder, a: Value, b: Value) -> Value:

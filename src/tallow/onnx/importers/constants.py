@@ -14,7 +14,7 @@ from tallow.ir.sizes import call, ceil_div
 from tallow.ir.types import FLOAT32, INT64
 from tallow.onnx.dtypes import STRING, dtype_of
 from tallow.onnx.limits import check_shape
-from tallow.onnx.lowering import Item, Lowering, OnHost
+from tallow.onnx.lowering import Item, Lowering, OnHost, half_among
 from tallow.onnx.registry import Floats, Ints, Strings, importer
 from tallow.ops.builder import constant
 from tallow.ops.compose.slicing import arange
@@ -48,11 +48,8 @@ def constant_node(
 
 @importer("ConstantOfShape")
 def constant_of_shape(g: Lowering, shape: Value, *, value: Value | None = None) -> Value:
-    fill = constant(0, FLOAT32) if value is None else g.widen(g.reshape(value, ()))
-    result = g.expand(fill, g.dims(shape))
-    if fill in g.halves:
-        g.halves[result] = g.halves[fill]
-    return result
+    fill = constant(0, FLOAT32) if value is None else g.reshape(value, ())
+    return g.narrow(g.expand(g.widen(fill), g.dims(shape)), half_among([fill]))
 
 
 @importer("Shape", runs="plan")

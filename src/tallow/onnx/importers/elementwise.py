@@ -12,8 +12,8 @@ import numpy as np
 
 from tallow.ir.formula import Term, scalar, where
 from tallow.ir.graph import Value
-from tallow.ir.types import BOOL, TensorType
-from tallow.onnx.dtypes import STRING, dtype_of, is_half, is_ordinary
+from tallow.ir.types import BOOL, TensorType, is_half
+from tallow.onnx.dtypes import STRING, dtype_of, is_ordinary
 from tallow.onnx.lowering import Lowering
 from tallow.onnx.registry import Flag, importer
 from tallow.ops.builder import constant

@@ -7,8 +7,8 @@ from typing import Literal
 from tallow.ir.facts import equal
 from tallow.ir.graph import Value
 from tallow.ir.sizes import ceil_div
-from tallow.ir.types import FLOAT32, replaced
-from tallow.onnx.dtypes import dtype_of, is_half
+from tallow.ir.types import FLOAT32, is_half, replaced
+from tallow.onnx.dtypes import dtype_of
 from tallow.onnx.importers.elementwise import cast_to
 from tallow.onnx.importers.windows import AutoPad, kernel_sizes, read_window
 from tallow.onnx.lowering import Lowering
