@@ -1,5 +1,7 @@
 """Conversions stay in the imported graph, and a late pass turns them into arithmetic and constants."""
 
+import pickle
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -89,6 +91,14 @@ def test_a_quantised_weight_stays_quantised_until_the_passes_run():
     optimize(graph)
     assert names(graph) == ["Pointwise", "MatMul"]
     np.testing.assert_array_equal(graph.nodes[1].inputs[1].data, WEIGHT.T * SCALES)
+
+
+def test_arrays_from_another_process_are_quantised_natively():
+    """An unpickled dtype equals NumPy's own, but is not `isbuiltin`."""
+    x = pickle.loads(pickle.dumps(np.ones(4, "f4")))
+    (graph,) = stage_graphs(model_of([node("QuantizeLinear", ["x", "step"], ["y"])], x, step=SCALES[0]), x)
+    optimize(graph)
+    assert names(graph) == ["Pointwise"]
 
 
 def test_a_dequantised_constant_can_decide_a_shape():

@@ -34,7 +34,7 @@ class Conversion(Composite):
 
     def _cast(self, g: GraphBuilder, x: Value, dtype: np.dtype) -> Value:
         """Types that NumPy lacks have no kernels, and would take fused arithmetic to the host with them."""
-        if x.dtype == dtype or x.dtype.isbuiltin == dtype.isbuiltin == 1:
+        if x.dtype == dtype or x.dtype.type.__module__ == dtype.type.__module__ == "numpy":
             return g.cast(x, dtype)
         return g.apply(HostOp(self.name, np.asarray, (TensorType(dtype, x.shape),)), x)
 
