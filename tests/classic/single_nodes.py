@@ -57,6 +57,7 @@ CASES = [
         [ints(1, 9, 0)],
         {"opset": 2, "keys_int64s": [1, 1, 0], "values_floats": [1.0, 2.0, 3.0]},
     ),
+    ("LabelEncoder", [ODD], {"opset": 2, "keys_floats": [np.nan, 1.0], "values_strings": ["a", "b"]}),
     ("LabelEncoder", [TEXT], {"opset": 2, "keys_strings": ["é"], "values_strings": ["e"]}),
     ("LabelEncoder", [ODD], {"opset": 4, "keys_floats": [np.nan, -0.0, 5.0], "values_int64s": [1, 2, 3]}),
     ("LabelEncoder", [ints(2**53 + 1, 2**53)], {"opset": 4, "keys_int64s": [2**53], "values_strings": ["a"]}),

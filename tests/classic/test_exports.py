@@ -80,6 +80,7 @@ ESTIMATORS = {
     "histogram-boosting": (ensemble.HistGradientBoostingRegressor(max_iter=9), HOLES, AMOUNT),
     "isolation-forest": (trees(ensemble.IsolationForest, 2), X, None),
     "bins": (make_pipeline(preprocessing.KBinsDiscretizer(3, encode="onehot-dense")), X, None),
+    "missing-categories": (preprocessing.OrdinalEncoder(encoded_missing_value=-1), HOLES[:, 4:], None),
     "binarizer": (make_pipeline(preprocessing.Normalizer(), preprocessing.Binarizer(threshold=0.1)), X, None),
 }
 
@@ -89,6 +90,11 @@ def test_scikit_learn(name):
     estimator, x, y = ESTIMATORS[name]
     estimator.fit(x[TRAIN], None if y is None else y[TRAIN])
     agree(to_onnx(estimator, x[:1], target_opset={"": 18, "ai.onnx.ml": 3}), {"X": x[200:]}, 2e-5)
+
+
+def test_decision_paths():
+    estimator = tree.DecisionTreeClassifier(max_depth=3, random_state=0).fit(X, THREE)
+    agree(to_onnx(estimator, X[:1], options={"decision_path": True, "zipmap": False}), {"X": X})
 
 
 def test_neighbours_with_cdist():

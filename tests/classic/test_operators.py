@@ -41,12 +41,6 @@ def test_only_other_patterns_than_the_usual_need_the_extra(monkeypatch):
 @pytest.mark.parametrize(
     "op, x, options, wanted",
     [
-        (
-            "LabelEncoder",
-            ODD[0],
-            {"keys_floats": [np.nan], "values_int64s": [7], "opset": 2},
-            ints(-1, -1, 7),
-        ),
         ("LabelEncoder", ints(1), {"keys_int64s": [1, 1], "values_int64s": [5, 6], "opset": 4}, ints(6)),
         ("LinearRegressor", X[:1] * 0, {"coefficients": [1.0] * 3, "post_transform": "LOGISTIC"}, [[0.5]]),
         ("Binarizer", np.int32([0, 1]), {"threshold": 0.5}, np.int32([0, 1])),

@@ -104,10 +104,10 @@ def label_encoder(
         if default_tensor.type.size != 1 or default_tensor.dtype != values.dtype:
             raise g.invalid(f"its default is {default_tensor.type}, and its values are {values.dtype}")
         default = default_tensor.data.item()
-    step = (
-        1 if g.opset >= 4 else -1
-    )  # Until the standard chose the last of equal keys, runtimes took the first.
-    return _lookup(g, x, keys[::step], values[::step], default)
+    if g.opset < 4 and len(keys) == len(values):
+        # As in onnxruntime, the first of equal keys counts and NaN gets the default. Exports count on it.
+        keys, values = keys[::-1], np.where(keys == keys, values, np.array(default, values.dtype))[::-1]
+    return _lookup(g, x, keys, values, default)
 
 
 @importer("CategoryMapper", domain=ML, runs="host", takes_containers=True)

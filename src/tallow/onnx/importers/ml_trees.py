@@ -91,7 +91,10 @@ def _listed_forest(
     owner_trees, owner_ids = owners.values()
     leaves = ~links[index.find(owner_trees, owner_ids, "a weight")]
     require_within(targets, 0, len(base), "the target")
-    used = leaves >= 0  # Early exporters gave weights to inner nodes too.
+    used = np.flatnonzero(leaves >= 0)  # Early exporters gave weights to inner nodes too.
+    if prefix == "target" and len(base) == 1:
+        # onnxruntime then reads only a leaf's first weight, and exports of decision paths count on that.
+        used = used[np.unique(leaves[used], return_index=True)[1]]
     with np.errstate(over="ignore"):
         entries = forests.leaves_of(
             int(is_leaf.sum()), leaves[used], targets[used], weights[used].astype(dtype)
