@@ -101,21 +101,20 @@ def test_only_the_chosen_algorithm_is_packed_and_no_size_compiles():
 
 
 def test_a_frozen_input_is_packed_once_for_as_long_as_it_lives():
-    from tallow.targets.cpu.executor import weights
-
+    weights = tallow.device("cpu").weights
     one = TensorType(FLOAT32, (1,))
     value = Value(one)
     value.frozen = True
     w = Packed(vector("input", 1, size=1, value=value), np.negative)
     binding = executable([step(Add(), X, w, Y, 0)], inputs=[TensorType(FLOAT32, (N,)), one]).bind((3,))
-    packs, kept = tallow.stats().weights_packed, len(weights._frozen)
+    packs, kept = tallow.stats().weights_packed, len(weights._kept)
     for number in range(5):
         fed = np.full(1, number, np.float32)
         for _ in range(3):
             assert_array_equal(binding.run([ramp(3), fed])[0], ramp(3) - number)
     del fed
     gc.collect()
-    assert (tallow.stats().weights_packed, len(weights._frozen)) == (packs + 5, kept)
+    assert (tallow.stats().weights_packed, len(weights._kept)) == (packs + 5, kept)
 
 
 def test_host_steps_and_tables_lie_between_kernels():

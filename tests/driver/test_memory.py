@@ -12,7 +12,7 @@ MB = 1 << 20
 
 
 def test_a_block_returns_only_when_its_last_view_dies():
-    blocks = pool.Pool()
+    blocks = pool.HostPool()
     array = np.ndarray((512, 512), np.float32, blocks.take(MB))
     address, view = pool.address_of(array), memoryview(array[3:].T[0])
     del array
@@ -23,7 +23,7 @@ def test_a_block_returns_only_when_its_last_view_dies():
 
 
 def test_the_pool_keeps_to_its_limit_and_can_be_emptied():
-    blocks = pool.Pool(limit=3 * MB)
+    blocks = pool.HostPool(limit=3 * MB)
     arrays = [blocks.take(MB) for _ in range(5)]
     assert len(set(map(pool.address_of, arrays))) == 5
     del arrays
@@ -34,7 +34,7 @@ def test_the_pool_keeps_to_its_limit_and_can_be_emptied():
 
 def test_memory_that_the_system_refuses_is_a_tallow_error():
     with pytest.raises(tallow.DeviceError, match="refused"):
-        pool.Pool().take(1 << 60)
+        pool.HostPool().take(1 << 60)
 
 
 def test_results_are_the_users_and_clear_cache_frees_the_rest():

@@ -14,6 +14,7 @@ from tallow.driver import counters, pool, system, trace
 from tallow.driver.interrupt import Interrupt
 from tallow.driver.lru import Fifo, Lru
 from tallow.driver.pending import Ticket
+from tallow.driver.weights import WeightStore
 from tallow.ir.forks import cached_property
 from tallow.ir.graph import Graph
 from tallow.ir.sizes import Sym
@@ -111,6 +112,10 @@ class Device(ABC):
     def backlog(self) -> deque[weakref.ref[Ticket]]:
         """The latest calls that lazy tensors queued here before their values were asked for."""
         return deque()
+
+    @cached_property
+    def weights(self) -> WeightStore:
+        return WeightStore()
 
     @property
     @abstractmethod

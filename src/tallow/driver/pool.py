@@ -1,9 +1,12 @@
-"""Host memory for large arrays, reused so that a fresh result costs no page faults."""
+"""A device's memory, reused in size classes. On the host a fresh result then costs no page faults."""
 
 from __future__ import annotations
 
+import itertools
 import math
 import threading
+import weakref
+from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -16,6 +19,11 @@ from tallow.ir.errors import DeviceError, ShapeError
 ALIGNMENT = 64
 SMALLEST_POOLED = 128 << 10  # Below this, malloc reuses memory by itself.
 BYTE = np.dtype(np.uint8)
+_serials = itertools.count()
+
+
+class OutOfMemory(DeviceError):
+    """A device has no more."""
 
 
 class Memory(NamedTuple):
@@ -33,37 +41,49 @@ def size_class(size: int) -> int:
     return size + -size % (1 << (size.bit_length() - 4))
 
 
-class _Block:
-    __slots__ = ("address", "capacity", "pages", "touched")
+class Block:
+    """`buffer` is the device's own object. Only blocks of one `usage` can stand in for each other."""
 
-    def __init__(self, capacity: int) -> None:
-        self.pages, self.address = system.map_pages(capacity)
-        self.capacity, self.touched = capacity, 0
+    __slots__ = ("buffer", "serial", "size", "touched", "usage")
+
+    def __init__(self, buffer: Any, size: int, usage: Any, touched: int = 0) -> None:
+        self.buffer, self.size, self.usage = buffer, size, usage
+        self.serial, self.touched = next(_serials), touched
 
 
-class _Loan:
-    """The base of a pooled array, and so of every view of it. Its death returns the block."""
+class Lease:
+    """A block in use. Its death gives the block back. On the host it is the base of the array's views."""
 
-    __slots__ = ("__array_interface__", "block", "pool")
+    __slots__ = ("__array_interface__", "_pool", "reusable", "slab")
+    __array_interface__: dict[str, Any]
 
-    def __init__(self, pool: Pool, block: _Block, size: int) -> None:
-        self.pool, self.block = pool, block
-        interface = {"version": 3, "shape": (size,), "typestr": "|u1", "data": (block.address, False)}
-        self.__array_interface__ = interface
+    def __init__(self, pool: Pool, slab: Block, reusable: bool) -> None:
+        self._pool, self.slab, self.reusable = pool, slab, reusable
 
     def __del__(self) -> None:
-        self.pool.give_back(self.block)
+        self._pool.give_back(self.slab, self.reusable)
 
 
-class Pool:
+class Pool(ABC):
+    """A subclass sees to it that one thread at a time calls these methods, except `give_back`."""
+
     def __init__(self, limit: int | None = None) -> None:
         self._limit = limit
-        self._lock = system.fork_safe_lock(threading.Lock)
-        self._returned: deque[_Block] = deque()
-        self._free: dict[int, dict[_Block, None]] = {}
+        self._returned: deque[tuple[Block, bool]] = deque()
+        self._free: dict[tuple[Any, int], dict[Block, None]] = {}
         # Ctrl-C can leave a block here and not in `_free`, where it only waits to be trimmed.
-        self._by_age: dict[_Block, None] = {}
+        self._by_age: dict[Block, None] = {}
         self._active = self._cached = self._peak = 0
+
+    @abstractmethod
+    def _new_block(self, size: int, usage: Any) -> Block:
+        """It raises `OutOfMemory`."""
+
+    def _destroy(self, block: Block) -> None:  # noqa: B027
+        """For memory that does not go with its last reference."""
+
+    def _choose(self, free: dict[Block, None]) -> Block:
+        return free.popitem()[0]  # The likeliest to be in the caches.
 
     @property
     def limit(self) -> int:
@@ -72,71 +92,112 @@ class Pool:
             self._limit = settings.pool_limit()
         return self._limit
 
-    def take(self, size: int) -> np.ndarray:
-        """`size` bytes of unspecified content, aligned to a page."""
-        capacity = size_class(size)
-        with self._lock:
-            self._shelve()
-            if free := self._free.get(capacity):
-                block, _ = free.popitem()
-                del self._by_age[block]
-                self._cached -= block.touched
-            else:
-                block = self._new_block(capacity)
-            block.touched = max(block.touched, size)
-            self._active += block.touched
-            self._peak = max(self._peak, self._active)
-        return np.asarray(_Loan(self, block, size))
+    def _lend(self, size: int, touched: int, usage: Any = None, reusable: bool = True) -> Lease:
+        """A block of `size` bytes, of which only those `touched` cost anything."""
+        self._shelve()
+        if reusable and (free := self._free.get((usage, size))):
+            self._unshelve(block := self._choose(free))
+        else:
+            try:
+                block = self._new_block(size, usage)
+            except OutOfMemory:
+                if not self._by_age:
+                    raise
+                self._trim(0)
+                block = self._new_block(size, usage)
+        block.touched = max(block.touched, touched)
+        self._active += block.touched
+        self._peak = max(self._peak, self._active)
+        return Lease(self, block, reusable)
 
-    def _new_block(self, capacity: int) -> _Block:
-        try:
-            return _Block(capacity)
-        except (OSError, OverflowError, MemoryError):
-            if not self._by_age:
-                cause = f"the system refused {capacity:,} bytes of memory"
-                raise DeviceError(cause, remedy="use a smaller batch or smaller inputs") from None
-        self._trim(0)
-        return self._new_block(capacity)
-
-    def give_back(self, block: _Block) -> None:
-        # The garbage collector can bring us here while this very thread holds the lock.
-        self._returned.append(block)
-        if not self._lock.locked():
-            with self._lock:
-                self._shelve()
+    def give_back(self, block: Block, reusable: bool) -> None:
+        self._returned.append((block, reusable))
 
     def _shelve(self) -> None:
         while self._returned:
-            block = self._returned.popleft()
+            block, reusable = self._returned.popleft()
             self._active -= block.touched
-            if block.touched > self.limit:
-                continue  # It would only push out all the others before it went.
-            self._cached += block.touched
-            self._by_age[block] = None
-            self._free.setdefault(block.capacity, {})[block] = None
+            if reusable and block.touched <= self.limit:  # Or it would only push out the others, and then go.
+                self._cached += block.touched
+                self._by_age[block] = None
+                self._free.setdefault((block.usage, block.size), {})[block] = None
+            else:
+                self._destroy(block)
         self._trim(self.limit)
+
+    def _unshelve(self, block: Block) -> None:
+        self._free.get((block.usage, block.size), {}).pop(block, None)
+        del self._by_age[block]
+        self._cached -= block.touched
 
     def _trim(self, limit: int) -> None:
         while self._cached > limit and self._by_age:
-            oldest = next(iter(self._by_age))
-            self._free.get(oldest.capacity, {}).pop(oldest, None)
-            del self._by_age[oldest]
-            self._cached -= oldest.touched
+            self._unshelve(oldest := next(iter(self._by_age)))
+            self._destroy(oldest)
         if not self._by_age:
             self._cached = 0
 
     def clear(self) -> None:
+        self._shelve()
+        self._trim(0)
+
+    def memory(self) -> Memory:
+        self._shelve()
+        return Memory(self._active, self._cached, self._peak)
+
+
+class HostPool(Pool):
+    def __init__(self, limit: int | None = None) -> None:
+        super().__init__(limit)
+        self._lock = system.fork_safe_lock(threading.Lock)
+        self._counted: dict[int, weakref.ref] = {}
+
+    def take(self, size: int) -> np.ndarray:
+        """`size` bytes of unspecified content, aligned to a page."""
         with self._lock:
-            self._shelve()
-            self._trim(0)
+            lease = self._lend(size_class(size), size)
+        data = lease.slab.buffer[1], False
+        lease.__array_interface__ = {"version": 3, "shape": (size,), "typestr": "|u1", "data": data}
+        return np.asarray(lease)
+
+    def count(self, owner: Any, size: int) -> None:
+        """Reports memory from elsewhere as in use, once, for as long as `owner` lives."""
+
+        def uncount(_: object) -> None:
+            del self._counted[identity]
+            self._returned.append((Block(None, size, None, size), False))
+
+        with self._lock:
+            if (identity := id(owner)) not in self._counted:
+                self._shelve()
+                self._active += size
+                self._peak = max(self._peak, self._active)
+                self._counted[identity] = weakref.ref(owner, uncount)
+
+    def _new_block(self, size: int, usage: None) -> Block:
+        try:
+            return Block(system.map_pages(size), size, usage)
+        except (OSError, OverflowError, MemoryError):
+            cause = f"the system refused {size:,} bytes of memory"
+            raise OutOfMemory(cause, remedy="use a smaller batch or smaller inputs") from None
+
+    def give_back(self, block: Block, reusable: bool) -> None:
+        # The garbage collector can bring us here while this very thread holds the lock.
+        self._returned.append((block, reusable))
+        if not self._lock.locked():
+            with self._lock:
+                self._shelve()
+
+    def clear(self) -> None:
+        with self._lock:
+            super().clear()
 
     def memory(self) -> Memory:
         with self._lock:
-            self._shelve()
-            return Memory(self._active, self._cached, self._peak)
+            return super().memory()
 
 
-host_pool = Pool()
+host_pool = HostPool()
 
 
 def check_fits(outputs: Sequence[tuple[tuple[int, ...], np.dtype]], working_bytes: int = 0) -> None:
@@ -157,6 +218,10 @@ def check_fits(outputs: Sequence[tuple[tuple[int, ...], np.dtype]], working_byte
 
 def address_of(array: np.ndarray) -> int:
     return array.ctypes.data
+
+
+def as_bytes(array: np.ndarray) -> np.ndarray:
+    return np.ascontiguousarray(array).reshape(-1).view(BYTE)
 
 
 def aligned_bytes(size: int) -> np.ndarray:

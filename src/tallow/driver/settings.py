@@ -33,7 +33,13 @@ def pool_limit() -> int:
 
 
 def kernel_cache_limit() -> int:
+    """For all that the cache on disk holds but weights."""
     return _bytes("TALLOW_CACHE_LIMIT", 256 << 20)
+
+
+def cache_limit() -> int:
+    """For the whole cache on disk."""
+    return _bytes("TALLOW_CACHE_LIMIT", 16 << 30)
 
 
 def caches_plans() -> bool:

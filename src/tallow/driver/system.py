@@ -11,7 +11,9 @@ import os
 import struct
 import sys
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
 
 from tallow.ir.forks import after_fork as after_fork
 from tallow.ir.forks import fork_safe_lock as fork_safe_lock
@@ -19,6 +21,7 @@ from tallow.ir.forks import fork_safe_lock as fork_safe_lock
 HUGE_PAGE = 2 << 20
 PAGE = mmap.PAGESIZE
 IS_WINDOWS = sys.platform == "win32"
+_Map = TypeVar("_Map", bound=mmap.mmap)
 
 
 @functools.cache
@@ -186,6 +189,19 @@ def map_pages(size: int) -> tuple[mmap.mmap, int]:
     return pages, address + -address % HUGE_PAGE
 
 
+def map_file(kind: type[_Map], descriptor: int) -> _Map:
+    """The whole file, read-only. It holds no descriptor, as a model may have more files than a process."""
+    if sys.platform == "win32":
+        return kind(descriptor, 0, access=mmap.ACCESS_READ)
+    pages = kind(-1, size := os.fstat(descriptor).st_size, mmap.MAP_PRIVATE, mmap.PROT_READ)
+    address = np.frombuffer(pages, np.uint8).ctypes.data
+    word = ctypes.c_ssize_t
+    place = ctypes.CFUNCTYPE(word, word, word, *[ctypes.c_int] * 3, word)(("mmap", _c_library()))
+    if place(address, size, mmap.PROT_READ, mmap.MAP_SHARED | 0x10, descriptor, 0) != address:  # MAP_FIXED
+        raise OSError("the file can't be mapped")
+    return pages
+
+
 def map_guarded_pages(size: int) -> tuple[mmap.mmap, int]:
     """Like `map_pages` for a multiple of PAGE, between two pages that fault when touched."""
     pages, address = _map(size + 2 * PAGE)
@@ -209,6 +225,14 @@ def cache_home() -> Path:
     if sys.platform == "darwin":
         return Path(os.path.expanduser("~/Library/Caches"))
     return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
+
+
+def records_changes(status: os.stat_result) -> bool:
+    """Whether `st_ctime` is the time of the file's last change, which no program can set back.
+
+    Windows and FAT give the time of creation, and images such as squashfs any whole second that they like.
+    """
+    return not IS_WINDOWS and status.st_ctime_ns % 10_000_000 != 0
 
 
 def is_private(status: os.stat_result) -> bool:

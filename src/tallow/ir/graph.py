@@ -49,6 +49,16 @@ class Op(Frozen):
         return type(self)(**new)
 
 
+class Stored:
+    """The source of a constant whose array is at hand."""
+
+    def __init__(self, array: np.ndarray) -> None:
+        self.array = array
+
+    def __call__(self) -> np.ndarray:
+        return self.array
+
+
 class Value:
     """A tensor in a graph: an input, a constant, or a node's output."""
 
@@ -61,7 +71,8 @@ class Value:
         # Weak, or the cycle would keep a graph's weights until the garbage collector came by.
         self._node: weakref.ref[Node] | None = None
         # Gives a constant's data. Large folded weights are computed on each call and not kept, so
-        # that only their packed form stays in memory.
+        # that only their packed form stays in memory. It must pickle, so no lambda: plans are saved, and
+        # share the weights whose sources pickle alike.
         self.source = source
         # For a small tensor computed from sizes alone, such as a shape: its elements as `Dim`s.
         self.elements: np.ndarray | None = None

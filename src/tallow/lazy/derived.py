@@ -5,7 +5,6 @@ A batch norm's scale and a transposed convolution's rearranged filters then beco
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,6 +12,7 @@ import numpy as np
 
 from tallow.driver import pool, trace
 from tallow.driver.device import Device
+from tallow.driver.weights import Fingerprint, WeightStore
 from tallow.ir.facts import SizeFacts
 from tallow.ir.graph import Graph, Node, Value
 from tallow.ir.sizes import is_static
@@ -28,25 +28,24 @@ class Derived:
 
     def __init__(self, graph: Graph, sources: list[int]) -> None:
         self._graph, self._sources = graph, sources
-        self._made: dict[tuple[int, ...], Any] = {}
+        # Every plan that derives the same value gives it the same name.
+        made = [*graph.inputs, *(node.output for node in graph.nodes)]
+        number = {value: index for index, value in enumerate(made)}
+        steps = [(node.op, [number.get(x, x) for x in node.inputs]) for node in graph.nodes]
+        self._name = Fingerprint((graph.inputs, steps)).key
+        self._store = WeightStore()  # The device's, once that is known.
 
     def known(self, arrays: Sequence[Any]) -> Any:
-        return self._made.get(tuple([id(arrays[source]) for source in self._sources]))
+        return self._store.kept(self._name, *[arrays[source] for source in self._sources])
 
     def make(self, arrays: Sequence[Any], device: Device) -> Any:
+        self._store = device.weights
+        if (known := self.known(arrays)) is not None:
+            return known
         weights = [arrays[source] for source in self._sources]
-        key = tuple(map(id, weights))
         with trace.span("pack", "derived weights"):
             (result,) = interpret(self._graph, [np.asarray(weight) for weight in weights])
-            made = self._made.setdefault(key, device.keep(pool.copy_of(result)))
-        for weight in weights:
-            weakref.finalize(weight, _forget, weakref.ref(self), key).atexit = False
-        return made
-
-
-def _forget(owner: weakref.ref[Derived], key: tuple[int, ...]) -> None:
-    if derived := owner():
-        derived._made.pop(key, None)
+            return self._store.keep(device.keep(pool.copy_of(result)), self._name, *weights)
 
 
 def _follows(node: Node, fixed: dict[Value, bool]) -> bool:

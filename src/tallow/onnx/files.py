@@ -1,7 +1,7 @@
 """Gets a model's bytes, and says what a file is when it is no model.
 
-Files are read whole and never mapped: a plan for new sizes may need the weights again long after
-loading, when the file may have been deleted, cut short or overwritten.
+The user's files are never mapped, only snapshots of them: a plan for new sizes may need the weights again
+long after loading, when the file may have been deleted, cut short or overwritten.
 """
 
 from __future__ import annotations
@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+from tallow.driver import snapshots
 from tallow.ir.errors import InputError, ModelError
 
 _EXPORT_TORCH = "export the network with torch.onnx.export, and load the .onnx file"
@@ -48,7 +49,8 @@ class Source:
 
 
 def _restored(data: bytes, label: str, external: dict[str, bytes]) -> Source:
-    return Source(memoryview(data), label, None, {name: memoryview(each) for name, each in external.items()})
+    files = {name: snapshots.of_bytes(memoryview(each)) for name, each in external.items()}
+    return Source(snapshots.of_bytes(memoryview(data)), label, None, files)
 
 
 def open_source(source: Any) -> Source:
@@ -64,12 +66,12 @@ def open_source(source: Any) -> Source:
             remedy = "save it with onnx.save(..., save_as_external_data=True), and load the path"
             raise ModelError(f"the model can't be serialised: {error}", remedy=remedy) from error
     try:
-        # The caller may go on to change any buffer but `bytes`.
-        data = source if isinstance(source, bytes) else memoryview(source).tobytes()
+        data = memoryview(source)
+        data = data.cast("B") if data.c_contiguous and data.nbytes else memoryview(data.tobytes())
     except TypeError:
         cause = f"can't load a model from a {type(source).__name__}"
         raise InputError(cause, remedy="give a path, bytes or an onnx.ModelProto") from None
-    return Source(memoryview(data), "the given data", None)
+    return Source(snapshots.of_bytes(data), "the given data", None)
 
 
 def read_file(path: Path, what: str) -> memoryview:
@@ -82,10 +84,9 @@ def read_file(path: Path, what: str) -> memoryview:
             raise ModelError(f"{name} is a directory", remedy=remedy)
         if not stat.S_ISREG(status.st_mode):
             raise ModelError(f"{name} is not a regular file", remedy="save it to a file, or pass its bytes")
-        # NumPy asks for huge pages, which makes this about twice as quick as `read()`.
-        data = np.empty(status.st_size, np.uint8).data
         with open(path, "rb") as file:
-            return data[: file.readinto(data)].toreadonly()
+            # What is plainly something else is not worth a place in the cache.
+            return snapshots.of_file(file, cache=what != "the model" or file.read(1) == b"\x08")
     except FileNotFoundError:
         raise ModelError(f"{name} does not exist", remedy="check the path") from None
     except (OSError, ValueError, MemoryError) as error:

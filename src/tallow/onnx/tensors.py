@@ -92,10 +92,11 @@ def read_sparse_tensor(fields: wire.Fields, external: ExternalData) -> Value:
     places = indices.data
     if ((places < 0) | (places >= (shape if indices.rank == 2 else math.prod(shape)))).any():
         raise _damaged(name, f"has indices outside its shape {list(shape)}")
+    type_ = TensorType(values.dtype, shape)
+    return Value(type_, name, functools.partial(_filled_in, values, places, shape))
 
-    def dense() -> np.ndarray:
-        array = np.full(shape, "", object) if values.dtype == STRING else np.zeros(shape, values.dtype)
-        (array if indices.rank == 2 else array.reshape(-1))[tuple(np.atleast_2d(places.T))] = values.data
-        return array
 
-    return Value(TensorType(values.dtype, shape), name, dense)
+def _filled_in(values: Value, places: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    array = np.full(shape, "", object) if values.dtype == STRING else np.zeros(shape, values.dtype)
+    (array if places.ndim == 2 else array.reshape(-1))[tuple(np.atleast_2d(places.T))] = values.data
+    return array

@@ -11,7 +11,7 @@ import numpy as np
 
 from tallow.ir.facts import SizeFacts, equal
 from tallow.ir.formula import Formula, Term
-from tallow.ir.graph import Graph, Node, Op, Value
+from tallow.ir.graph import Graph, Node, Op, Stored, Value
 from tallow.ir.sizes import Dim, Shape, Sym, is_static, static
 from tallow.ir.types import INT64, TensorType, replaced
 from tallow.ops.host import Table
@@ -50,7 +50,7 @@ class Deferred:
 
 def constant(data: Any, dtype: np.dtype | None = None, name: str = "") -> Value:
     array = np.asarray(data, dtype)
-    return Value(TensorType(array.dtype, array.shape), name, lambda: array)
+    return Value(TensorType(array.dtype, array.shape), name, Stored(array))
 
 
 def _listed(*elements: Any) -> tuple[Any, ...]:

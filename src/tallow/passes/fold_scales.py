@@ -5,6 +5,7 @@ BatchNormalization is the usual case. Whatever is added along the way becomes on
 
 from __future__ import annotations
 
+import functools
 from typing import NamedTuple
 
 import numpy as np
@@ -49,11 +50,15 @@ def _fold_after(product: Node, readers: Readers) -> None:
     if total.scale is None or (total.scale == 1).all():
         return
     scale = total.scale.astype(FLOAT32).reshape((-1,) + (1,) * (weight.rank - 1) if is_conv else (-1,))
-    scaled = Value(weight.type, weight.name, lambda: weight.data * scale)
+    scaled = Value(weight.type, weight.name, functools.partial(_scaled, weight, scale))
     rewrite(product, product.op, [product.inputs[0], scaled])
     product.origins = tuple(dict.fromkeys(product.origins + tuple(o for node in chain for o in node.origins)))
     shift = total.shift.reshape([-1 if other == axis else 1 for other in range(value.rank)])
     rewrite(chain[-1], Pointwise(_ADD), [product.output, constant(shift, FLOAT32)])
+
+
+def _scaled(weight: Value, scale: np.ndarray) -> np.ndarray:
+    return weight.data * scale
 
 
 def _through(node: Node, value: Value, total: Affine, axis: int) -> Affine | None:

@@ -7,7 +7,7 @@ import numpy as np
 from tallow.ir.graph import Graph, Node, Op, Value
 from tallow.ir.sizes import Dim, Shape, is_static, product, static
 from tallow.ir.types import FLOAT32
-from tallow.ops.builder import MOST_EAGER_ELEMENTS, constant
+from tallow.ops.builder import MOST_EAGER_ELEMENTS, Deferred, constant
 from tallow.ops.pointwise import Pointwise
 from tallow.ops.views import Reshape, Transpose
 from tallow.passes.fuse_epilogues import TAKES_EPILOGUE
@@ -68,7 +68,7 @@ def _lift(node: Node, views: list[Node]) -> list[Node]:
 
     def moved(x: Value, op: Op, shape: Shape) -> Value:
         if x.is_constant:
-            return Value(x.type.with_shape(shape), x.name, lambda: np.asarray(op.reference(x.data)))
+            return Value(x.type.with_shape(shape), x.name, Deferred(op, [x]))
         return add(op, shape, x, like=x)
 
     operands = list(node.inputs)

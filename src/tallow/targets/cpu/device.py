@@ -34,6 +34,7 @@ class CpuDevice(Device):
     supports_state = True
 
     def __init__(self) -> None:
+        super().__init__()
         self._teams: Teams | None = None
         self._lock = system.fork_safe_lock()
         self._queue = Queue(self.teams)
@@ -68,7 +69,9 @@ class CpuDevice(Device):
 
     def restore(self, saved: Lowered, options: PlanOptions) -> Executable:
         def compiled(guard: str | None) -> CpuExecutable:
-            return CpuExecutable(saved, options._replace(guard=guard), self.teams(), self._queue)
+            return CpuExecutable(
+                saved, options._replace(guard=guard), self.teams(), self._queue, self.weights
+            )
 
         if options.guard == "both":
             return GuardedOnBothSides(compiled("before"), compiled("after"))

@@ -7,7 +7,7 @@ import numpy as np
 from tallow.driver.device import Executable, PlanOptions
 from tallow.ir.graph import Graph
 from tallow.targets.gpu import tuning
-from tallow.targets.gpu.executor.arrays import FrozenArrays, GpuArray
+from tallow.targets.gpu.executor.arrays import GpuArray
 from tallow.targets.gpu.executor.executable import GpuExecutable
 from tallow.targets.gpu.executor.queued_device import QueuedDevice
 from tallow.targets.gpu.profiles import Profile
@@ -19,10 +19,9 @@ class GpuDevice(QueuedDevice):
     def __init__(self, name: str, profile: Profile) -> None:
         super().__init__(name)
         self.profile = tuning.remembered(self.description, profile)
-        self.frozen = FrozenArrays(self)
 
     def plan(self, graph: Graph, options: PlanOptions) -> Executable:
-        return GpuExecutable(self, self.frozen, graph, options, self.profile)
+        return GpuExecutable(self, graph, options, self.profile)
 
     def empty(self, shape: tuple[int, ...], dtype: np.dtype) -> GpuArray:
         return GpuArray(self, shape, dtype)

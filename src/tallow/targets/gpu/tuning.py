@@ -19,7 +19,6 @@ from tallow.ir.sizes import static, variable
 from tallow.ir.types import FLOAT32, TensorType
 from tallow.ops.builder import GraphBuilder, constant
 from tallow.ops.windows import Conv
-from tallow.targets.gpu.executor.arrays import FrozenArrays
 from tallow.targets.gpu.executor.executable import GpuExecutable
 from tallow.targets.gpu.executor.queued_device import QueuedDevice
 from tallow.targets.gpu.profiles import Profile
@@ -56,7 +55,7 @@ def _on_an_image(function: Callable[[GraphBuilder, Value], Value]) -> Graph:
 
 def _rows_per_second(device: QueuedDevice, graph: Graph, profile: Profile) -> float:
     """Doubles the image's height until a run takes long enough to time."""
-    plan = GpuExecutable(device, FrozenArrays(device), graph, PlanOptions(1, winograd=False), profile)
+    plan = GpuExecutable(device, graph, PlanOptions(1, winograd=False), profile)
     row_bytes = 4 * _IMAGE_WIDTH * max(_CHANNELS, *static(graph.outputs[0].shape[-1:]))
     height = 8
     while True:

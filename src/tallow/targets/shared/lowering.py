@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -87,14 +88,16 @@ def copy(context: Lowering, source: View, result: View) -> None:
         context.add_copy(strides.broadcast(source, result.shape), result)
 
 
+def _turned(value: Value, view: View, order: tuple[int, ...]) -> np.ndarray:
+    return view.read_from(np.ascontiguousarray(value.data)).transpose(order)
+
+
 def rearranged(context: Lowering, view: View, order: Sequence[int]) -> View:
     """The same elements, dense in `order`. Readers share one copy, so none may write to it."""
     type_, value = TensorType(view.dtype, view.shape), view.buffer.value
     if value and value.is_constant and is_packable(view):
         stored = type_.with_shape(tuple(view.shape[axis] for axis in order))
-        turned = Value(
-            stored, source=lambda: view.read_from(np.ascontiguousarray(value.data)).transpose(order)
-        )
+        turned = Value(stored, source=functools.partial(_turned, value, view, tuple(order)))
         return constant_view(turned).permuted([list(order).index(axis) for axis in range(type_.rank)])
     result = context.rearrangements.setdefault((view, tuple(order)), temporary(type_, order))
     copy(context, view, result)

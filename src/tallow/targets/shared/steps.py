@@ -2,26 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
 
-import numpy as np
-
+from tallow.driver.weights import Packed as Packed
 from tallow.ir.errors import Origin
 from tallow.ir.memory import View
 from tallow.ir.sizes import Dim, is_static
-
-
-class Packed(NamedTuple):
-    """`pack(array, *options)`: fixed weights rearranged for a kernel.
-
-    `view` is one that `is_packable`. Equal `Packed`s share their memory.
-    """
-
-    view: View
-    pack: Callable[..., np.ndarray]
-    options: tuple[Any, ...] = ()
 
 
 def is_packable(view: View) -> bool:

@@ -12,6 +12,7 @@ from tallow.driver.device import Arrays, Binding
 from tallow.driver.interrupt import Interrupt
 from tallow.driver.pending import Ticket
 from tallow.driver.state import outputs_with_state
+from tallow.driver.weights import WeightStore
 from tallow.ir.memory import Buffer, View
 from tallow.ir.sizes import evaluator
 from tallow.ops.interpreter import run_reference
@@ -28,7 +29,8 @@ class Plan(NamedTuple):
 
     schedule: Schedule
     template: Template
-    weights: weights.Weights
+    store: WeightStore
+    constants: weights.Constants
     teams: Teams
     queue: Queue
     guarded: Callable[[int], np.ndarray] | None
@@ -57,7 +59,7 @@ class CpuBinding(Binding):
         if listed := plan.template.frozen.listed:
             needed = plan.template.frozen.needed(layout.jobs).tolist()
             uses = [use if is_needed else None for use, is_needed in zip(listed, needed, strict=True)]
-            self._frozen = weights.FrozenForms(uses, plan.guarded)
+            self._frozen = weights.FrozenForms(plan.store, uses, plan.guarded)
         self._is_plain = plan.teams.reads_arrays and not layout.separate_sizes and bool(layout.outputs)
         self._evaluate: Callable[[Any], Any] | None = None
         self._host_steps: dict[int, tuple] = {}
@@ -167,7 +169,7 @@ class CpuBinding(Binding):
             return arena[start : start + self.evaluate(buffer.size)]
         if buffer in self.layout.tables:
             return self.layout.tables[buffer]
-        return self.plan.weights.get(buffer)
+        return self.plan.constants.get([buffer])[0]
 
 
 class GuardedBinding(CpuBinding):

@@ -10,6 +10,7 @@ import numpy as np
 
 from tallow.driver import pool
 from tallow.driver.device import Executable, PlanOptions
+from tallow.driver.weights import WeightStore
 from tallow.ir.errors import ShapeError
 from tallow.ir.sizes import evaluator
 from tallow.ops.interpreter import run_reference
@@ -19,7 +20,7 @@ from tallow.targets.cpu.executor.queue import Queue
 from tallow.targets.cpu.executor.records import FIRST_ARRAY_BASE, Step, Table
 from tallow.targets.cpu.executor.teams import Teams
 from tallow.targets.cpu.executor.template import Template
-from tallow.targets.cpu.executor.weights import Weights, copy_into
+from tallow.targets.cpu.executor.weights import Constants, copy_into
 from tallow.targets.cpu.isa import Isa
 from tallow.targets.cpu.steps import KernelStep, Schedule
 
@@ -37,7 +38,9 @@ class Lowered(NamedTuple):
 
 
 class CpuExecutable(Executable):
-    def __init__(self, lowered: Lowered, options: PlanOptions, teams: Teams, queue: Queue) -> None:
+    def __init__(
+        self, lowered: Lowered, options: PlanOptions, teams: Teams, queue: Queue, store: WeightStore
+    ) -> None:
         super().__init__()
         self._lowered = lowered
         schedule, template, isa = lowered
@@ -46,7 +49,8 @@ class CpuExecutable(Executable):
             self._guarded = functools.partial(pool.guarded_bytes, at_end=options.guard == "after")
         kernels = [step.kernel for step in schedule.steps if isinstance(step, KernelStep)]
         self._functions = np.array(jit.addresses_of(kernels, isa, options.threads), np.int64)
-        self.plan = Plan(schedule, template, Weights(self._guarded), teams, queue, self._guarded)
+        constants = Constants(store, self._guarded)
+        self.plan = Plan(schedule, template, store, constants, teams, queue, self._guarded)
         self._threads = options.threads
         self._addresses = np.zeros(len(template.constants.listed), np.int64)
         bases_size = 8 * (FIRST_ARRAY_BASE + template.array_count)
@@ -94,8 +98,7 @@ class CpuExecutable(Executable):
         absent = np.flatnonzero(uses.needed(jobs) & (addresses == 0))
         if len(absent):
             items = [uses.listed[index] for index in absent]
-            self.plan.weights.make(items, self._threads)
-            addresses[absent] = [pool.address_of(self.plan.weights.get(item)) for item in items]
+            addresses[absent] = list(map(pool.address_of, self.plan.constants.get(items, self._threads)))
         words[uses.words] += addresses[uses.which]
 
     def _place_tables(self, words: np.ndarray, sizes: tuple[int, ...]) -> dict:

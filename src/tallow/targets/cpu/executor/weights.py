@@ -1,26 +1,23 @@
-"""Memory that outlives calls: constants, and weights in the layouts that kernels read."""
+"""Where the CPU puts constants and packed weights, and how a plan gets them from the device's store."""
 
 from __future__ import annotations
 
-import contextlib
-import weakref
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 
-from tallow.driver import counters, parallel, pool, system, trace
+from tallow.driver import pool, snapshots, system
+from tallow.driver.weights import Packed, WeightStore, elements_of, value_of
+from tallow.ir.graph import Stored
 from tallow.ir.memory import Buffer
-from tallow.ir.sizes import static
-from tallow.targets.cpu.steps import Packed, Zeros
+from tallow.targets.cpu.steps import Zeros
 
 Fixed = Buffer | Packed | Zeros
 Allocate = Callable[[int], np.ndarray]
 Forms = tuple[np.ndarray, ...]
 
 NOTHING = np.empty(0, pool.BYTE)
-_SMALLEST_CHUNK, _LARGEST_CHUNK = 16 << 10, (32 << 20) - 1
-_PACKED_PER_THREAD = 4 << 20  # Bytes that are worth starting a thread for.
+_MIN_CHUNK, _MAX_CHUNK = 16 << 10, (32 << 20) - 1
 
 
 def copy_into(allocate: Allocate, array: np.ndarray) -> np.ndarray:
@@ -29,20 +26,13 @@ def copy_into(allocate: Allocate, array: np.ndarray) -> np.ndarray:
     return result
 
 
-def _pack(packed: Packed, data: np.ndarray, allocate: Allocate) -> np.ndarray:
-    with trace.span("pack", getattr(packed.pack, "__name__", "")):
-        counters.count(weights_packed=1)
-        return copy_into(allocate, packed.pack(packed.view.read_from(pool.dense(data)), *packed.options))
+class Constants:
+    """Holds those of one plan that its bindings have needed. `guarded` allocates in a test mode."""
 
-
-class Weights:
-    """One plan's constants, each made when a binding first needs it. `guarded` allocates in a test mode."""
-
-    def __init__(self, guarded: Allocate | None = None) -> None:
-        self._guarded = guarded
-        self._made: dict[Fixed, np.ndarray] = {}
-        self._room = NOTHING
-        self._total = 0
+    def __init__(self, store: WeightStore, guarded: Allocate | None) -> None:
+        self.held: dict[Fixed, np.ndarray] = {}
+        self._store, self._guarded = store, guarded
+        self._room, self._total = NOTHING, 0
         self._lock = system.fork_safe_lock()
 
     def _allocate(self, size: int) -> np.ndarray:
@@ -52,85 +42,73 @@ class Weights:
         padded = size + -size % pool.ALIGNMENT
         with self._lock:
             self._total += padded
-            if padded > _LARGEST_CHUNK // 8:
+            if padded > _MAX_CHUNK // 8:
                 return pool.aligned_bytes(size)
             if padded > self._room.size:
-                self._room = pool.aligned_bytes(min(max(2 * self._total, _SMALLEST_CHUNK), _LARGEST_CHUNK))
+                self._room = pool.aligned_bytes(min(max(2 * self._total, _MIN_CHUNK), _MAX_CHUNK))
             result, self._room = self._room[:size], self._room[padded:]
         return result
 
-    def make(self, items: Sequence[Fixed], threads: int) -> None:
-        size = sum(item.view.buffer.size for item in items if isinstance(item, Packed))
-        parallel.for_each(self.get, items, min(threads, 1 + static([size])[0] // _PACKED_PER_THREAD))
+    def get(self, items: Sequence[Fixed], threads: int = 1) -> list[np.ndarray]:
+        shared = []
+        for item in items:
+            if item in self.held:
+                continue
+            if isinstance(item, Zeros):
+                self.held[item] = copy_into(self._allocate, np.zeros(item.size, pool.BYTE))
+            elif self._guarded or _is_ready(item):
+                self.held[item] = self._make(item)
+            else:
+                shared.append(item)
+        if shared:
+            self.held.update(zip(shared, self._store.constants(shared, self._make, threads), strict=True))
+        return [self.held[item] for item in items]
 
-    def get(self, item: Fixed) -> np.ndarray:
-        if item not in self._made:
-            self._made.setdefault(item, self._make(item))
-        return self._made[item]
-
-    def _make(self, item: Fixed) -> np.ndarray:
-        if isinstance(item, Zeros):
-            zeros = self._allocate(item.size)
-            zeros[:] = 0
-            return zeros
-        value = (item.view.buffer if isinstance(item, Packed) else item).value
-        assert value is not None
-        if isinstance(item, Packed):
-            with trace.span("pack", "fold"):
-                data = value.data
-            return _pack(item, data, self._allocate)
-        if self._guarded and not value.dtype.hasobject:
-            return copy_into(self._guarded, value.data)
-        return pool.dense(value.data)
-
-
-# By the identity of the fed array, and then by layout. Plans that pack alike share the result.
-_frozen: dict[int, dict[tuple, np.ndarray]] = {}
-_MOST_COMBINATIONS = 256
-_remembering: weakref.WeakSet[FrozenForms] = weakref.WeakSet()
+    def _make(self, item: Buffer | Packed) -> np.ndarray:
+        data = elements_of(item)
+        if data.dtype.hasobject:
+            return pool.dense(data)
+        if self._guarded or isinstance(item, Packed) or not pool.is_dense(data):
+            return copy_into(self._allocate, data)
+        file = snapshots.holding(data)
+        if data.nbytes >= pool.SMALLEST_POOLED and (file is None or file.is_mapped):
+            pool.host_pool.count(data, data.nbytes)
+        return data
 
 
-def _forget(identity: int) -> None:
-    _frozen.pop(identity, None)
-    with contextlib.suppress(KeyError):
-        while True:
-            _remembering.pop().combinations.clear()
+def _is_ready(item: Buffer | Packed) -> bool:
+    """Whether kernels can read a constant where it lies."""
+    source = value_of(item).source
+    return isinstance(item, Buffer) and isinstance(source, Stored) and pool.is_dense(source.array)
 
 
 class FrozenForms:
-    """The packed forms of one binding's frozen inputs, each kept for as long as its array lives."""
+    """Finds the packed forms of one binding's frozen inputs."""
 
-    def __init__(self, uses: Sequence[Packed | None], guarded: Allocate | None) -> None:
+    def __init__(self, store: WeightStore, uses: Sequence[Packed | None], guarded: Allocate | None) -> None:
         """None stands for a form that no step needs at these sizes."""
-        self._uses = [(use, use and (*use.view[1:], use.pack, use.options)) for use in uses]
+        self._store, self._uses, self._guarded = store, uses, guarded
         self._positions = sorted({use.view.buffer.position for use in uses if use})
-        self._guarded = guarded
-        self.combinations: dict[tuple[int, ...], Forms] = {}  # By the arrays' identities.
+        # All of them together are one more form, so that a call needs only one look-up.
+        self._name = store.name(tuple(use and (use.view.buffer.position, use.layout) for use in uses))
 
     def find(self, inputs: Sequence[np.ndarray], *, pack: bool) -> Forms | None:
         """None if one has still to be packed, and `pack` forbids it."""
-        identities = tuple([id(inputs[position]) for position in self._positions])
-        if known := self.combinations.get(identities):
+        arrays = [inputs[position] for position in self._positions]
+        if not self._guarded and (known := self._store.kept(self._name, *arrays)):
             return known
         forms = []
-        for use, layout in self._uses:
-            form = self._form(inputs[use.view.buffer.position], use, layout, pack) if use else NOTHING
+        for use in self._uses:
+            form = self._form(inputs[use.view.buffer.position], use, pack) if use else NOTHING
             if form is None:
                 return None
             forms.append(form)
-        if not self._guarded:
-            if len(self.combinations) >= _MOST_COMBINATIONS:
-                self.combinations.clear()
-            self.combinations[identities] = tuple(forms)
-            _remembering.add(self)
-        return tuple(forms)
+        return tuple(forms) if self._guarded else self._store.keep(tuple(forms), self._name, *arrays)
 
-    def _form(self, array: np.ndarray, use: Packed, layout: Any, pack: bool) -> np.ndarray | None:
+    def _form(self, array: np.ndarray, use: Packed, pack: bool) -> np.ndarray | None:
         if self._guarded:
-            return _pack(use, array, self._guarded) if pack else None
-        form = _frozen.get(id(array), {}).get(layout)
+            return copy_into(self._guarded, use.of(array)) if pack else None
+        form = self._store.kept(use.layout, array)
         if form is None and pack:
-            if id(array) not in _frozen:
-                weakref.finalize(array, _forget, id(array)).atexit = False
-            form = _frozen.setdefault(id(array), {})[layout] = _pack(use, array, pool.aligned_bytes)
+            form = self._store.keep(copy_into(pool.aligned_bytes, use.of(array)), use.layout, array)
         return form

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import weakref
-from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
@@ -35,7 +33,6 @@ class GpuArray(DeviceArray):
         self.host = host
         self.lease: Lease | None = None
         self.error: BaseException | None = None  # That of the call which was to write it.
-        self.packed: dict[Hashable, GpuArray] = {}
         self.is_lasting = False
 
     @staticmethod
@@ -47,6 +44,14 @@ class GpuArray(DeviceArray):
             assert isinstance(array, GpuArray)
             return array
         return GpuArray(device, array.shape, array.dtype, array)
+
+    @staticmethod
+    def of_frozen(device: QueuedDevice, array: Any) -> GpuArray:
+        """For an array that never changes: the same result for as long as it lives."""
+        if isinstance(array, DeviceArray):
+            return GpuArray.of(device, array)
+        known = device.weights.kept("copy", array)
+        return known or device.weights.keep(GpuArray.of(device, np.array(array, order="C")), "copy", array)
 
     @property
     def stored_bytes(self) -> int:
@@ -120,20 +125,3 @@ class GpuArray(DeviceArray):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return self.device.keep, (self.numpy(),)
-
-
-class FrozenArrays:
-    """The device's forms of host arrays that never change, kept for as long as each array lives."""
-
-    def __init__(self, device: QueuedDevice) -> None:
-        self._device = device
-        self._by_identity: dict[int, GpuArray] = {}
-
-    def of(self, array: Any) -> GpuArray:
-        if isinstance(array, DeviceArray):
-            return GpuArray.of(self._device, array)
-        if id(array) not in self._by_identity:
-            weakref.finalize(array, self._by_identity.pop, id(array), None).atexit = False
-            # A copy, since a reference would keep the array alive.
-            self._by_identity[id(array)] = GpuArray.of(self._device, np.array(array, order="C"))
-        return self._by_identity[id(array)]

@@ -21,7 +21,7 @@ from tallow.ops.attention import Attention
 from tallow.passes.decompose import decompose
 from tallow.passes.fuse_epilogues import fuse_epilogues
 from tallow.passes.fuse_pointwise import fuse_pointwise
-from tallow.targets.gpu.executor.arrays import FrozenArrays, GpuArray
+from tallow.targets.gpu.executor.arrays import GpuArray
 from tallow.targets.gpu.executor.queued_device import QueuedDevice
 from tallow.targets.gpu.executor.segments import Bound, CpuSegment, GpuSegment, Run
 from tallow.targets.gpu.executor.stream import Finish, Stream
@@ -41,14 +41,11 @@ def _decompose(graph: Graph, limits: Limits) -> None:
 
 
 class GpuExecutable(Executable):
-    def __init__(
-        self, device: QueuedDevice, kept: FrozenArrays, graph: Graph, options: PlanOptions, profile: Profile
-    ) -> None:
+    def __init__(self, device: QueuedDevice, graph: Graph, options: PlanOptions, profile: Profile) -> None:
         super().__init__()
         variables = variables_of(graph)
         _decompose(graph, profile.limits)
         self.device, self.frozen = device, [value.frozen for value in graph.inputs]
-        self.kept = kept
         self.routes: list[tuple[list[int], list[int]]] = []
         self._segments: list[GpuSegment | CpuSegment] = []
         types: dict[int, TensorType] = {}
@@ -84,7 +81,6 @@ class GpuBinding(Binding):
     ) -> None:
         """`results` are the types of the `count` outputs, and then of what segments pass on."""
         self._device, self._frozen, self._routes = plan.device, plan.frozen, plan.routes
-        self._kept = plan.kept
         self._segments, self._results, self.outputs = segments, results, results[:count]
 
     def run(self, inputs: Arrays, out: Arrays | None = None, interrupt: Interrupt | None = None) -> Arrays:
@@ -156,7 +152,7 @@ class GpuBinding(Binding):
 
         try:
             fed = [
-                self._kept.of(array) if frozen else GpuArray.of(device, array)
+                GpuArray.of_frozen(device, array) if frozen else GpuArray.of(device, array)
                 for array, frozen in zip(inputs, self._frozen, strict=True)
             ]
             for array in fed:

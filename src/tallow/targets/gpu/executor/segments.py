@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from tallow.driver import counters, pool, registry, trace
+from tallow.driver import registry, trace
 from tallow.driver.device import PlanOptions, variables_of
 from tallow.driver.interrupt import Interrupt
 from tallow.driver.lru import Lru
+from tallow.driver.weights import elements_of
 from tallow.ir.graph import Graph, Value
 from tallow.ir.memory import Buffer
 from tallow.ir.size_program import compile_sizes
@@ -29,7 +30,6 @@ from tallow.targets.gpu.executor.template import BoundLayout, Launch, Template
 from tallow.targets.gpu.kernels.lookup import FAULT_WORDS
 from tallow.targets.gpu.lowering import lower
 from tallow.targets.gpu.profiles import Profile
-from tallow.targets.shared.steps import Packed
 
 _MAX_RECORDINGS = 4  # For each binding. Calls in flight take turns with a few sets of buffers.
 
@@ -112,7 +112,7 @@ class GpuSegment:
         self._launcher = self._session.launcher(
             self._template, self._session.compiled(programs, options.threads)
         )
-        self._constants: dict[Any, GpuArray] = {}
+        self._constants: dict[Buffer, GpuArray] = {}
 
     def bind(self, sizes: tuple[int, ...]) -> Bound:
         layout, tables = self._template.lay_out(sizes), {}
@@ -156,35 +156,27 @@ class GpuSegment:
     def _array(self, buffer: Buffer, tables: dict[Buffer, GpuArray], faults: GpuArray, call: Run) -> GpuArray:
         if buffer.kind != "constant":
             return (call.inputs if buffer.kind == "input" else call.outputs)[buffer.position]
-        if packed := self._schedule.packed.get(buffer):
-            return self._packed(packed, call)
-        if buffer.value is None:
+        packed = self._schedule.packed.get(buffer)
+        if packed is None and buffer.value is None:
             return tables.get(buffer, faults)
-        if buffer.value not in self._constants:
-            with trace.span("pack", "fold"):
-                self._constants[buffer.value] = self._weights(buffer.value.data)
-        return self._constants[buffer.value]
+        store = self._device.weights
+        if packed and packed.view.buffer.kind == "input":
+            fed = call.inputs[packed.view.buffer.position]
+            if known := store.kept(packed.layout, fed):
+                return known
+            call.interrupt.check()
+            return store.keep(self._weights(packed.of(fed.on_host(call.stream))), packed.layout, fed)
+        if buffer not in self._constants:
+            call.interrupt.check()
+            made = store.constants([packed or buffer], lambda item: self._weights(elements_of(item)))
+            self._constants[buffer] = made[0]
+        return self._constants[buffer]
 
     def _weights(self, data: np.ndarray) -> GpuArray:
         array = GpuArray.of(self._device, data)
         array.is_lasting = True
         array.slab()
         return array
-
-    def _packed(self, packed: Packed, call: Run) -> GpuArray:
-        """A frozen input's packed forms stay with its array, for every plan that packs alike."""
-        view, value = packed.view, packed.view.buffer.value
-        assert value is not None
-        fed = None if value.is_constant else call.inputs[view.buffer.position]
-        known: dict = fed.packed if fed else self._constants
-        key = (None if fed else value, *view[1:], packed.pack, packed.options)
-        if key not in known:
-            call.interrupt.check()
-            with trace.span("pack", packed.pack.__name__):
-                data = fed.on_host(call.stream) if fed else value.data
-                known[key] = self._weights(packed.pack(view.read_from(pool.dense(data)), *packed.options))
-            counters.count(weights_packed=1)
-        return known[key]
 
     def _record(self, binding: _Binding, varying: dict[int, Slab], arena: list[Slab], call: Run) -> None:
         stream, layout, key = call.stream, binding.layout, (*varying.values(), *arena)
