@@ -16,15 +16,17 @@ _WIDEST_DESCRIPTION = 90
 
 @click.group("cache")
 def command() -> None:
-    """Show or empty the cache of compiled kernels and plans."""
+    """Show or empty the cache of compiled kernels, plans and weights."""
 
 
 @command.command("list")
 @click.option("--full", is_flag=True, help="Don't shorten the descriptions.")
 def list_kernels(full: bool) -> None:
-    """List the cached kernels and plans, least recently used first."""
+    """List the cached kernels, plans and weights, least recently used first."""
     kernels, plans = kernel_cache.entries(), kernel_cache.entries(kernel_cache.PLAN)
-    entries = sorted(kernels + plans, key=lambda entry: entry.last_used)
+    entries = sorted(
+        kernels + plans + kernel_cache.entries(kernel_cache.WEIGHTS), key=lambda entry: entry.last_used
+    )
     rows = [
         (
             time.strftime("%Y-%m-%d", time.localtime(entry.last_used)),
@@ -34,14 +36,14 @@ def list_kernels(full: bool) -> None:
         for entry in entries
     ]
     say_table(rows, right=[1])
-    total, limit = byte_size(sum(entry.size for entry in entries)), byte_size(settings.kernel_cache_limit())
+    total, limit = byte_size(sum(entry.size for entry in entries)), byte_size(settings.cache_limit())
     counts = f"{_kernels(len(kernels))} and {counted(len(plans), 'plan')}"
     say(f"{counts}, {total} of at most {limit}, in {kernel_cache.folder()}")
 
 
 @command.command("clear")
 def clear() -> None:
-    """Delete the cached kernels and plans. They are made again when needed."""
+    """Delete the cached kernels, plans and weights. They are made again when needed."""
     say(f"deleted {_kernels(kernel_cache.clear())} from {kernel_cache.folder()}")
     if left := kernel_cache.entries():
         raise tallow.TallowError(

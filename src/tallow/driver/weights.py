@@ -15,6 +15,7 @@ import numpy as np
 
 from tallow.driver import counters, parallel, pool, snapshots, trace
 from tallow.driver.snapshots import Snapshot
+from tallow.driver.weight_cache import SavedForms
 from tallow.ir.graph import Value
 from tallow.ir.memory import Buffer, View
 from tallow.ir.sizes import static
@@ -81,7 +82,9 @@ def elements_of(item: Buffer | Packed) -> np.ndarray:
 class WeightStore:
     """A form of a constant lasts while a plan holds it, and a form of fed arrays while they all live."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, saves: bool = False) -> None:
+        """A store that `saves` holds host arrays, and may give one back as its bytes, mapped from disk."""
+        self._saves = saves
         self._constants: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
         self._kept: dict[tuple, Any] = {}  # By the form's name, and then the arrays' identities.
         self._keys: dict[int, set[tuple]] = {}
@@ -97,6 +100,10 @@ class WeightStore:
         absent = {
             p.key: (item, p.files) for p, item in zip(prints, items, strict=True) if found[p.key] is None
         }
+        saved = SavedForms({key: files for key, (_, files) in absent.items() if self._saves})
+        for key, form in saved.read().items():
+            found[key] = self._constants.setdefault(key, form)
+            del absent[key]
 
         def add(key: str) -> None:
             item, files = absent[key]
@@ -104,10 +111,12 @@ class WeightStore:
             for file in files:
                 file.release()
 
-        size = sum(
-            static([value_of(item).type.size * value_of(item).dtype.itemsize for item, _ in absent.values()])
-        )
+        values = [value_of(item) for item, _ in absent.values()]
+        size = sum(static([value.type.size * value.dtype.itemsize for value in values]))
         parallel.for_each(add, absent, min(threads, 1 + size // _BYTES_PER_THREAD))
+        saved.write({key: found[key] for key in absent})
+        for file in {file for each in prints for file in each.files}:
+            file.release()  # Importing and planning have read it too.
         return [found[each.key] for each in prints]
 
     def name(self, long: Hashable) -> int:

@@ -48,8 +48,14 @@ class SizeProgram:
 
     def finish(self, result: str) -> Callable[..., Any]:
         self.add_line(f"return {result}")
-        exec(compile("\n".join(self._lines), "<sizes>", "exec"), self._objects)
-        return self._objects["program"]
+        return compiled("\n".join(self._lines), self._objects)
+
+
+def compiled(source: str, objects: dict[str, Any]) -> Callable[..., Any]:
+    """The function keeps these arguments, which are how it is saved."""
+    scope = {**objects, "__source__": (source, objects)}
+    exec(compile(source, "<sizes>", "exec"), scope)
+    return scope.pop("program")
 
 
 def compile_sizes(variables: Sequence[Sym], sizes: Sequence[Any]) -> Callable[..., list[Any]]:

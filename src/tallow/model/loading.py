@@ -14,7 +14,7 @@ from tallow.hub import local_source
 from tallow.model.model import Model
 from tallow.onnx.files import Source
 from tallow.runtime.function import Function
-from tallow.runtime.plan_cache import PlanSlot, digest_of
+from tallow.runtime.plan_cache import PlanSlot
 from tallow.runtime.planned import plan_options
 
 
@@ -35,29 +35,25 @@ def load(
     began = time.perf_counter()
     with trace.span("load"), system.fork_safe_lock():  # LLVM is asked about the CPU, under its own lock.
         options = plan_options(threads, winograd=winograd, precision=precision)
-        file, digest, chosen = _read_beside_device(local_source(source), device, options.threads)
+        file, chosen = _read_beside_device(local_source(source), device, options.threads)
         open_program = functools.partial(onnx.open_program, file)
-        slot = PlanSlot(file.data, digest, file.label, chosen, options) if digest else None
+        slot = PlanSlot(file, chosen, options) if settings.caches_plans() else None
         program = (slot and slot.read(open_program)) or open_program()
         recipe = functools.partial(load, file, chosen, threads, winograd=winograd, precision=precision)
         function = Function.of(program, chosen, options)
-        # The slot stands for one file's bytes, and knows nothing of weights that lie beside it.
-        if slot and not file.external:
+        if slot:
             for guessed in function.variants.known:
                 guessed.planned.saved = slot.plan
                 guessed.planned.save = functools.partial(slot.write, program, guessed.stage)
     return Model(program, function, recipe, time.perf_counter() - began)
 
 
-def _read_beside_device(
-    source: Any, device: str | Device | None, threads: int
-) -> tuple[Source, bytes, Device]:
+def _read_beside_device(source: Any, device: str | Device | None, threads: int) -> tuple[Source, Device]:
     """A process's first device takes as long to import as a model does to read and hash, without the GIL."""
     found: dict[str, Any] = {}
-
-    def read() -> None:
-        found["file"] = file = onnx.open_source(source)
-        found["digest"] = digest_of(file.data, threads) if settings.caches_plans() else b""
-
-    parallel.for_each(operator.call, [lambda: found.update(device=registry.device(device)), read], threads)
-    return found["file"], found["digest"], found["device"]
+    work = [
+        lambda: found.update(device=registry.device(device)),
+        lambda: found.update(file=onnx.open_source(source)),
+    ]
+    parallel.for_each(operator.call, work, threads)
+    return found["file"], found["device"]

@@ -40,6 +40,9 @@ class Source:
     path: Path | None  # Its external data lies beside it.
     external: dict[str, memoryview] = field(default_factory=dict)  # The files read from there, by location.
 
+    def external_file(self, location: str) -> memoryview:
+        return ExternalData(self).file("", location)
+
     def __reduce__(self) -> tuple[Any, ...]:
         return _restored, (
             bytes(self.data),
@@ -179,11 +182,13 @@ class ExternalData:
             self._by_identity[path] = read_file(path, "the external data file")
         return self._by_identity[path]
 
-    def read(self, name: str, entries: dict[str, str], size: int) -> memoryview:
-        location = entries.get("location", "")
+    def file(self, name: str, location: str) -> memoryview:
         if location not in self._files:
             self._files[location] = self._read_file(name, location)
-        data = self._files[location]
+        return self._files[location]
+
+    def read(self, name: str, entries: dict[str, str], size: int) -> memoryview:
+        data = self.file(name, location := entries.get("location", ""))
         try:
             offset, length = int(entries.get("offset") or 0), int(entries.get("length") or size)
         except ValueError:

@@ -1,27 +1,39 @@
 """Keeps a model's first graph and its plan on disk, so that the next process need not import or plan it.
 
-An entry is found by a hash of all the model's bytes, of tallow's source and of the options, so nothing
-stale can be met. It holds no weights, only where they lie in those bytes.
+An entry is found by a hash of the model's file, of tallow's source and of the options, and names the hashes
+of the external files, so nothing stale can be met. It holds no weights, only where they lie in those files.
 """
 
 from __future__ import annotations
 
 import functools
 import hashlib
+import pickle
 import sys
 import time
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from tallow.driver import kernel_cache, parallel, sources, trace
+from tallow.driver import kernel_cache, snapshots, sources, trace
 from tallow.driver.device import Device, Executable, PlanOptions
 from tallow.ir.program import Program, Stage, StageBuilder, TensorInfo
 from tallow.runtime import plan_pickling
 
 FEWEST_NODES = 32  # A smaller graph is planned as quickly as it is read back.
-_CHUNK = 2 << 20
+
+
+class ModelFiles(Protocol):
+    @property
+    def data(self) -> memoryview: ...
+    @property
+    def label(self) -> str: ...
+    @property
+    def external(self) -> Mapping[str, memoryview]:
+        """By location. They are all there once the model has been opened."""
+
+    def external_file(self, location: str) -> memoryview: ...
 
 
 class _Entry(NamedTuple):
@@ -56,18 +68,16 @@ class SavedProgram:
 
 
 class PlanSlot:
-    """The place in the cache for the model whose whole content is `data`, with that `digest_of`."""
+    """A model's place in the cache."""
 
-    def __init__(
-        self, data: memoryview, digest: bytes, label: str, device: Device, options: PlanOptions
-    ) -> None:
-        self._data, self._description = data, f"the plan of {label}"
+    def __init__(self, files: ModelFiles, device: Device, options: PlanOptions) -> None:
+        self._files, self._description = files, f"the plan of {files.label}"
         self._key: str | None = None
         self.plan: Any = None  # What `Device.restore` takes, once `read` has found it.
         self._identify = functools.partial(device.plan_identity, options)
         self._identity = identity = self._identify()
         if identity is not None and (code := sources.package_digest()):
-            parts = (digest, code, identity, options, sys.version, np.__version__)
+            parts = (snapshots.digest_of(files.data), code, identity, options, sys.version, np.__version__)
             self._key = hashlib.sha256(repr(parts).encode()).hexdigest()[:40]
 
     def read(self, open_program: Callable[[], Program]) -> Program | None:
@@ -76,7 +86,11 @@ class PlanSlot:
         began = time.perf_counter()
         try:
             with trace.span("cache load", "plan"):
-                saved = plan_pickling.loads(kernel_cache.read(self._key, kernel_cache.PLAN), self._data)
+                digests, content = pickle.loads(kernel_cache.read(self._key, kernel_cache.PLAN))
+                external = [self._files.external_file(location) for location in digests]
+                if list(map(snapshots.digest_of, external)) != list(digests.values()):
+                    return None
+                saved = plan_pickling.loads(content, [self._files.data, *external])
         except kernel_cache.Miss:
             return None
         except Exception as error:
@@ -95,19 +109,11 @@ class PlanSlot:
         declared = program.inputs, program.overridable, program.outputs, getattr(program, "metadata", None)
         try:
             entry = _Entry(stage, executable.saved_form(), *declared)
-            content = plan_pickling.dumps(entry, self._data)
+            external = self._files.external
+            digests = {location: snapshots.digest_of(data) for location, data in external.items()}
+            pickled = plan_pickling.dumps(entry, [self._files.data, *external.values()])
+            content = pickle.dumps((digests, pickled))
         except Exception as error:
             kernel_cache.log("did not store", self._description, time.perf_counter() - began, repr(error))
         else:
             kernel_cache.write(self._key, self._description, content, kernel_cache.PLAN)
-
-
-def digest_of(data: memoryview, threads: int) -> bytes:
-    starts = range(0, data.nbytes, _CHUNK)
-    digests = dict.fromkeys(starts, b"")
-
-    def hash_chunk(start: int) -> None:
-        digests[start] = hashlib.sha256(data[start : start + _CHUNK]).digest()
-
-    parallel.for_each(hash_chunk, starts, threads)
-    return hashlib.sha256(b"".join(digests.values())).digest()

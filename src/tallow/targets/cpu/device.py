@@ -9,6 +9,7 @@ from tallow.driver import system
 from tallow.driver.device import Device, Executable, PlanOptions
 from tallow.driver.interrupt import Interrupt
 from tallow.driver.pending import Ticket
+from tallow.driver.weights import WeightStore
 from tallow.ir.errors import DeviceError
 from tallow.ir.graph import Graph
 from tallow.targets.cpu.executor import compiler
@@ -34,7 +35,7 @@ class CpuDevice(Device):
     supports_state = True
 
     def __init__(self) -> None:
-        super().__init__()
+        self.weights = WeightStore(saves=True)
         self._teams: Teams | None = None
         self._lock = system.fork_safe_lock()
         self._queue = Queue(self.teams)
