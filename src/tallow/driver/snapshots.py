@@ -31,8 +31,21 @@ Chunks = Callable[[], Iterable[memoryview]]
 class Snapshot(mmap.mmap):
     digest: str  # Of the content, with its size.
     address: int
+    span: slice  # Where the content lies in the pages.
     is_mapped = False
     is_cached = False  # Whether other processes can find it by its digest.
+
+    @property
+    def data(self) -> memoryview:
+        return memoryview(self)[self.span].toreadonly()
+
+    def use_huge_pages(self, offset: int, size: int, *, wanted: bool) -> None:
+        """They are quicker to stream through, but one row of a table then makes a whole one resident."""
+        if sys.platform == "linux":
+            start = self.span.start + offset
+            with contextlib.suppress(OSError, AttributeError):
+                advice = mmap.MADV_HUGEPAGE if wanted else mmap.MADV_NOHUGEPAGE
+                self.madvise(advice, start - start % system.PAGE, size + start % system.PAGE)
 
     def release(self) -> None:
         """Gives up the pages that have been read. They come back if they are read again."""
@@ -50,7 +63,7 @@ def holding(view: Any) -> Snapshot | None:
 
 def digest_of(data: memoryview) -> str:
     file = holding(data)
-    return file.digest if file and len(file) == data.nbytes else _digest([data])
+    return file.digest if file and len(file.data) == data.nbytes else _digest([data])
 
 
 def _digest(chunks: Iterable[memoryview], write: Callable[[memoryview], object] = len) -> str:
@@ -82,15 +95,17 @@ def _joined(parts: Sequence[np.ndarray]) -> Iterator[memoryview]:
     yield room[:filled].data
 
 
-def _finished(snapshot: Snapshot, digest: str) -> Snapshot:
-    snapshot.digest, snapshot.address = digest, pool.address_of(np.frombuffer(snapshot, np.uint8))
+def _finished(snapshot: Snapshot, digest: str, start: int, size: int) -> Snapshot:
+    snapshot.digest, snapshot.span = digest, slice(start, start + size)
+    snapshot.address = pool.address_of(np.frombuffer(snapshot, np.uint8)) + start
     return snapshot
 
 
 def _mapped(file: IO[bytes], digest: str, *, is_cached: bool) -> Snapshot:
-    snapshot = system.map_file(Snapshot, file.fileno())
+    (snapshot, start), size = system.map_file(Snapshot, file.fileno()), os.fstat(file.fileno()).st_size
     snapshot.is_mapped, snapshot.is_cached = True, is_cached
-    return _finished(snapshot, digest)
+    _finished(snapshot, digest, start, size).use_huge_pages(0, size, wanted=False)
+    return snapshot
 
 
 def _in_memory(chunks: Chunks, size: int) -> memoryview:
@@ -100,7 +115,7 @@ def _in_memory(chunks: Chunks, size: int) -> memoryview:
     digest = _digest(chunks(), snapshot.write)
     if size >= pool.SMALLEST_POOLED:
         pool.host_pool.count(snapshot, size)
-    return memoryview(_finished(snapshot, digest))[: snapshot.tell()].toreadonly()
+    return _finished(snapshot, digest, 0, snapshot.tell()).data
 
 
 def _temporary(chunks: Chunks, size: int) -> memoryview:
@@ -113,7 +128,7 @@ def _temporary(chunks: Chunks, size: int) -> memoryview:
                 if kernel_cache.has_room(folder or tempfile.gettempdir(), size):
                     digest = _digest(chunks(), file.write)
                     file.flush()
-                    return memoryview(_mapped(file, digest, is_cached=False))
+                    return _mapped(file, digest, is_cached=False).data
     return _in_memory(chunks, size)
 
 
@@ -130,7 +145,7 @@ def of_file(file: IO[bytes], *, cache: bool = True) -> memoryview:
         return _temporary(chunks, size)
     digest = _noted_digest(status)
     if digest and (found := cached(digest)):
-        return memoryview(found)
+        return found.data
     is_settled = system.records_changes(status) and status.st_ctime < began - SETTLED_SECONDS
     if is_settled:
         try:  # A write through a mapping changes the stamp only if it is the first since its page was saved.
@@ -141,7 +156,7 @@ def of_file(file: IO[bytes], *, cache: bool = True) -> memoryview:
     found = found or _stored(chunks, size)
     if found and is_settled and _stamp(os.fstat(file.fileno())) == _stamp(status):
         _note(status, found.digest)
-    return memoryview(found) if found else _temporary(chunks, size)
+    return found.data if found else _temporary(chunks, size)
 
 
 def store(parts: Sequence[np.ndarray]) -> Snapshot | None:

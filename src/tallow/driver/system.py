@@ -189,17 +189,21 @@ def map_pages(size: int) -> tuple[mmap.mmap, int]:
     return pages, address + -address % HUGE_PAGE
 
 
-def map_file(kind: type[_Map], descriptor: int) -> _Map:
-    """The whole file, read-only. It holds no descriptor, as a model may have more files than a process."""
+def map_file(kind: type[_Map], descriptor: int) -> tuple[_Map, int]:
+    """Read-only pages, and where the file starts in them: at a huge page, so that it can be mapped in those.
+
+    They hold no descriptor, as a model may have more files than a process may open.
+    """
     if sys.platform == "win32":
-        return kind(descriptor, 0, access=mmap.ACCESS_READ)
-    pages = kind(-1, size := os.fstat(descriptor).st_size, mmap.MAP_PRIVATE, mmap.PROT_READ)
+        return kind(descriptor, 0, access=mmap.ACCESS_READ), 0
+    size, word = os.fstat(descriptor).st_size, ctypes.c_ssize_t
+    pages = kind(-1, size + HUGE_PAGE, mmap.MAP_PRIVATE, mmap.PROT_READ)
     address = np.frombuffer(pages, np.uint8).ctypes.data
-    word = ctypes.c_ssize_t
+    start = address + -address % HUGE_PAGE
     place = ctypes.CFUNCTYPE(word, word, word, *[ctypes.c_int] * 3, word)(("mmap", _c_library()))
-    if place(address, size, mmap.PROT_READ, mmap.MAP_SHARED | 0x10, descriptor, 0) != address:  # MAP_FIXED
+    if place(start, size, mmap.PROT_READ, mmap.MAP_SHARED | 0x10, descriptor, 0) != start:  # MAP_FIXED
         raise OSError("the file can't be mapped")
-    return pages
+    return pages, start - address
 
 
 def map_guarded_pages(size: int) -> tuple[mmap.mmap, int]:

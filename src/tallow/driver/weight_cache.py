@@ -7,11 +7,11 @@ from __future__ import annotations
 
 import hashlib
 import pickle
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 
 import numpy as np
 
-from tallow.driver import kernel_cache, pool, snapshots, sources, trace
+from tallow.driver import kernel_cache, pool, snapshots, sources, system, trace
 from tallow.driver.snapshots import Snapshot
 
 Index = dict[str, tuple[str, int, int]]  # For each form its file's digest, its offset and its size.
@@ -30,8 +30,8 @@ class SavedForms:
                 parts = digests[0] if digests else first, code, np.__version__
                 self._notes[key] = hashlib.sha256(repr(parts).encode()).hexdigest()[:40]
 
-    def read(self) -> dict[str, np.ndarray]:
-        """The bytes of those that are in the cache."""
+    def read(self, tables: Container[str]) -> dict[str, np.ndarray]:
+        """The bytes of those that are in the cache. Of `tables` a call may read only a few rows."""
         if not self._notes:
             return {}
         with trace.span("cache load", "weights"):
@@ -39,9 +39,13 @@ class SavedForms:
             places = {key: index[key] for key in self._notes if key in index}
             files = {digest: snapshots.cached(digest) for digest in {place[0] for place in places.values()}}
             found = {}
+            for each in filter(None, files.values()):
+                each.use_huge_pages(0, len(each.data), wanted=True)
             for key, (digest, offset, size) in places.items():
                 if file := files[digest]:
-                    found[key] = np.frombuffer(file, pool.BYTE, size, offset)
+                    found[key] = np.frombuffer(file.data, pool.BYTE, size, offset)
+                    if key in tables and size > 2 * system.HUGE_PAGE:
+                        file.use_huge_pages(offset, size, wanted=False)
                     pool.host_pool.count(found[key], size)
         return found
 

@@ -96,12 +96,13 @@ class WeightStore:
     ) -> list[Any]:
         """Each item on the device. `make` puts one there."""
         prints = [Fingerprint((value_of(item), isinstance(item, Packed) and item.layout)) for item in items]
-        found = {each.key: self._constants.get(each.key) for each in prints}
+        found: dict[str, Any] = {each.key: self._constants.get(each.key) for each in prints}
         absent = {
             p.key: (item, p.files) for p, item in zip(prints, items, strict=True) if found[p.key] is None
         }
         saved = SavedForms({key: files for key, (_, files) in absent.items() if self._saves})
-        for key, form in saved.read().items():
+        unpacked = {key for key, (item, _) in absent.items() if isinstance(item, Buffer)}
+        for key, form in saved.read(unpacked).items():
             found[key] = self._constants.setdefault(key, form)
             del absent[key]
 
