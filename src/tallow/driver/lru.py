@@ -36,6 +36,8 @@ class Lru(Generic[Item]):
 class Fifo(dict[Hashable, Item]):
     """Forgets its oldest entry. A hit costs no more than in a dict, where an `Lru` hashes the key twice."""
 
+    __slots__ = ("_capacity",)
+
     def __init__(self, capacity: int) -> None:
         self._capacity = capacity
 

@@ -16,6 +16,7 @@ from tallow.driver.resident import DeviceArray
 from tallow.ir.errors import InputError
 from tallow.ir.program import Program, TensorInfo
 from tallow.model.feeds import FeedChecker
+from tallow.runtime.calls import Call
 from tallow.runtime.destinations import Destinations
 from tallow.runtime.function import Function
 from tallow.runtime.values import Feeds, arrays_in, copied, unknown_name
@@ -49,7 +50,7 @@ class Model:
         self.device: Device = function.device
         self._load_seconds, self._output_names = load_seconds, function.output_names
         self._open: _Open | None = _Open(program, FeedChecker(program, self.device), function, recipe)
-        self._find = function.find
+        self._find: Callable[[Feeds, Sequence[str] | None], Call | None] = function.find
 
     def run(
         self,

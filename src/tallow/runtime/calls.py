@@ -69,12 +69,18 @@ class Call:
     def run_by_name(
         self, values: Feeds, interrupt: Interrupt | None = None, place: Place | None = None
     ) -> dict[str, Any]:
-        if not self._names:
-            return {}
-        binding, out = self._binding or self._bind(interrupt), None
+        binding, out = self._binding, None
+        if binding is None:
+            if not self._names:
+                return {}
+            binding = self._bind(interrupt)
         if place and self.variant.stage.is_last:
             out = [place(name, *type_) for name, type_ in zip(self._names, binding.outputs, strict=True)]
-        return _named(self._positions, self._conversions, binding.run(self._pick(values), out, interrupt))
+        pick, by_name = self._pick, {}
+        results = binding.run(pick(values), out, interrupt)
+        for name, position in self._positions:  # Quicker than a call to `_named`.
+            by_name[name] = results[position]
+        return _converted(by_name, self._conversions) if self._conversions else by_name
 
     def submit_by_name(self, feeds: Feeds) -> Pending[dict[str, Any]]:
         """The feeds are copied."""
@@ -100,11 +106,12 @@ class Call:
 
 
 def _named(positions: Positions, conversions: Conversions, results: Arrays) -> dict[str, Any]:
-    by_name = {}
-    for name, position in positions:  # A comprehension would be a call of its own.
-        by_name[name] = results[position]
-    if conversions:
-        with trace.span("host steps", "labels and maps"):
-            for name, convert in conversions:
-                by_name[name] = convert(by_name[name])
+    by_name = {name: results[position] for name, position in positions}
+    return _converted(by_name, conversions) if conversions else by_name
+
+
+def _converted(by_name: dict[str, Any], conversions: Conversions) -> dict[str, Any]:
+    with trace.span("host steps", "labels and maps"):
+        for name, convert in conversions:
+            by_name[name] = convert(by_name[name])
     return by_name

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,7 +15,7 @@ from tallow.driver.lru import Fifo
 from tallow.driver.resident import DeviceArray
 from tallow.ir.checkpoints import checking
 from tallow.ir.errors import DeviceError, TallowError
-from tallow.ir.program import Program, StageBuilder
+from tallow.ir.program import Program, Stage, StageBuilder
 from tallow.runtime.calls import Call, Place
 from tallow.runtime.values import Feeds, copied, on_host
 from tallow.runtime.variants import Variant, Variants
@@ -46,13 +46,24 @@ class Function:
         """The first stage for these values. A front end may keep it in `calls`, by a signature of its own."""
         return Call(*self.variants.find(values), wanted)
 
-    def find(self, feeds: Feeds, outputs: Sequence[str] | None) -> Call | None:
-        """The call that has served feeds of these names and types by itself. They need no checks."""
-        if not self.calls:
+    def find(self, feeds: Feeds, outputs: Sequence[str] | None, new: Call | None = None) -> Call | None:
+        """The call that serves feeds of these names and types by itself, which is `new` from now on if given.
+
+        Feeds that have one need no checks. For a small model this is much of a call's time.
+        """
+        calls = self.calls
+        if not calls and new is None:
             return None
         try:
-            call = self.calls.get(key := _signature(feeds, outputs))
-            return self.calls.get(_with_contents(key, feeds, call)) if type(call) is list else call
+            key: tuple = () if outputs is None else ((type(outputs) is str, *outputs),)
+            for name, array in feeds.items():
+                # Another kind of array could claim a shape or dtype that it does not convert to.
+                key += (name, type(array), array.shape, array.dtype)
+            found = calls.get(key) if new is None else calls.put(key, new.variant.stage.watched or new)
+            if type(found) is not list:
+                return found
+            key = _with_contents(key, feeds, found)
+            return calls.get(key) if new is None else calls.put(key, new)
         except (AttributeError, TypeError):  # Not a dict of arrays.
             return None
 
@@ -109,8 +120,8 @@ class Function:
             if interrupt:
                 interrupt.check()
             call = Call(*variant.following.find(values), wanted)
-        if first.variant.stage.is_whole:
-            self._remember(first, feeds, outputs, wanted)
+        if _has_signature(feeds, first.variant.stage) and first.stand_alone(wanted):
+            self.find(feeds, outputs, first)
         return {name: values[name] for name in wanted}, {} if host else fresh
 
     def _prepare_on_device(self, feeds: Feeds, wanted: Sequence[str]) -> Call | None:
@@ -128,30 +139,15 @@ class Function:
         computes_all = stage.is_last and set(wanted) <= set(stage.output_names)
         return call if computes_all and hidden.keys().isdisjoint(stage.watched) else None
 
-    def _remember(
-        self, call: Call, feeds: Feeds, outputs: Sequence[str] | None, wanted: Sequence[str]
-    ) -> None:
-        if not all(isinstance(value, np.ndarray) for value in feeds.values()):
-            return
-        watched = call.variant.stage.watched
-        if any(feeds[name].dtype.hasobject for name in watched) or not call.stand_alone(wanted):
-            return
-        key = _signature(feeds, outputs)
-        if watched:
-            self.calls.put(key, watched)
-            key = _with_contents(key, feeds, watched)
-        self.calls.put(key, call)
+
+def _has_signature(feeds: Feeds, stage: Stage) -> bool:
+    """Whether names, types and the bytes of watched feeds tell all that a call on `stage` depends on."""
+    if not stage.is_whole or not all(isinstance(value, np.ndarray) for value in feeds.values()):
+        return False
+    return not any(feeds[name].dtype.hasobject for name in stage.watched)
 
 
-def _signature(feeds: Feeds, outputs: Sequence[str] | None) -> Hashable:
-    key: tuple = (None if outputs is None else (type(outputs) is str, *outputs),)
-    for name, array in feeds.items():
-        # Another kind of array could claim a shape or dtype that it does not convert to.
-        key += (name, type(array), array.shape, array.dtype)
-    return key
-
-
-def _with_contents(key: Hashable, feeds: Feeds, watched: list[str]) -> Hashable:
+def _with_contents(key: tuple, feeds: Feeds, watched: list[str]) -> tuple:
     return key, *[(name, feeds[name].tobytes()) for name in watched]
 
 
