@@ -99,6 +99,10 @@ class Printer:
             return str(int(x))
         return str(x) if isinstance(x, str | float | np.generic | np.dtype | None) else "..."
 
+    def argument(self, x: Any) -> str:
+        """Of a view, a CPU kernel is given only the address."""
+        return f"{self(x.buffer)}+{self(x.offset * x.dtype.itemsize)}" if isinstance(x, View) else self(x)
+
     def _values(self, size: Sym) -> Iterator[str]:
         for evaluate in self._evaluators:
             try:
@@ -144,7 +148,7 @@ class Recorder(ReferenceDevice):
             if isinstance(step, KernelStep):
                 yield f"  kernel {cpu_kernel(self._folder, step.kernel, isa)}"
                 yield f"  jobs {show(step.jobs)}, scratch {show(step.scratch)}"
-                yield f"  arguments {show(step.arguments)}"
+                yield f"  arguments {', '.join(map(show.argument, step.arguments))}"
             else:
                 yield f"  on the host {show((step.op, step.inputs, step.outputs))}"
         yield from (f"table {show((buffer, op))}" for buffer, (op, _) in schedule.tables.items())
