@@ -32,6 +32,8 @@ sys.path[:0] = [str(ROOT / folder) for folder in ("src", "benchmarks", "tests")]
 os.environ["TALLOW_PLAN_CACHE"] = "0"
 
 import numpy as np
+import onnx
+from onnx_import.node_cases import node_cases
 from random_graphs.generating import generate
 from reference_device import ReferenceDevice
 from workloads import WORKLOADS
@@ -51,7 +53,7 @@ from tallow.targets.gpu.profiles import PROFILES
 from tallow.targets.shared.steps import Packed, Work
 from tallow.targets.wgpu.wgsl import render
 
-NAMES = [*WORKLOADS, "random"]
+NAMES = [*WORKLOADS, "random", "operators"]
 TARGETS = [*ISAS, "bf16", "gpu"]
 DEFAULT_TARGETS = "avx512,avx2,gpu"
 RANDOM_SEEDS = range(0, 100 * 997, 997)  # Seeds that are far apart have different themes.
@@ -186,22 +188,31 @@ def gpu_kernel(folder: Path, program: Any) -> str:
     return _stored(folder, render(program), ".wgsl")
 
 
-def models(name: str) -> Iterator[tuple[str, Any, dict[str, np.ndarray]]]:
+def models(name: str) -> Iterator[tuple[str, bytes, dict[str, np.ndarray]]]:
     if name == "random":
         for seed in RANDOM_SEEDS:
             case = generate(seed)
-            yield f"random-{seed}", case.model(), case.feeds[0]
+            yield f"random-{seed}", case.model().SerializeToString(), case.feeds[0]
+    elif name == "operators":  # One of ONNX's node tests for each.
+        by_operator = {}
+        for test in node_cases():
+            first, *others = onnx.load_from_string(test.model).graph.node
+            if not others and not test.is_random:
+                by_operator.setdefault(first.op_type, test)
+        yield from ((test.name, test.model, test.calls[0][0]) for test in by_operator.values())
     else:
-        yield name, WORKLOADS[name].build(), WORKLOADS[name].feeds()
+        yield name, WORKLOADS[name].build().SerializeToString(), WORKLOADS[name].feeds()
 
 
 def write(folder: Path, names: list[str], targets: list[str]) -> None:
     (folder / "kernels").mkdir(parents=True)
     for name in names:
         for label, model, feeds in models(name):
-            recorder = Recorder(folder, targets, runs=name == "random")
-            with contextlib.suppress(Recorded), np.errstate(all="ignore"):
-                tallow.load(model.SerializeToString(), recorder, THREADS).run(feeds)
+            recorder = Recorder(folder, targets, runs=name not in WORKLOADS)
+            # Some node tests are refused. If that changes, so does the record.
+            expected = tallow.TallowError if name == "operators" else Recorded
+            with contextlib.suppress(expected), np.errstate(all="ignore"):
+                tallow.load(model, recorder, THREADS).run(feeds)
             for target, lines in recorder.lines.items():
                 (folder / f"{label}.{target}.txt").write_text("\n".join(lines) + "\n", "utf-8")
 
