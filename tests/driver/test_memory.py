@@ -69,6 +69,23 @@ def test_live_buffers_never_overlap_whatever_the_real_sizes(seed):
             assert offsets[i] + sizes[i] <= offsets[j] or offsets[j] + sizes[j] <= offsets[i]
 
 
+@pytest.mark.parametrize("seed", range(10))
+def test_a_buffer_takes_the_free_slot_that_is_nearest_in_time(seed):
+    rng = np.random.default_rng(seed)
+    lives = [
+        Lifetime(a, a + b % 9, 100 - i) for i, (a, b) in enumerate(rng.integers(0, 60, (70, 2)).tolist())
+    ]
+    tenants = {}
+    for life, slot in zip(lives, assign_slots(lives), strict=True):
+        gaps = {
+            each: min(max(life.first - other.last, other.first - life.last) for other in others)
+            for each, others in tenants.items()
+        }
+        free = [gap for gap in gaps.values() if gap > 0]
+        assert gaps.get(slot) == min(free, default=None)
+        tenants.setdefault(slot, []).append(life)
+
+
 def test_a_chain_needs_two_slots_and_the_warmest_slot_is_reused():
     assert len(set(assign_slots([Lifetime(i, i + 1, 100) for i in range(30)]))) == 2
     _, recent, new = assign_slots([Lifetime(0, 1, 100), Lifetime(0, 4, 100), Lifetime(5, 6, 100)])

@@ -18,30 +18,70 @@ class Lifetime(NamedTuple):
     typical_size: int
 
 
+class _Gaps:
+    """For each placed buffer, the step at which its slot is next used. A tree of maxima searches them."""
+
+    def __init__(self, lasts: Sequence[int], order: Sequence[int]) -> None:
+        self._by_last = sorted(order, key=lambda index: -lasts[index])[
+            ::-1
+        ]  # Of equals, the largest comes last.
+        self._lasts = [lasts[index] for index in self._by_last]
+        self._first_leaf = 1 << len(order).bit_length()
+        self._leaves = {index: leaf for leaf, index in enumerate(self._by_last, self._first_leaf)}
+        self._tree = [-math.inf] * (2 * self._first_leaf)
+
+    def set(self, index: int, next_use: float) -> None:
+        tree, node = self._tree, self._leaves[index]
+        while node and tree[node] != next_use:
+            tree[node] = next_use
+            next_use, node = max(next_use, tree[node ^ 1]), node >> 1
+
+    def nearest(self, first: int, last: int) -> int | None:
+        """The buffer that ends latest before `first`, of those whose slots are then free beyond `last`."""
+        tree, node = self._tree, self._first_leaf + bisect.bisect_left(self._lasts, first)
+        while node > 1 and not (node & 1 and tree[node - 1] > last):
+            node >>= 1
+        if node == 1:
+            return None
+        node -= 1
+        while node < self._first_leaf:
+            node = 2 * node + (tree[2 * node + 1] > last)
+        return self._by_last[node - self._first_leaf]
+
+
 def assign_slots(lifetimes: Sequence[Lifetime]) -> list[int]:
     """A slot for each buffer, such that buffers alive at the same step have different slots.
 
     The largest go first, so every slot fits whatever comes later. Among the slots that are free for a
     buffer's whole life it takes the one used most nearly in time, which is the likeliest to be in cache.
     """
-    slots: list[list[Lifetime]] = []
-    chosen = [0] * len(lifetimes)
-    for index in sorted(
-        range(len(lifetimes)), key=lambda i: (-lifetimes[i].typical_size, lifetimes[i].first)
-    ):
-        life = lifetimes[index]
-        best, least_gap = len(slots), math.inf
-        for slot, tenants in enumerate(slots):
-            place = bisect.bisect(tenants, life)
-            before = life.first - tenants[place - 1].last if place else math.inf
-            after = tenants[place].first - life.last if place < len(tenants) else math.inf
-            if 0 < min(before, after) < least_gap:
-                best, least_gap = slot, min(before, after)
-        if best == len(slots):
-            slots.append([])
-        bisect.insort(slots[best], life)
-        chosen[index] = best
-    return chosen
+    order = sorted(range(len(lifetimes)), key=lambda i: (-lifetimes[i].typical_size, lifetimes[i].first))
+    forward = _Gaps([life.last for life in lifetimes], order)
+    backward = _Gaps([-life.first for life in lifetimes], order)  # The same, with time reversed.
+    preceding: dict[int, int | None] = {}  # Each buffer's neighbours in its slot.
+    following: dict[int, int | None] = {}
+
+    def link(earlier: int | None, later: int | None) -> None:
+        if earlier is not None:
+            following[earlier] = later
+            forward.set(earlier, math.inf if later is None else lifetimes[later].first)
+        if later is not None:
+            preceding[later] = earlier
+            backward.set(later, math.inf if earlier is None else -lifetimes[earlier].last)
+
+    slots, slot_count = [0] * len(lifetimes), 0
+    for index in order:
+        first, last, _ = lifetimes[index]
+        gaps: list[tuple[int, int, int | None, int | None]] = []
+        if (earlier := forward.nearest(first, last)) is not None:
+            gaps.append((first - lifetimes[earlier].last, slots[earlier], earlier, following[earlier]))
+        if (later := backward.nearest(-last, -first)) is not None:
+            gaps.append((lifetimes[later].first - last, slots[later], preceding[later], later))
+        _, slots[index], earlier, later = min(gaps, default=(0, slot_count, None, None))
+        slot_count += not gaps
+        link(earlier, index)
+        link(index, later)
+    return slots
 
 
 class Arena:
