@@ -17,8 +17,9 @@ from tallow.ir.graph import Graph, Value
 from tallow.ir.memory import Buffer, View
 from tallow.ir.sizes import variable
 from tallow.ir.types import FLOAT32, TensorType
-from tallow.targets.cpu.codegen.builder import F32, I64
+from tallow.targets.cpu.codegen.builder import I64
 from tallow.targets.cpu.kernel import Kernel
+from tallow.targets.cpu.parameters import SIZE, Address
 from tallow.targets.cpu.steps import KernelStep, Schedule, Work
 
 N = variable("n")
@@ -28,31 +29,39 @@ N = variable("n")
 class Add(Kernel):
     """One job an element: y[i] = x[i] + w[0], by way of scratch, after `delay` idle turns."""
 
+    def parameters(self):
+        return {"x": Address(), "w": Address(), "y": Address(), "delay": SIZE}
+
     def emit(self, job):
-        x, w, y, delay = job.address(), job.address(), job.address(), job.size()
+        x, w, y, delay = job.arguments.x, job.arguments.w, job.arguments.y, job.arguments.delay
         job.scratch[0] = x[job.index]
         with job.k.loop(0, delay):
             job.scratch.load(once=True)
         y[job.index] = job.scratch.load(once=True) + w[0]
 
 
+class XToY(Kernel):
+    def parameters(self):
+        return {"x": Address(), "y": Address()}
+
+
 @dataclass(frozen=True)
-class Unary(Kernel):
+class Unary(XToY):
     intrinsic: str
 
     def emit(self, job):
-        x, y = job.address(), job.address()
+        x, y = job.arguments.x, job.arguments.y
         y[job.index] = job.k.intrinsic(self.intrinsic, x[job.index])
 
 
 @dataclass(frozen=True)
-class Below(Kernel):
+class Below(XToY):
     """Copies, and reports an element at or above `limit` as a bad index."""
 
     limit: int
 
     def emit(self, job):
-        x, y = job.address(F32), job.address(F32)
+        x, y = job.arguments.x, job.arguments.y
         y[job.index] = x[job.index]
         with job.k.when(x[job.index] >= float(self.limit)):
             job.report_bad_index(x[job.index].to(I64), job.k.lift(self.limit))
@@ -70,7 +79,8 @@ def constant(*numbers):
 
 
 def step(kernel, *arguments, jobs=N, name="toy", scratch=64):
-    return KernelStep(kernel, list(arguments), jobs, Work("toy", (Origin(name, "Toy"),), flops=N), scratch)
+    named = dict(zip(kernel.parameters(), arguments, strict=True))
+    return KernelStep.of(kernel, named, jobs, Work("toy", (Origin(name, "Toy"),), flops=N), scratch)
 
 
 def chain(length, delay=0):

@@ -9,7 +9,20 @@ from dataclasses import dataclass
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
-from toy_schedules import Add, Below, N, Unary, chain, constant, executable, ramp, run_python, step, vector
+from toy_schedules import (
+    Add,
+    Below,
+    N,
+    Unary,
+    XToY,
+    chain,
+    constant,
+    executable,
+    ramp,
+    run_python,
+    step,
+    vector,
+)
 
 import tallow
 from tallow.driver import trace
@@ -21,7 +34,6 @@ from tallow.ir.types import FLOAT32, TensorType
 from tallow.ops.host import HostOp, Table
 from tallow.targets.cpu.executor import call, compiler, jit
 from tallow.targets.cpu.isa import ISAS, available_isas
-from tallow.targets.cpu.kernel import Kernel
 from tallow.targets.cpu.steps import HostStep, Packed, Work, Zeros
 
 X, Y = vector("input", 0), vector("output", 0)
@@ -244,9 +256,9 @@ def test_calls_into_the_math_library_resolve(isa):
 
 
 @dataclass(frozen=True)
-class Wide(Kernel):
+class Wide(XToY):
     def emit(self, job):
-        x = job.address()
+        x = job.arguments.x
         x.store(job.k.fma(x.load(16), (x + 16).load(16), 1.0))
 
 

@@ -35,9 +35,9 @@ def test_an_edit_costs_a_compile_only_if_it_changes_the_code(tmp_path):
         (tmp_path / "edited.py").write_text(f"""
 from toy_schedules import *
 @dataclass(frozen=True)
-class Edited(Kernel):  # {comment}
+class Edited(XToY):  # {comment}
     def emit(self, job):
-        x, y = job.address(), job.address()
+        x, y = job.arguments.x, job.arguments.y
         y[job.index] = x[job.index] + {addend}
 """)
         code = f"""

@@ -20,6 +20,7 @@ from tallow.runtime.graph_runner import GraphRunner
 from tallow.targets.cpu.device import CpuDevice
 from tallow.targets.cpu.isa import Isa, chosen_isa
 from tallow.targets.cpu.kernel import Job, Kernel
+from tallow.targets.cpu.parameters import SIZE, Address, Parameters
 from tallow.targets.cpu.steps import KernelStep, Schedule, Work
 
 _CHAINS, _TURNS, _JOBS_PER_THREAD = 12, 50_000, 16
@@ -36,9 +37,12 @@ class Peaks(NamedTuple):
 class MultiplyAdds(Kernel):
     """Independent chains of multiply-adds that never leave the registers."""
 
+    def parameters(self) -> Parameters:
+        return {"x": Address(), "y": Address(), "turns": SIZE}
+
     def emit(self, job: Job) -> None:
         k, lanes = job.k, job.isa.lanes
-        x, y, turns = job.address(), job.address(), job.size()
+        x, y, turns = job.arguments.x, job.arguments.y, job.arguments.turns
         factor = x.load(lanes)
         with k.loop(0, turns, 1, [(x + chain).load(lanes) for chain in range(_CHAINS)]) as loop:
             loop.carried = [k.fma(chain, factor, factor) for chain in loop.carried]
@@ -76,7 +80,7 @@ def _cpu_flops(device: CpuDevice, threads: int, isa: Isa) -> float:
     jobs = threads * _JOBS_PER_THREAD
     size = jobs * isa.lanes
     x, y = (View(Buffer(kind, 4 * size, 0), FLOAT32, (size,), (1,)) for kind in ("input", "output"))  # type: ignore[arg-type]
-    step = KernelStep(MultiplyAdds(), [x, y, _TURNS], jobs, Work("peak", ()))
+    step = KernelStep.of(MultiplyAdds(), {"x": x, "y": y, "turns": _TURNS}, jobs, Work("peak", ()))
     vector = TensorType(FLOAT32, (size,))
     graph = Graph([Value(vector)], [], [Value(vector)], SizeFacts())
     binding = device.adopt(graph, Schedule([step]), PlanOptions(threads)).bind(())

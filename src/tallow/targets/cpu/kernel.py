@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable
+from typing import Any
 
 from tallow.ir.frozen import Frozen
-from tallow.targets.cpu.codegen.builder import F32, I64, PTR, Builder, Type, Val
+from tallow.targets.cpu.codegen.builder import I64, PTR, Builder, Val
 from tallow.targets.cpu.isa import Isa
+from tallow.targets.cpu.parameters import Address, Arguments, Fields, Parameters, Size, flattened
 
 # The first words of a call's `bases` table. The base addresses of its buffers follow.
 FAULT, FAULT_INDEX, FAULT_LIMIT, NO_BASE, FIRST_BASE = range(5)
@@ -20,24 +22,25 @@ class Job:
     is the running thread's own, aligned to 64 bytes and of unspecified content.
     """
 
-    def __init__(self, symbol: str, isa: Isa) -> None:
+    def __init__(self, symbol: str, isa: Isa, parameters: Parameters) -> None:
         self.k = Builder(symbol, [PTR, PTR, I64, PTR])
         self.isa = isa
-        arguments, bases, self.index, self.scratch = self.k.parameters
-        self._arguments, self._bases = arguments.pointing_to(I64), bases.pointing_to(I64)
-        self._taken = 0
+        words, bases, self.index, self.scratch = self.k.parameters
+        self._words, self._bases = words.pointing_to(I64), bases.pointing_to(I64)
+        self._word_count = 0
+        self.arguments = Fields(parameters, self._loader)
 
-    def size(self) -> Val:
-        """The next argument. Kernels take their arguments in the order that steps list them."""
-        self._taken += 1
-        return self._arguments[self._taken - 1]
+    def _loader(self, parameter: Size | Address) -> Callable[[], Val]:
+        at = self._word_count
+        self._word_count += 2 if isinstance(parameter, Address) else 1
 
-    def sizes(self, count: int) -> list[Val]:
-        return [self.size() for _ in range(count)]
+        def load() -> Val:
+            if not isinstance(parameter, Address):
+                return self._words[at]
+            base, offset = self._words[at], self._words[at + 1]
+            return (self._bases[base] + offset).to(PTR).pointing_to(parameter.pointee)
 
-    def address(self, pointee: Type = F32) -> Val:
-        base, offset = self.sizes(2)
-        return (self._bases[base] + offset).to(PTR).pointing_to(pointee)
+        return load
 
     def report_bad_index(self, index: Val, limit: Val) -> None:
         """The call will raise. The step's other jobs still run, so skip the access and go on."""
@@ -48,15 +51,21 @@ class Job:
 class InnerJob(Job):
     """Lets one kernel emit another as a part of itself: the only job, on arguments that it has computed."""
 
-    def __init__(self, outer: Job, arguments: Sequence[Val | int]) -> None:
+    def __init__(self, outer: Job, kernel: Kernel, arguments: Arguments) -> None:
         self.k, self.isa, self.scratch, self._bases = outer.k, outer.isa, outer.scratch, outer._bases
-        self.index, self._given = outer.k.lift(0), iter(arguments)
+        self.index, parameters = outer.k.lift(0), kernel.parameters()
+        self._given = iter(flattened(kernel.name, parameters, arguments, _fits))
+        self.arguments = Fields(parameters, self._loader)
 
-    def size(self) -> Val:
-        return self.k.lift(next(self._given))
+    def _loader(self, parameter: Size | Address) -> Callable[[], Val]:
+        value = self.k.lift(next(self._given))
+        return lambda: value
 
-    def address(self, pointee: Type = F32) -> Val:
-        return self.size().pointing_to(pointee)
+
+def _fits(given: Any, parameter: Size | Address) -> bool:
+    if isinstance(parameter, Address):
+        return isinstance(given, Val) and (given.type, given.pointee) == (PTR, parameter.pointee)
+    return isinstance(given, Val) and given.type == I64
 
 
 class Kernel(Frozen):
@@ -66,10 +75,14 @@ class Kernel(Frozen):
     def name(self) -> str:
         return type(self).__name__
 
+    def parameters(self) -> Parameters:
+        """What a step must give it, and `emit` finds in `job.arguments`."""
+        raise NotImplementedError
+
     def emit(self, job: Job) -> None:
         raise NotImplementedError
 
     def source(self, symbol: str, isa: Isa) -> str:
-        job = Job(symbol, isa)
+        job = Job(symbol, isa, self.parameters())
         self.emit(job)
         return job.k.source()

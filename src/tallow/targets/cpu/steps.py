@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from tallow.ir.errors import Origin
 from tallow.ir.graph import Op
 from tallow.ir.memory import Buffer, View
-from tallow.ir.sizes import Dim
+from tallow.ir.sizes import Dim, Sym
 from tallow.targets.cpu.kernel import Kernel
+from tallow.targets.cpu.parameters import Address, Arguments, Size, flattened
 from tallow.targets.shared.steps import Packed as Packed
 from tallow.targets.shared.steps import Work as Work
 
@@ -25,7 +28,16 @@ class Zeros(NamedTuple):
 Argument = Dim | View | Packed | Zeros
 
 
-@dataclass
+def _fits(given: Any, parameter: Size | Address) -> bool:
+    if not isinstance(parameter, Address):
+        return isinstance(given, (Sym, int, np.integer))
+    if not isinstance(given, View):
+        return isinstance(given, (Packed, Zeros))
+    pointee, dtype = parameter.pointee, given.dtype
+    return 8 * dtype.itemsize == pointee.bits and (pointee.kind != "f" or dtype.kind == "f")
+
+
+@dataclass(frozen=True)
 class KernelStep:
     """Runs `kernel` for each job in `range(jobs)`, in any order and on any threads.
 
@@ -34,10 +46,16 @@ class KernelStep:
     """
 
     kernel: Kernel
-    arguments: list[Argument]
+    arguments: tuple[Argument, ...]  # In the order of the kernel's parameters.
     jobs: Dim
     work: Work
     scratch: Dim = 0  # Bytes for each thread.
+
+    @staticmethod
+    def of(kernel: Kernel, arguments: Arguments, jobs: Dim, work: Work, scratch: Dim = 0) -> KernelStep:
+        """The way to make one. It checks the arguments' names, counts and types."""
+        flat = flattened(kernel.name, kernel.parameters(), arguments, _fits)
+        return KernelStep(kernel, tuple(flat), jobs, work, scratch)
 
 
 @dataclass

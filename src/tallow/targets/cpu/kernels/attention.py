@@ -16,8 +16,9 @@ from tallow.targets.cpu.kernel import Job, Kernel
 from tallow.targets.cpu.kernels import block
 from tallow.targets.cpu.kernels.covering import cover
 from tallow.targets.cpu.kernels.elementwise import transpose_square
-from tallow.targets.cpu.kernels.operands import Epilogue, Strided, each_unit
+from tallow.targets.cpu.kernels.operands import Epilogue, Strided, each_unit, grid_parameters
 from tallow.targets.cpu.kernels.summation import MAX_FLOAT32_RUNS, Summation
+from tallow.targets.cpu.parameters import Parameters, named_sizes
 
 QUERY_VECTORS = 2  # In a block.
 AHEAD = 16  # Rows of k and v that a single query asks for early: one head of a cache is no dense stream.
@@ -26,11 +27,7 @@ OVER_KEYS = Summation(KEY_CHUNK, wide=True)
 
 
 class AttentionKernel(Kernel):
-    """Tensors are `Strided` over [*batch, rows], and dense along a row. An operand is never a "row".
-
-    Arguments: queries, keys, depth, width, the diagonal; q, k, v, the result and the operands; the
-    grid [*batch, queries or their blocks].
-    """
+    """Tensors are `Strided` over [*batch, rows], and dense along a row. An operand is never a "row"."""
 
     batch: int
     scores: Epilogue
@@ -38,13 +35,24 @@ class AttentionKernel(Kernel):
     zero_rows: ZeroRows
     over_depth: Summation
 
+    def parameters(self) -> Parameters:
+        tensor = Strided.parameters(self.batch + 1)
+        return {
+            **named_sizes("queries", "keys", "depth", "width", "diagonal"),
+            **dict.fromkeys(("q", "k", "v", "result"), tensor),
+            "operands": [tensor] * len(self.scores.modes),
+            "grid": grid_parameters(self.batch + 1),  # The batch, and queries or their blocks.
+        }
+
 
 class _Emitter:
     def __init__(self, spec: AttentionKernel, job: Job) -> None:
         self.spec, self.job, self.k, self.lanes = spec, job, job.k, job.isa.lanes
-        self.queries, self.keys, self.depth, self.width, self.diagonal = job.sizes(5)
-        tensors = [Strided(job, spec.batch + 1) for _ in range(4 + len(spec.scores.modes))]
-        self.q, self.key, self.v, self.result, *self.operands = tensors
+        a = job.arguments
+        self.queries, self.keys, self.depth, self.width = a.queries, a.keys, a.depth, a.width
+        self.diagonal = a.diagonal
+        self.q, self.key, self.v, self.result = map(Strided, (a.q, a.k, a.v, a.result))
+        self.operands = list(map(Strided, a.operands))
 
     def seen_by(self, query: Val) -> Val:
         """How many keys the query sees."""
@@ -101,7 +109,7 @@ class _BlockEmitter(_Emitter):
 
     def emit(self) -> None:
         k, side = self.k, self.side
-        with each_unit(self.job, self.spec.batch + 1) as (*self.batch, part):
+        with each_unit(self.job) as (*self.batch, part):
             self.top = part * side
             self.count = k.min(self.queries - self.top, side)
             self._turn_in(self.q, 0, self.depth, self.turned_q)
@@ -249,7 +257,7 @@ class AttendRows(AttentionKernel):
 class _RowEmitter(_Emitter):
     def emit(self) -> None:
         k, job, lanes = self.k, self.job, self.lanes
-        with each_unit(job, self.spec.batch + 1) as place:
+        with each_unit(job) as place:
             seen = self.seen_by(place[-1])
             with k.loop(0, seen, lanes, [k.lift(-math.inf, F32.times(lanes))]) as key:
                 mask = k.first_lanes(seen - key.index, lanes)

@@ -7,7 +7,8 @@ import numpy as np
 from tallow.targets.cpu.codegen.builder import F32, Type, Val
 from tallow.targets.cpu.isa import Isa, host_features
 from tallow.targets.cpu.kernel import Job, Kernel
-from tallow.targets.cpu.kernels.operands import Strided, each_unit
+from tallow.targets.cpu.kernels.operands import Strided, each_unit, grid_parameters
+from tallow.targets.cpu.parameters import SIZE, Parameters
 
 _HALVES = Type("bf", 16, 32)
 
@@ -41,11 +42,16 @@ def narrow(source: Val, target: Val, count: Val) -> None:
 
 
 class Narrow(Kernel):
-    """Arguments: channels; the source and the result as `Strided`s over the pixels; the grid of pixels."""
+    """Rounds each pixel's channels to pairs."""
 
     rank: int
 
+    def parameters(self) -> Parameters:
+        pixels = Strided.parameters(self.rank)
+        return {"channels": SIZE, "source": pixels, "result": pixels, "grid": grid_parameters(self.rank)}
+
     def emit(self, job: Job) -> None:
-        channels, source, result = job.size(), Strided(job, self.rank), Strided(job, self.rank)
-        with each_unit(job, self.rank) as pixel:
+        a = job.arguments
+        channels, source, result = a.channels, Strided(a.source), Strided(a.result)
+        with each_unit(job) as pixel:
             narrow(source.at(*pixel), result.at(*pixel), channels)

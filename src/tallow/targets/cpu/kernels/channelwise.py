@@ -10,8 +10,9 @@ from tallow.targets.cpu.codegen.builder import F32, I64, PTR, Operand, Val
 from tallow.targets.cpu.codegen.formulas import extreme
 from tallow.targets.cpu.kernel import Job, Kernel
 from tallow.targets.cpu.kernels import block
-from tallow.targets.cpu.kernels.operands import Epilogue, Output, Strided, each_unit
+from tallow.targets.cpu.kernels.operands import Epilogue, Output, Strided, each_unit, grid_parameters
 from tallow.targets.cpu.kernels.summation import Summation
+from tallow.targets.cpu.parameters import Address, Parameters, named_sizes
 
 _GROUP = 8  # Pointers that are computed together.
 
@@ -33,14 +34,7 @@ class Channelwise(Kernel):
     """Takes `pixels` neighbouring outputs down a band of rows, a slab of channels at a time.
 
     The rows that one window shares with the next are then still in L1.
-
-    Arguments: the input as a `Strided` over [batch, y, x], its height and width; channels; the output's
-    height and width; the window's height, the stride and dilation along y, the padding above and to the
-    left; a band's rows and a slab's channels; for "weighted" the filters as panels of one vector; an
-    `Output` over [batch, y, x]; the grid [batch, bands, runs of pixels].
-
-    A `volume` has an axis z after the batch in the tensors and the grid. After a slab's channels it takes
-    the input's size, the window, the stride, the dilation and the padding before, all along z.
+    A `volume` has an axis z after the batch, in the tensors and in the grid.
     """
 
     kind: Literal["weighted", "max", "sum"]
@@ -69,15 +63,30 @@ class Channelwise(Kernel):
         """Without the row of padding, which is as long as the channels rounded up to 16."""
         return 16 * self.pixels + 2 * self.pitch * window_lines
 
+    def parameters(self) -> Parameters:
+        rank = 3 + self.volume
+        return {
+            "image": Strided.parameters(rank),  # Over [batch, y, x], like the output.
+            **named_sizes("height", "width", "channels", "output_height", "output_width"),
+            **named_sizes("kernel_height", "stride", "dilation"),  # Along y.
+            **named_sizes("above", "before"),  # The padding.
+            **named_sizes("band_rows", "slab_channels"),
+            "layers": named_sizes(*_Layers._fields) if self.volume else None,
+            "filters": Address() if self.kind == "weighted" else None,  # Panels of one vector.
+            "output": Output.parameters(self.epilogue, rank),
+            "grid": grid_parameters(rank),  # The batch, bands, and runs of pixels.
+        }
+
     def emit(self, job: Job) -> None:
-        k, lanes, reach = job.k, job.isa.lanes, self.reach
-        image = Strided(job, 3 + self.volume)
-        height, width, channels, output_height, output_width = job.sizes(5)
-        window_height, stride, dilation, above, before, band_rows, slab = job.sizes(7)
-        layers = _Layers(*job.sizes(5)) if self.volume else None
+        k, lanes, reach, a = job.k, job.isa.lanes, self.reach, job.arguments
+        image, height, width, channels = Strided(a.image), a.height, a.width, a.channels
+        output_height, output_width = a.output_height, a.output_width
+        window_height, stride, dilation = a.kernel_height, a.stride, a.dilation
+        above, before, band_rows, slab = a.above, a.before, a.band_rows, a.slab_channels
+        layers = _Layers(*(getattr(a.layers, name) for name in _Layers._fields)) if self.volume else None
         window_lines = window_height * layers.window if layers else window_height
-        filters = job.address() if self.kind == "weighted" else job.scratch
-        output = Output(job, self.epilogue, 3 + self.volume)
+        filters = a.filters if self.kind == "weighted" else job.scratch
+        output = Output(job, self.epilogue)
         table = (job.scratch + 16 * self.pixels).pointing_to(I64)
         padding = (table + window_lines * self.pitch).pointing_to(F32)
         neutral = k.lift(-math.inf if self.kind == "max" else 0, F32.times(lanes))
@@ -126,7 +135,7 @@ class Channelwise(Kernel):
             totals = self.summation.add_up(window_lines, add_lines, [neutral] * self.pixels)
             self._write(job, output, totals, row, pixels, channel, remaining, mask)
 
-        with each_unit(job, 3 + self.volume) as (*outer, band, run):
+        with each_unit(job) as (*outer, band, run):
             newest = [outer[0], layers.at(outer[1], layers.window - 1)] if layers else outer
             x, top = run * self.pixels, band * band_rows
             left, pixels = x * self.stride - before, k.min(output_width - x, self.pixels)

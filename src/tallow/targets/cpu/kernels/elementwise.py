@@ -9,31 +9,43 @@ from tallow.targets.cpu.codegen.builder import I32, I64, PTR, Type, Val
 from tallow.targets.cpu.codegen.formulas import from_memory, memory_type, render, to_memory
 from tallow.targets.cpu.kernel import Job, Kernel
 from tallow.targets.cpu.kernels.block import store_up_to
-from tallow.targets.cpu.kernels.operands import Strided, each_unit
+from tallow.targets.cpu.kernels.operands import Strided, each_unit, grid_parameters
+from tallow.targets.cpu.parameters import Fields, Parameters, named_sizes
 
 # How a tensor is stepped through along the axis that vectors run along.
 # "woven" is for `Weave`: rows lie next to each other, and the columns follow without a gap.
 Access = Literal["dense", "same", "strided", "woven"]
 
 
-class Map(Kernel):
-    """A formula over [*outer, rows, columns], in blocks of rows and columns.
+def _block_parameters(outer: int, items: list[Type]) -> Parameters:
+    return {
+        **named_sizes("rows", "columns", "block_rows", "block_columns"),
+        "tensors": [Strided.parameters(outer + 2, item) for item in items],  # The result, then the inputs.
+        "grid": grid_parameters(outer + 2),  # The outer axes, row blocks and column blocks.
+    }
 
-    Arguments: rows, columns, a block's rows and columns, a `Strided` for the result and for each
-    input, and the grid [*outer, row blocks, column blocks].
-    """
+
+def _block_sizes(a: Fields) -> tuple[Val, Val, Val, Val]:
+    return a.rows, a.columns, a.block_rows, a.block_columns
+
+
+class Map(Kernel):
+    """A formula over [*outer, rows, columns], in blocks of rows and columns."""
 
     formula: Formula
     access: tuple[Access, ...]  # The result's, then the inputs'.
     outer: int
 
+    def parameters(self) -> Parameters:
+        return _block_parameters(
+            self.outer, list(map(memory_type, (self.formula.dtype, *self.formula.inputs)))
+        )
+
     def emit(self, job: Job) -> None:
         k, lanes, formula = job.k, job.isa.lanes, self.formula
-        rows, columns, block_rows, block_columns = job.sizes(4)
-        tensors = [
-            Strided(job, self.outer + 2, memory_type(dtype)) for dtype in (formula.dtype, *formula.inputs)
-        ]
-        with each_unit(job, self.outer + 2) as (*outer, row_block, column_block):
+        rows, columns, block_rows, block_columns = _block_sizes(job.arguments)
+        tensors = list(map(Strided, job.arguments.tensors))
+        with each_unit(job) as (*outer, row_block, column_block):
             top, left = row_block * block_rows, column_block * block_columns
             planes = [tensor.at(*outer) for tensor in tensors]
             with k.loop(top, k.min(top + block_rows, rows)) as row:
@@ -58,12 +70,16 @@ class Weave(Kernel):
     outer: int
     rows: int
 
+    def parameters(self) -> Parameters:
+        return _block_parameters(
+            self.outer, list(map(memory_type, (self.formula.dtype, *self.formula.inputs)))
+        )
+
     def emit(self, job: Job) -> None:
         k, lanes, formula = job.k, job.isa.lanes, self.formula
-        _, columns, _, block_columns = job.sizes(4)
-        dtypes = (formula.dtype, *formula.inputs)
-        tensors = [Strided(job, self.outer + 2, memory_type(dtype)) for dtype in dtypes]
-        with each_unit(job, self.outer + 2) as (*outer, _, column_block):
+        _, columns, _, block_columns = _block_sizes(job.arguments)
+        tensors = list(map(Strided, job.arguments.tensors))
+        with each_unit(job) as (*outer, _, column_block):
             result, *sources = (
                 _Band(tensor.at(*outer), tensor.strides[-2:], access, self.rows, lanes)
                 for tensor, access in zip(tensors, self.access, strict=True)
@@ -186,22 +202,23 @@ def transpose_square(vectors: list[Val]) -> list[Val]:
 
 
 class TransposingCopy(Kernel):
-    """Copies where the source is dense along rows and the result along columns.
-
-    Its arguments are those of `Map`.
-    """
+    """Copies where the source is dense along rows and the result along columns."""
 
     outer: int
     item_bytes: int
 
+    def parameters(self) -> Parameters:
+        return _block_parameters(self.outer, [Type("u", 8 * self.item_bytes)] * 2)
+
     def emit(self, job: Job) -> None:
         k, lanes = job.k, job.isa.lanes // (2 if self.item_bytes == 8 else 1)
         item = Type("f" if self.item_bytes >= 4 else "u", 8 * self.item_bytes)
-        rows, columns, block_rows, block_columns = job.sizes(4)
-        result, source = Strided(job, self.outer + 2, item), Strided(job, self.outer + 2, item)
+        rows, columns, block_rows, block_columns = _block_sizes(job.arguments)
+        result, source = map(Strided, job.arguments.tensors)
+        result.start, source.start = result.start.pointing_to(item), source.start.pointing_to(item)
         scratch = job.scratch.pointing_to(item)
         result_step, source_step = result.strides[-2], source.strides[-1]
-        with each_unit(job, self.outer + 2) as (*outer, row_block, column_block):
+        with each_unit(job) as (*outer, row_block, column_block):
             top, left = row_block * block_rows, column_block * block_columns
             bottom, right = k.min(top + block_rows, rows), k.min(left + block_columns, columns)
             result_plane, source_plane = result.at(*outer), source.at(*outer)

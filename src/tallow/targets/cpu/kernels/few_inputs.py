@@ -12,6 +12,7 @@ from tallow.targets.cpu.kernel import Job, Kernel
 from tallow.targets.cpu.kernels import block
 from tallow.targets.cpu.kernels.operands import Epilogue, Output, Strided, advance, unravel
 from tallow.targets.cpu.kernels.summation import Summation
+from tallow.targets.cpu.parameters import SIZE, Address, Parameters, named_sizes
 
 SPILL_FLOATS = 512  # The start of scratch has room for one register block.
 
@@ -20,19 +21,25 @@ class Band:
     """Stages the input for a block of output pixels.
 
     The input is `planes` planes whose pixels are `pixel` floats: one plane per channel for NCHW, and
-    a single plane for NHWC. Arguments: the input as a `Strided` over [batch, plane, y]; planes and
-    pixel; (y, x) pairs for the input's size, the output's size, the window, the stride, the dilation,
-    the padding before, a block's size and the number of blocks; the staged rows and their pitch.
+    a single plane for NHWC.
     """
 
+    @staticmethod
+    def parameters() -> Parameters:
+        sizes = ("input_size", "output_size", "kernel_size", "strides", "dilations", "before")
+        return {
+            "source": Strided.parameters(3),  # Over [batch, plane, y].
+            **named_sizes("planes", "pixel"),
+            **dict.fromkeys((*sizes, "block_size", "blocks"), [SIZE] * 2),  # Along y and x.
+            **named_sizes("staged_rows", "pitch"),
+        }
+
     def __init__(self, job: Job) -> None:
-        self.job, k = job, job.k
-        self.source = Strided(job, 3)
-        self.planes, self.pixel = job.sizes(2)
-        self.source_size, size, self.window, self.strides, self.dilations, self.before, most, blocks = (
-            job.sizes(2) for _ in range(8)
-        )
-        self.staged_rows, self.pitch = job.sizes(2)
+        self.job, k, a = job, job.k, job.arguments.band
+        self.source, self.planes, self.pixel = Strided(a.source), a.planes, a.pixel
+        self.source_size, size, self.window = a.input_size, a.output_size, a.kernel_size
+        self.strides, self.dilations, self.before = a.strides, a.dilations, a.before
+        most, blocks, self.staged_rows, self.pitch = a.block_size, a.blocks, a.staged_rows, a.pitch
         self.image, *place = unravel(job.index, [self.planes, *blocks])
         self.top, self.left = (index * extent for index, extent in zip(place, most, strict=True))
         self.height, self.width = k.min(most[0], size[0] - self.top), k.min(most[1], size[1] - self.left)
@@ -74,8 +81,13 @@ class Band:
         return self.staged + (y * self.strides[0] * self.pitch + x * self.strides[1] * self.pixel)
 
 
+def _parameters(epilogue: Epilogue) -> Parameters:
+    output = Output.parameters(epilogue, 3)
+    return {"band": Band.parameters(), "channels": SIZE, "panels": Address(), "output": output}
+
+
 class FewInputs(Kernel):
-    """Writes channels last. Arguments: a `Band`; output channels; panels; an `Output` over [batch, y, x]."""
+    """Writes channels last. The output is over [batch, y, x]."""
 
     rows: int
     vectors: int
@@ -84,10 +96,13 @@ class FewInputs(Kernel):
     summation: Summation
     pooled: bool = False  # Keeps only the maximum of each 2x2 block of results.
 
+    def parameters(self) -> Parameters:
+        return _parameters(self.epilogue)
+
     def emit(self, job: Job) -> None:
         k, width = job.k, self.vectors * job.isa.lanes
-        band, columns, panels = Band(job), job.size(), job.address()
-        output = Output(job, self.epilogue, 3)
+        band, columns, panels = Band(job), job.arguments.channels, job.arguments.panels
+        output = Output(job, self.epilogue)
         lines = 2 if self.pooled else 1
         across = self.rows // lines
 
@@ -157,7 +172,7 @@ class FewInputs(Kernel):
 class FewInputsPlanar(Kernel):
     """Reads and writes NCHW at stride 1: vectors run along x, and a block's rows are output channels.
 
-    Arguments: a `Band`; output channels; panels `rows` wide; an `Output` over [batch, y, channel].
+    Panels are `rows` wide, and the output is over [batch, y, channel].
     """
 
     rows: int
@@ -165,10 +180,13 @@ class FewInputsPlanar(Kernel):
     epilogue: Epilogue
     summation: Summation
 
+    def parameters(self) -> Parameters:
+        return _parameters(self.epilogue)
+
     def emit(self, job: Job) -> None:
         k, lanes = job.k, job.isa.lanes
-        band, channels, panels = Band(job), job.size(), job.address()
-        output = Output(job, self.epilogue, 3)
+        band, channels, panels = Band(job), job.arguments.channels, job.arguments.panels
+        output = Output(job, self.epilogue)
 
         def emit_block(vectors: int) -> None:
             corner, width = band.corner(y.index, x.index), vectors * lanes

@@ -16,6 +16,7 @@ from tallow.targets.cpu.kernels import block
 from tallow.targets.cpu.kernels.operands import Epilogue, Output, Strided, share, unravel
 from tallow.targets.cpu.kernels.summation import Summation
 from tallow.targets.cpu.kernels.taps import TapTable
+from tallow.targets.cpu.parameters import SIZE, Address, Parameters, named_sizes
 
 AHEAD = 24  # Pixels by which fetching the input leads.
 
@@ -28,12 +29,7 @@ def pack_filters(weight: np.ndarray, lanes: int) -> np.ndarray:
 
 
 class FewOutputs(Kernel):
-    """Writes planes, one per channel. A dense vector serves as the packed filters of one output.
-
-    Arguments: pixels per image, blocks per image, input channels; the packed filters; a `TapTable` or,
-    for a 1x1 window, the input as a `Strided` over [batch, pixel]; an `Output` over [batch, channel],
-    whose columns are an image's pixels.
-    """
+    """Writes planes, one per channel. A dense vector serves as the packed filters of one output."""
 
     outputs: int
     pixels: int  # In a register block.
@@ -43,11 +39,21 @@ class FewOutputs(Kernel):
     over_taps: Summation
     over_depth: Summation
 
+    def parameters(self) -> Parameters:
+        return {
+            **named_sizes("area", "blocks"),  # An image's pixels, and its jobs.
+            "depth": SIZE,
+            "filters": Address(),
+            # For a 1x1 window it is over [batch, pixel].
+            "source": TapTable.parameters(self.space) if self.space else Strided.parameters(2),
+            "output": Output.parameters(self.epilogue, 2),  # Over [batch, channel], with pixels as columns.
+        }
+
     def emit(self, job: Job) -> None:
-        k, lanes = job.k, job.isa.lanes
-        area, blocks, depth = job.sizes(3)
-        filters, source = job.address(), TapTable(job, self.space) if self.space else Strided(job, 2)
-        output = Output(job, self.epilogue, 2)
+        k, lanes, a = job.k, job.isa.lanes, job.arguments
+        area, blocks, depth, filters = a.area, a.blocks, a.depth, a.filters
+        source = TapTable(job, a.source) if self.space else Strided(a.source)
+        output = Output(job, self.epilogue)
         image, part = unravel(job.index, [blocks, blocks])
         first, stop = share(job, area, blocks, part)
         count = stop - first

@@ -10,6 +10,7 @@ from tallow.targets.cpu.kernels import bfloat, block
 from tallow.targets.cpu.kernels.operands import Epilogue, Output, Strided, share, unravel
 from tallow.targets.cpu.kernels.summation import MAX_FLOAT32_RUNS
 from tallow.targets.cpu.kernels.taps import TapTable
+from tallow.targets.cpu.parameters import SIZE, Parameters, named_sizes
 
 UNROLL = 4
 PARTIAL_FLOATS = 3  # Of scratch, for each result of a job's panel: a float32 and a float64.
@@ -36,11 +37,6 @@ class Gemm(Kernel):
     A job takes a block of rows through a range of panels. It goes through the depth in chunks that
     stay in cache, and keeps partial sums in scratch, so the order of a sum never depends on the split.
     Each chunk is one run of a long sum, as `summation` describes.
-
-    Arguments: the batch sizes; rows, columns, depth; row blocks, panel blocks, whether neighbouring
-    jobs share panels (else rows); a chunk's taps and depth; the panels as a `Strided` over the batch;
-    the left side as a `Strided` over [*batch, rows] or, for a convolution, as a `TapTable` whose batch
-    is its groups; an `Output` over [*batch, rows].
     """
 
     rows: int
@@ -54,6 +50,17 @@ class Gemm(Kernel):
     prefetches_left: bool = True
     prefetches_output: bool = True
 
+    def parameters(self) -> Parameters:
+        return {
+            "batch": [SIZE] * self.batch,  # A convolution's is its groups.
+            **named_sizes("rows", "columns", "depth", "row_blocks", "panel_blocks"),
+            "by_panels": SIZE,  # Whether neighbouring jobs share panels, and not rows.
+            **named_sizes("chunk_taps", "chunk_depth"),
+            "panels": Strided.parameters(self.batch),
+            "left": TapTable.parameters(self.space) if self.space else Strided.parameters(self.batch + 1),
+            "output": Output.parameters(self.epilogue, self.batch + 1),  # Over [*batch, rows], like `left`.
+        }
+
     def emit(self, job: Job) -> None:
         _Emitter(self, job).emit()
 
@@ -62,15 +69,15 @@ class _Emitter:
     def __init__(self, spec: Gemm, job: Job) -> None:
         self.spec, self.job, self.k = spec, job, job.k
         self.width = spec.vectors * job.isa.lanes
-        k, batch_sizes = job.k, job.sizes(spec.batch)
-        rows, self.columns, self.depth, row_blocks, panel_blocks, by_panels = job.sizes(6)
+        k, a = job.k, job.arguments
+        batch_sizes, rows, self.columns, self.depth = a.batch, a.rows, a.columns, a.depth
+        row_blocks, panel_blocks, by_panels = a.row_blocks, a.panel_blocks, a.by_panels
         self.pairs_rows, self.row_floats = spec.paired and not spec.space, self.depth
         if self.pairs_rows:
             self.depth = (self.depth + 1) >> 1
-        self.chunk_taps, self.chunk_depth = job.sizes(2)
-        weights = Strided(job, spec.batch)
-        self.left = TapTable(job, spec.space) if spec.space else Strided(job, spec.batch + 1)
-        self.output = Output(job, spec.epilogue, spec.batch + 1)
+        self.chunk_taps, self.chunk_depth, weights = a.chunk_taps, a.chunk_depth, Strided(a.panels)
+        self.left = TapTable(job, a.left) if spec.space else Strided(a.left)
+        self.output = Output(job, spec.epilogue)
 
         by_panels = by_panels.differs(0)
         grid = [k.select(by_panels, panel_blocks, row_blocks), k.select(by_panels, row_blocks, panel_blocks)]

@@ -11,7 +11,8 @@ from tallow.targets.cpu.isa import Isa, host_features
 from tallow.targets.cpu.kernel import Job, Kernel
 from tallow.targets.cpu.kernels import block
 from tallow.targets.cpu.kernels.covering import cover, free_registers
-from tallow.targets.cpu.kernels.operands import Epilogue, Output, Strided, each_unit, share
+from tallow.targets.cpu.kernels.operands import Epilogue, Output, Strided, each_unit, grid_parameters, share
+from tallow.targets.cpu.parameters import SIZE, Parameters, named_sizes
 
 # "vnni" multiplies four unsigned bytes by four signed ones, and "sdot" takes both as signed. x86's older
 # "pmaddubsw" saturates unless the weights are small; the others widen to pairs of 16 bits first.
@@ -68,21 +69,24 @@ def pack_integer_panels(matrix: np.ndarray, steps: int, width: int) -> np.ndarra
 
 
 class PackIntegerPanels(Kernel):
-    """`pack_integer_panels` for a matrix that changes from call to call.
-
-    Arguments: depth, columns; the matrix over [*batch, depth]; the panels over [*batch, panel]; the
-    grid [*batch, vectors of columns].
-    """
+    """`pack_integer_panels` for a matrix that changes from call to call."""
 
     steps: int
     vectors: int
     batch: int
 
+    def parameters(self) -> Parameters:
+        return {
+            **named_sizes("depth", "columns"),
+            "matrix": Strided.parameters(self.batch + 1, I8),  # Over [*batch, depth].
+            "panels": Strided.parameters(self.batch + 1, I32),  # Over [*batch, panel].
+            "grid": grid_parameters(self.batch + 1),  # The batch, and vectors of columns.
+        }
+
     def emit(self, job: Job) -> None:
-        k, lanes, bits = job.k, job.isa.lanes, 32 // self.steps
-        depth, columns = job.sizes(2)
-        matrix, panels = Strided(job, self.batch + 1, I8), Strided(job, self.batch + 1, I32)
-        with each_unit(job, self.batch + 1) as (*batch, vector):
+        k, lanes, bits, a = job.k, job.isa.lanes, 32 // self.steps, job.arguments
+        depth, columns, matrix, panels = a.depth, a.columns, Strided(a.matrix), Strided(a.panels)
+        with each_unit(job) as (*batch, vector):
             source = matrix.at(*batch) + vector * lanes
             first = panels.at(*batch, vector // self.vectors) + vector % self.vectors * lanes
             zero = k.lift(0, I32.times(lanes))
@@ -99,20 +103,21 @@ class PackIntegerPanels(Kernel):
 
 
 class PackIntegerRows(Kernel):
-    """Writes each row of the left side as whole words, followed by its sum.
-
-    Arguments: depth; the matrix and the words, each over [*batch, rows]; the grid [*batch, rows].
-    """
+    """Writes each row of the left side as whole words, followed by its sum."""
 
     dot: Dot
     batch: int
 
+    def parameters(self) -> Parameters:
+        rank = self.batch + 1  # All are over [*batch, rows].
+        matrix, packed = Strided.parameters(rank, U8), Strided.parameters(rank, I32)
+        return {"depth": SIZE, "matrix": matrix, "packed": packed, "grid": grid_parameters(rank)}
+
     def emit(self, job: Job) -> None:
-        k, lanes, steps = job.k, job.isa.lanes, steps_per_word(self.dot)
-        depth, part = job.size(), Type("u", 32 // steps)
-        matrix, packed = Strided(job, self.batch + 1, U8), Strided(job, self.batch + 1, I32)
+        k, lanes, steps, a = job.k, job.isa.lanes, steps_per_word(self.dot), job.arguments
+        depth, matrix, packed, part = a.depth, Strided(a.matrix), Strided(a.packed), Type("u", 32 // steps)
         words = (depth + (steps - 1)) // steps
-        with each_unit(job, self.batch + 1) as place:
+        with each_unit(job) as place:
             source, target = matrix.at(*place), packed.at(*place)
             target[k.max(words - 1, 0)] = 0
 
@@ -126,13 +131,7 @@ class PackIntegerRows(Kernel):
 
 
 class IntegerGemm(Kernel):
-    """Rows of words by packed panels; the zero points are taken away from the finished sums.
-
-    Arguments: rows, columns, depth; the panels over the batch; the left side in bytes and its zero
-    points, each over [*batch, rows]; if `skewed`, the right side's zero points over the batch; an
-    `Output` over [*batch, rows]; the blocks of rows and of panels; the grid [*batch, row blocks times
-    panel blocks].
-    """
+    """Rows of words by packed panels; the zero points are taken away from the finished sums."""
 
     dot: Dot
     rows: int
@@ -142,6 +141,20 @@ class IntegerGemm(Kernel):
     to_float: bool
     epilogue: Epilogue
 
+    def parameters(self) -> Parameters:
+        by_row = Strided.parameters(self.batch + 1, U8)
+        result = Type.of(self.epilogue.formula.dtype) if self.to_float else I32
+        return {
+            **named_sizes("rows", "columns", "depth"),
+            "panels": Strided.parameters(self.batch, I32),
+            "left": by_row,
+            "left_zero": by_row,
+            "right_zero": Strided.parameters(self.batch, I32) if self.skewed else None,
+            "output": Output.parameters(self.epilogue, self.batch + 1, result),
+            **named_sizes("row_blocks", "panel_blocks"),
+            "grid": grid_parameters(self.batch + 1),  # The batch, and row blocks times panel blocks.
+        }
+
     def emit(self, job: Job) -> None:
         _Emitter(self, job).emit()
 
@@ -150,20 +163,20 @@ class _Emitter:
     def __init__(self, spec: IntegerGemm, job: Job) -> None:
         self.spec, self.job, self.k = spec, job, job.k
         self.width, steps = spec.vectors * job.isa.lanes, steps_per_word(spec.dot)
-        self.rows, self.columns, self.depth = job.sizes(3)
+        a = job.arguments
+        self.rows, self.columns, self.depth = a.rows, a.columns, a.depth
         self.words = (self.depth + (steps - 1)) // steps
-        self.panels = Strided(job, spec.batch, I32)
-        self.left, self.left_zero = Strided(job, spec.batch + 1, U8), Strided(job, spec.batch + 1, U8)
-        self.right_zero = Strided(job, spec.batch, I32) if spec.skewed else None
-        self.output = Output(job, spec.epilogue, spec.batch + 1)
-        # An epilogue that quantises gives bytes.
+        self.panels, self.left, self.left_zero = Strided(a.panels), Strided(a.left), Strided(a.left_zero)
+        self.right_zero = Strided(a.right_zero) if spec.skewed else None
+        self.output = Output(job, spec.epilogue)
+        # Integer sums pass through the epilogue as the bits of floats.
         self.output.result.start = self.output.result.start.pointing_to(Type.of(spec.epilogue.formula.dtype))
 
     def emit(self) -> None:
         k, job, spec, width = self.k, self.job, self.spec, self.width
-        row_blocks, panel_blocks = job.sizes(2)
+        row_blocks, panel_blocks = job.arguments.row_blocks, job.arguments.panel_blocks
         heights = block.halved_heights(spec.rows)
-        with each_unit(job, spec.batch + 1) as (*self.batch, part):
+        with each_unit(job) as (*self.batch, part):
             first, stop = share(
                 job, (self.rows + (spec.rows - 1)) // spec.rows, row_blocks, part // panel_blocks
             )

@@ -4,28 +4,32 @@ from __future__ import annotations
 
 from tallow.targets.cpu.codegen.builder import F32, I64, Operand, Type, Val
 from tallow.targets.cpu.kernel import Job, Kernel
-from tallow.targets.cpu.kernels.operands import each_unit
+from tallow.targets.cpu.kernels.operands import each_unit, grid_parameters
 from tallow.targets.cpu.kernels.summation import Summation
+from tallow.targets.cpu.parameters import Address, Parameters, named_sizes
 
 RUN = 64  # Positions in a unit of work where `inner` is 1.
 
 
 class Take(Kernel):
-    """Arguments: input, indices, result; the axis's size, indices, inner; the grid [outer, runs]."""
-
     item_bytes: int
     index_bytes: int
     single: bool  # Whether `inner` is 1.
 
+    def parameters(self) -> Parameters:
+        item = Address(Type("u", 8 * self.item_bytes))
+        return {
+            "source": item,
+            "indices": Address(Type("i", 8 * self.index_bytes)),
+            "result": item,
+            **named_sizes("size", "count", "inner"),  # The axis has `size` before, and `count` after.
+            "grid": grid_parameters(2),  # Outer, and runs.
+        }
+
     def emit(self, job: Job) -> None:
-        k, item = job.k, Type("u", 8 * self.item_bytes)
+        k, item, a = job.k, Type("u", 8 * self.item_bytes), job.arguments
         lanes, run = 4 * job.isa.lanes // self.item_bytes, RUN if self.single else 1
-        source, indices, result = (
-            job.address(item),
-            job.address(Type("i", 8 * self.index_bytes)),
-            job.address(item),
-        )
-        size, count, inner = job.sizes(3)
+        source, indices, result, size, count, inner = a.source, a.indices, a.result, a.size, a.count, a.inner
 
         def take(outer: Val, at: Val) -> None:
             given = indices[at].to(I64)
@@ -70,7 +74,7 @@ class Take(Kernel):
             with k.loop(start, stop) as each:
                 take(outer, each.index)
 
-        with each_unit(job, 2) as (outer, part):
+        with each_unit(job) as (outer, part):
             start, stop = part * run, k.min((part + 1) * run, count)
             if self.single:
                 whole = stop - ((stop - start) & (job.isa.lanes - 1))
@@ -81,16 +85,24 @@ class Take(Kernel):
 
 
 class Interpolate(Kernel):
-    """Arguments: input, positions, weights, result; the axis's size, outputs, taps, inner; `Take`'s grid."""
-
     single: bool
     summation: Summation
 
+    def parameters(self) -> Parameters:
+        return {
+            "source": Address(),
+            "positions": Address(I64),  # These two are [count, taps].
+            "weights": Address(),
+            "result": Address(),
+            **named_sizes("size", "count", "taps", "inner"),
+            "grid": grid_parameters(2),  # Outer, and runs.
+        }
+
     def emit(self, job: Job) -> None:
-        k, lanes, run = job.k, job.isa.lanes, RUN if self.single else 1
-        source, positions, weights, result = job.address(), job.address(I64), job.address(), job.address()
-        size, count, taps, inner = job.sizes(4)
-        with each_unit(job, 2) as (outer, part), k.loop(part * run, k.min((part + 1) * run, count)) as each:
+        k, lanes, run, a = job.k, job.isa.lanes, RUN if self.single else 1, job.arguments
+        source, positions, weights, result = a.source, a.positions, a.weights, a.result
+        size, count, taps, inner = a.size, a.count, a.taps, a.inner
+        with each_unit(job) as (outer, part), k.loop(part * run, k.min((part + 1) * run, count)) as each:
 
             def weighted_sum(at: Val | int, mask: Val | None, lanes: int = lanes) -> None:
                 def add_taps(start: Operand, stop: Val, totals: list[Val]) -> list[Val]:

@@ -10,6 +10,7 @@ from tallow.ir.formula import Formula
 from tallow.targets.cpu.codegen.builder import F32, Builder, Operand, Type, Val
 from tallow.targets.cpu.codegen.formulas import render
 from tallow.targets.cpu.kernel import Job
+from tallow.targets.cpu.parameters import SIZE, Address, Fields, Parameters
 
 # How an operand moves: with the lanes of a vector, from one vector's row to the next, both or neither.
 Mode = Literal["scalar", "column", "row", "full"]
@@ -19,11 +20,15 @@ MOST_UNROLLED_COST = 10
 
 
 class Strided:
-    """Arguments: an address, then `rank` strides."""
+    """A tensor: where it starts, and the strides of its leading axes in elements."""
 
-    def __init__(self, job: Job, rank: int, pointee: Type = F32) -> None:
-        self.start = job.address(pointee)
-        self.strides = job.sizes(rank)
+    @staticmethod
+    def parameters(rank: int, pointee: Type = F32) -> Parameters:
+        return {"start": Address(pointee), "strides": [SIZE] * rank}
+
+    def __init__(self, fields: Fields) -> None:
+        self.start: Val = fields.start
+        self.strides: list[Val] = fields.strides
 
     def at(self, *indices: Operand) -> Val:
         """The pointer for the leading axes' `indices`."""
@@ -62,10 +67,14 @@ def share(job: Job, units: Val, jobs: Val, index: Val | None = None) -> tuple[Va
     return each * index + extra * index // jobs, each * (index + 1) + extra * (index + 1) // jobs
 
 
+def grid_parameters(rank: int) -> Parameters:
+    return {"jobs": SIZE, "sizes": [SIZE] * rank}
+
+
 @contextmanager
-def each_unit(job: Job, rank: int) -> Iterator[list[Val]]:
-    """Loops over this job's part of a grid. Arguments: the number of jobs, then the grid's sizes."""
-    jobs, sizes = job.size(), job.sizes(rank)
+def each_unit(job: Job) -> Iterator[list[Val]]:
+    """Loops over this job's part of the argument `grid`."""
+    jobs, sizes = job.arguments.grid.jobs, job.arguments.grid.sizes
     units = job.k.lift(1)
     for size in sizes:
         units = units * size
@@ -87,15 +96,20 @@ class Epilogue(NamedTuple):
 
 
 class Output:
-    """Applies the epilogue and stores. Vectors run along the last axis, which has no stride argument.
+    """Applies the epilogue and stores to the argument `output`.
 
-    Arguments: a `Strided` for the result, then one for each of the epilogue's operands.
+    Vectors run along the last axis, which has no stride argument.
     """
 
-    def __init__(self, job: Job, epilogue: Epilogue, rank: int) -> None:
+    @staticmethod
+    def parameters(epilogue: Epilogue, rank: int, pointee: Type = F32) -> Parameters:
+        operands = [Strided.parameters(rank)] * len(epilogue.modes)
+        return {"result": Strided.parameters(rank, pointee), "operands": operands}
+
+    def __init__(self, job: Job, epilogue: Epilogue) -> None:
         self.k, self.epilogue, self.lanes = job.k, epilogue, job.isa.lanes
-        self.result = Strided(job, rank)
-        self.operands = [Strided(job, rank) for _ in epilogue.modes]
+        self.result = Strided(job.arguments.output.result)
+        self.operands = list(map(Strided, job.arguments.output.operands))
 
     def skip(self, columns: Val) -> None:
         """Counts columns from `columns` on."""

@@ -7,21 +7,29 @@ import numpy as np
 from tallow.ops.pairwise import Measure
 from tallow.targets.cpu.codegen.builder import F64, Type, Val
 from tallow.targets.cpu.kernel import Job, Kernel
-from tallow.targets.cpu.kernels.operands import each_unit
+from tallow.targets.cpu.kernels.operands import each_unit, grid_parameters
+from tallow.targets.cpu.parameters import Address, Parameters, named_sizes
 
 ROWS, COLUMNS = 8, 64  # In a unit of work.
 
 
 class PairSums(Kernel):
-    """Arguments: dense [m, k], [k, n] and result; m, k, n; the grid [parts of n, parts of m]."""
+    """Of dense [rows, depth] and [depth, columns]."""
 
     dtype: np.dtype
     measure: Measure
 
+    def parameters(self) -> Parameters:
+        return {
+            **dict.fromkeys(("left", "right", "result"), Address(Type.of(self.dtype))),
+            **named_sizes("rows", "depth", "columns"),
+            "grid": grid_parameters(2),  # Parts of the columns, and of the rows.
+        }
+
     def emit(self, job: Job) -> None:
-        k, lanes = job.k, job.isa.lanes // 2
-        a, b, result = (job.address(Type.of(self.dtype)) for _ in range(3))
-        rows, depth, columns = job.sizes(3)
+        k, lanes, given = job.k, job.isa.lanes // 2, job.arguments
+        a, b, result = given.left, given.right, given.result
+        rows, depth, columns = given.rows, given.depth, given.columns
 
         def block(row: Val, count: int, column: Val, mask: Val | None) -> None:
             starts = [a + (row + offset) * depth for offset in range(count)]
@@ -34,7 +42,7 @@ class PairSums(Kernel):
             for offset, total in enumerate(step.carried):
                 (result + ((row + offset) * columns + column)).store(total.to(result.pointee), mask)
 
-        with each_unit(job, 2) as (part, band):
+        with each_unit(job) as (part, band):
             first, span = band * ROWS, (part * COLUMNS, k.min((part + 1) * COLUMNS, columns), lanes)
 
             def whole() -> None:

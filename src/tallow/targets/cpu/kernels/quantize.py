@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from tallow.targets.cpu.codegen.builder import F32, I32, U8, Val
 from tallow.targets.cpu.kernel import Job, Kernel
 from tallow.targets.cpu.kernels.operands import share
+from tallow.targets.cpu.parameters import SIZE, Address, Parameters
 
 RUN = 64  # Elements that stay together in a job: a cache line of the result.
 RANGE_STRIDE = 16  # Floats between the ranges of two jobs, so that they share no cache line.
@@ -19,11 +20,14 @@ def _span(job: Job, count: Val, jobs: Val) -> tuple[Val, Val]:
 
 
 class FindRange(Kernel):
-    """Each job's lowest and highest element, or else zero. Arguments: elements, jobs, x, the ranges."""
+    """Each job's lowest and highest element, or else zero."""
+
+    def parameters(self) -> Parameters:
+        return {"count": SIZE, "jobs": SIZE, "source": Address(), "ranges": Address()}
 
     def emit(self, job: Job) -> None:
-        k, lanes = job.k, 4 * job.isa.lanes
-        (count, jobs), source, ranges = job.sizes(2), job.address(), job.address()
+        k, lanes, a = job.k, 4 * job.isa.lanes, job.arguments
+        count, jobs, source, ranges = a.count, a.jobs, a.source, a.ranges
 
         def widen(at: Val, mask: Val | None, low: Val, high: Val) -> Sequence[Val]:
             x = (source + at).load(lanes, mask)
@@ -35,12 +39,14 @@ class FindRange(Kernel):
 
 
 class QuantizeToRange(Kernel):
-    """Arguments: those of `FindRange`, then the result, its scale and its zero point."""
+    def parameters(self) -> Parameters:
+        results = {"result": Address(U8), "scale": Address(), "zero_point": Address(U8)}
+        return {**FindRange().parameters(), **results}
 
     def emit(self, job: Job) -> None:
-        k, lanes = job.k, job.isa.lanes
-        (count, jobs), source, ranges = job.sizes(2), job.address(), job.address()
-        result, scale_result, zero_result = job.address(U8), job.address(), job.address(U8)
+        k, lanes, a = job.k, job.isa.lanes, job.arguments
+        count, jobs, source, ranges = a.count, a.jobs, a.source, a.ranges
+        result, scale_result, zero_result = a.result, a.scale, a.zero_point
         with k.loop(0, jobs * RANGE_STRIDE, RANGE_STRIDE, [k.lift(0, F32)] * 2) as part:
             low, high = part.carried
             part.carried = [k.min(ranges[part.index], low), k.max(ranges[part.index + 1], high)]

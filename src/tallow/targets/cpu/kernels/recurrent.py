@@ -9,23 +9,34 @@ from tallow.targets.cpu.codegen.formulas import render
 from tallow.targets.cpu.kernel import Job, Kernel
 from tallow.targets.cpu.kernels import block
 from tallow.targets.cpu.kernels.covering import cover
-from tallow.targets.cpu.kernels.operands import Strided, each_unit
+from tallow.targets.cpu.kernels.operands import Strided, each_unit, grid_parameters
+from tallow.targets.cpu.parameters import SIZE, Parameters, named_sizes
 
 
 class Recur(Kernel):
-    """Scratch holds a line for each sequence: its states, its reset state, and its products.
-
-    Arguments: time, batch, hidden, the floats in a line, the sequences in a tile (at most `rows`),
-    whether the first direction is reversed; the gates and the result over [direction, batch, time]; the
-    extras over [direction, count]; the first and the last of each state over [direction, batch]; the
-    panels over [direction], twice for a "gru"; the lengths if ragged; the grid [direction, tiles of the
-    batch].
-    """
+    """Scratch holds a line for each sequence: its states, its reset state, and its products."""
 
     op: Recurrence
     extras: int
     rows: int
     vectors: int
+
+    def parameters(self) -> Parameters:
+        states = [Strided.parameters(2)] * self.op.states  # Over [direction, batch].
+        return {
+            **named_sizes("time", "batch", "hidden"),
+            "line": SIZE,  # Its floats.
+            "tile": SIZE,  # Its sequences, at most `rows`.
+            "reverse": SIZE,  # Whether the first direction is reversed.
+            "gates": Strided.parameters(3),  # These two are over [direction, batch, time].
+            "result": Strided.parameters(3),
+            "extras": Strided.parameters(2),  # Over [direction, count].
+            "first": states,
+            "last": states,
+            "panels": [Strided.parameters(1)] * (2 if self.op.cell == "gru" else 1),  # Over [direction].
+            "lengths": Strided.parameters(1, I32) if self.op.ragged else None,
+            "grid": grid_parameters(2),  # Directions, and tiles of the batch.
+        }
 
     def emit(self, job: Job) -> None:
         _Emitter(self, job).emit()
@@ -34,18 +45,19 @@ class Recur(Kernel):
 class _Emitter:
     def __init__(self, spec: Recur, job: Job) -> None:
         self.spec, self.op, self.job, self.k, self.lanes = spec, spec.op, job, job.k, job.isa.lanes
-        self.time, self.batch, self.hidden, self.line, self.tile, self.reverse = job.sizes(6)
-        self.gates, self.result, self.extras = Strided(job, 3), Strided(job, 3), Strided(job, 2)
-        self.first, self.last = ([Strided(job, 2) for _ in range(self.op.states)] for _ in range(2))
-        self.panels = [Strided(job, 1) for _ in range(1 + (self.op.cell == "gru"))]
-        self.lengths = Strided(job, 1, I32) if self.op.ragged else None
+        a = job.arguments
+        self.time, self.batch, self.hidden = a.time, a.batch, a.hidden
+        self.line, self.tile, self.reverse = a.line, a.tile, a.reverse
+        self.gates, self.result, self.extras = Strided(a.gates), Strided(a.result), Strided(a.extras)
+        self.first, self.last, self.panels = (list(map(Strided, x)) for x in (a.first, a.last, a.panels))
+        self.lengths = Strided(a.lengths) if self.op.ragged else None
         padded = (self.hidden + 15) & -16
         self.states = [job.scratch + padded * i for i in range(self.op.states)]
         self.reset, self.products = job.scratch + padded * 2, job.scratch + padded * 3
 
     def emit(self) -> None:
         k, hidden = self.k, self.hidden
-        with each_unit(self.job, 2) as (self.direction, tile):
+        with each_unit(self.job) as (self.direction, tile):
             self.top = tile * self.tile
             self.height = k.min(self.batch - self.top, self.tile)
             with k.loop(0, self.height, 1, [k.lift(0)]) as row:

@@ -18,7 +18,8 @@ from tallow.ops.reductions import ReduceKind, neutral_element
 from tallow.targets.cpu.codegen.builder import F32, F64, I64, Operand, Type, Val
 from tallow.targets.cpu.codegen.formulas import elementary, extreme
 from tallow.targets.cpu.kernel import Job, Kernel
-from tallow.targets.cpu.kernels.operands import Epilogue, Output, Strided, each_unit
+from tallow.targets.cpu.kernels.operands import Epilogue, Output, Strided, each_unit, grid_parameters
+from tallow.targets.cpu.parameters import Address, Parameters, named_sizes
 
 Combine = Callable[[Val, Val], Val]
 _RUN = 64  # Vectors that are summed in their own precision before the sum is added to a wider one.
@@ -86,10 +87,7 @@ class Line:
 
 
 class LineKernel(Kernel):
-    """Tensors are `Strided` over [*outer, the axis], with a last dense axis of columns if `across`.
-
-    Arguments: the input, the result, the axis's length, the columns, the grid [*outer, vectors of columns].
-    """
+    """Tensors are `Strided` over [*outer, the axis], with a last dense axis of columns if `across`."""
 
     dtype: np.dtype
     outer: int
@@ -103,11 +101,22 @@ class LineKernel(Kernel):
     def rank(self) -> int:
         return self.outer + self.across
 
+    def parameters(self) -> Parameters:
+        return {
+            "source": Strided.parameters(self.rank, self.type),
+            **self.result_parameters(),
+            **named_sizes("length", "columns"),
+            "grid": grid_parameters(self.outer + 1),  # The outer axes, and vectors of columns.
+        }
+
+    def result_parameters(self) -> Parameters:
+        return {"result": Strided.parameters(self.rank, self.type)}
+
     @contextmanager
     def lines(self, job: Job, source: Strided) -> Iterator[tuple[Line, Callable[[Val, Val | None], Val]]]:
         """Each line, with a function that loads the input at a position on it."""
-        length, columns = job.sizes(2)
-        with each_unit(job, self.outer + 1) as (*outer, group):
+        length, columns = job.arguments.length, job.arguments.columns
+        with each_unit(job) as (*outer, group):
             line = Line(job, self.across, outer, length, columns, group * job.isa.lanes)
             address = line.start(source)
             yield line, lambda at, mask: address(at).load(job.isa.lanes, mask)
@@ -117,7 +126,7 @@ class ReduceLines(LineKernel):
     kind: ReduceKind
 
     def emit(self, job: Job) -> None:
-        source, result = Strided(job, self.rank, self.type), Strided(job, self.rank, self.type)
+        source, result = Strided(job.arguments.source), Strided(job.arguments.result)
         with self.lines(job, source) as (line, load):
             if self.dtype.kind == "f" and self.kind in ("sum", "mean"):
                 value = (line.sum if self.kind == "sum" else line.mean)(load, self.type).to(self.type)
@@ -136,9 +145,12 @@ class ArgReduceLines(LineKernel):
     kind: ReduceKind
     last: bool
 
+    def result_parameters(self) -> Parameters:
+        return {"result": Strided.parameters(self.rank, I64)}
+
     def emit(self, job: Job) -> None:
         k, lanes = job.k, job.isa.lanes
-        source, result = Strided(job, self.rank, self.type), Strided(job, self.rank, I64)
+        source, result = Strided(job.arguments.source), Strided(job.arguments.result)
         with self.lines(job, source) as (line, load):
             best = line.fold(
                 load, partial(extreme, self.kind), neutral_element(self.kind, self.dtype), self.type
@@ -157,7 +169,7 @@ class SoftmaxLines(LineKernel):
 
     def emit(self, job: Job) -> None:
         k, lanes = job.k, job.isa.lanes
-        source, result = Strided(job, self.rank, self.type), Strided(job, self.rank, self.type)
+        source, result = Strided(job.arguments.source), Strided(job.arguments.result)
         with self.lines(job, source) as (line, load):
             target = line.start(result)
             # A NaN that this maximum misses still reaches the sum.
@@ -179,18 +191,15 @@ class SoftmaxLines(LineKernel):
 
 
 class NormalizeLines(LineKernel):
-    """The result is an `Output`, and is followed by the address of epsilon."""
-
     centered: bool
     epilogue: Epilogue
 
+    def result_parameters(self) -> Parameters:
+        return {"output": Output.parameters(self.epilogue, self.rank), "epsilon": Address()}
+
     def emit(self, job: Job) -> None:
-        k = job.k
-        source, output, epsilon = (
-            Strided(job, self.rank),
-            Output(job, self.epilogue, self.rank),
-            job.address(),
-        )
+        k, a = job.k, job.arguments
+        source, output, epsilon = Strided(a.source), Output(job, self.epilogue), a.epsilon
         with self.lines(job, source) as (line, load):
             # In float32 a constant line's mean is off by some ulps, which a small epsilon magnifies.
             mean = line.mean(lambda at, mask: load(at, mask).to(F64), F64).to(F32) if self.centered else None

@@ -12,8 +12,9 @@ from tallow.ops.scans import Combine, drifts
 from tallow.targets.cpu.codegen.builder import F32, F64, I32, I64, Type, Val
 from tallow.targets.cpu.codegen.formulas import extreme
 from tallow.targets.cpu.kernel import Job, Kernel
-from tallow.targets.cpu.kernels.operands import each_unit
+from tallow.targets.cpu.kernels.operands import each_unit, grid_parameters
 from tallow.targets.cpu.kernels.summation import MAX_RUN
+from tallow.targets.cpu.parameters import SIZE, Address, Parameters, named_sizes
 
 COLUMNS = 256  # In a unit of work.
 
@@ -27,17 +28,21 @@ def _lanes(job: Job, dtype: np.dtype, single: bool) -> int:
 
 
 class RunningTotals(Kernel):
-    """Arguments: dense [outer, length, inner], result; length, inner; the grid [outer, parts of inner]."""
+    """Along the middle axis of a dense [outer, length, inner]."""
 
     dtype: np.dtype
     combine: Combine
     single: bool  # Whether `inner` is 1.
 
+    def parameters(self) -> Parameters:
+        item = Address(Type.of(self.dtype))
+        grid = grid_parameters(2)  # Outer, and parts of inner.
+        return {"source": item, "result": item, "length": SIZE, "inner": SIZE, "grid": grid}
+
     def emit(self, job: Job) -> None:
-        k, lanes = job.k, _lanes(job, self.dtype, self.single)
-        source, result = job.address(Type.of(self.dtype)), job.address(Type.of(self.dtype))
-        length, inner = job.sizes(2)
-        with each_unit(job, 2) as (outer, part):
+        k, lanes, a = job.k, _lanes(job, self.dtype, self.single), job.arguments
+        source, result, length, inner = a.source, a.result, a.length, a.inner
+        with each_unit(job) as (outer, part):
 
             def run_down(running: Type, column: Val | int, mask: Val | None) -> None:
                 first = outer * length * inner + column
@@ -64,18 +69,28 @@ class RunningTotals(Kernel):
 
 
 class UpdateRows(Kernel):
-    """Arguments: dense rows, indices, dense updates; rows, indices, width; the grid [parts of the width]."""
+    """Combines a dense [count, width] into the rows that it names of a dense [rows, width]."""
 
     dtype: np.dtype
     combine: Combine | None
     single: bool  # Whether the width is 1.
     carries: bool = False  # Whether rows that receive many terms are added up in float64.
 
+    def parameters(self) -> Parameters:
+        item = Address(Type.of(self.dtype))
+        return {
+            "result": item,
+            "indices": Address(I64),
+            "updates": item,
+            **named_sizes("rows", "count", "width"),
+            "grid": grid_parameters(1),  # Parts of the width.
+        }
+
     def emit(self, job: Job) -> None:
-        k, item, lanes = job.k, Type.of(self.dtype), _lanes(job, self.dtype, self.single)
-        result, indices, updates = job.address(item), job.address(I64), job.address(item)
-        rows, count, width = job.sizes(3)
-        with each_unit(job, 1) as (part,):
+        k, lanes, a = job.k, _lanes(job, self.dtype, self.single), job.arguments
+        result, indices, updates = a.result, a.indices, a.updates
+        rows, count, width = a.rows, a.count, a.width
+        with each_unit(job) as (part,):
             start, stop = part * COLUMNS, k.min((part + 1) * COLUMNS, width)
             carries = Carries(job, result + start, rows, width, stop - start) if self.carries else None
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from tallow.targets.cpu.codegen.builder import I64, PTR, Val
 from tallow.targets.cpu.kernel import Job
 from tallow.targets.cpu.kernels.operands import Strided, advance, unravel
+from tallow.targets.cpu.parameters import SIZE, Address, Fields, Parameters
 
 GROUP = 8  # Pixels whose pointers are computed together.
 _NOWHERE = -(1 << 40)
@@ -17,18 +18,23 @@ def table_bytes(pixels: int, taps: int, rank: int) -> int:
 class TapTable:
     """For each position in the window and each output pixel, the address of the input pixel that it meets.
 
-    Padding, and pixels past the job's last, point at zeros. Arguments: the zeros; the input as a
-    `Strided` over [batch, *space]; then, for each spatial axis in turn, the input's size, the
-    output's size, the window, the stride, the dilation and the padding before.
+    Padding, and pixels past the job's last, point at zeros.
     """
 
-    def __init__(self, job: Job, rank: int) -> None:
-        self.job, self.rank = job, rank
-        self.zeros = job.address()
-        self.image = Strided(job, rank + 1)
-        self.sizes, self.space, self.window, self.strides, self.dilations, self.before = (
-            job.sizes(rank) for _ in range(6)
-        )
+    @staticmethod
+    def parameters(rank: int) -> Parameters:
+        per_axis = ("input_size", "output_size", "kernel_size", "strides", "dilations", "before")
+        return {
+            "zeros": Address(),
+            "image": Strided.parameters(rank + 1),  # Over [batch, *space].
+            **dict.fromkeys(per_axis, [SIZE] * rank),
+        }
+
+    def __init__(self, job: Job, a: Fields) -> None:
+        self.job, self.zeros, self.image = job, a.zeros, Strided(a.image)
+        self.sizes, self.space, self.window = a.input_size, a.output_size, a.kernel_size
+        self.strides, self.dilations, self.before = a.strides, a.dilations, a.before
+        self.rank = len(self.sizes)
         self.taps = job.k.lift(1)
         for size in self.window:
             self.taps = self.taps * size

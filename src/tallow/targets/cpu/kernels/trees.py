@@ -19,7 +19,8 @@ import numpy as np
 from tallow.ops.trees import Aggregate
 from tallow.targets.cpu.codegen.builder import F64, I32, I64, U8, Type, Val
 from tallow.targets.cpu.kernel import Job, Kernel
-from tallow.targets.cpu.kernels.operands import each_unit
+from tallow.targets.cpu.kernels.operands import each_unit, grid_parameters
+from tallow.targets.cpu.parameters import SIZE, Address, Parameters, named_sizes
 
 WALKS = 8
 STEPS_PER_TEST = 2  # Of whether all the walks have ended.
@@ -48,8 +49,7 @@ def ordered_keys(numbers: np.ndarray) -> np.ndarray:
 
 
 class WalkTrees(Kernel):
-    """Arguments: dense rows, result, nodes, entries, roots, columns, float64 base; the bytes of the leaves;
-    rows, features, trees, columns, targets; the rows in a block; the grid [blocks].
+    """Takes dense rows through every tree, a block of them at a time.
 
     A column is twice a feature, plus one if NaN counts as above every number and not below.
     The scratch holds a block's keys, and after them its float64 totals and eight spare bytes.
@@ -59,17 +59,33 @@ class WalkTrees(Kernel):
     aggregate: Aggregate
     single: bool  # Whether each leaf has one weight.
 
+    def parameters(self) -> Parameters:
+        return {
+            "source": Address(Type("i", 8 * self.dtype.itemsize)),  # Floats, as their bits.
+            "result": Address(Type.of(self.dtype)),
+            "nodes": Address(U8),
+            "entries": Address(U8),
+            "roots": Address(I32),
+            "columns": Address(_U32),
+            "base": Address(F64),
+            "leaf_bytes": SIZE,  # Of the nodes, which come before the splits.
+            **named_sizes("rows", "features", "trees", "column_count", "targets", "block_rows"),
+            "grid": grid_parameters(1),
+        }
+
     def emit(self, job: Job) -> None:
         k, number, key = job.k, Type.of(self.dtype), Type("i", 8 * self.dtype.itemsize)
-        x, result, nodes, entries = job.address(key), job.address(number), job.address(U8), job.address(U8)
-        roots, columns, base = job.address(I32), job.address(_U32), job.address(F64)
-        splits = (nodes + job.size()).pointing_to(I64)
-        rows, features, trees, width, targets, block = job.sizes(6)
+        a = job.arguments
+        x, result, nodes, entries = a.source, a.result, a.nodes, a.entries
+        roots, columns, base = a.roots, a.columns, a.base
+        splits = (nodes + a.leaf_bytes).pointing_to(I64)
+        rows, features, trees, width = a.rows, a.features, a.trees, a.column_count
+        targets, block = a.targets, a.block_rows
         keys = job.scratch.pointing_to(key)
         totals = (keys + ((block * width + 1) & -2)).pointing_to(F64)
         walker = _Walker(self, splits, entries)
 
-        with each_unit(job, 1) as (part,):
+        with each_unit(job) as (part,):
             first = part * block
             count = k.min(rows - first, block)
             with k.loop(0, count) as row, k.loop(0, width) as each:

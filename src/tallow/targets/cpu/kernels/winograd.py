@@ -10,9 +10,17 @@ from tallow.targets.cpu.codegen.formulas import extreme
 from tallow.targets.cpu.kernel import Job, Kernel
 from tallow.targets.cpu.kernels import block
 from tallow.targets.cpu.kernels.block import LINE, LINE_BYTES
-from tallow.targets.cpu.kernels.operands import Epilogue, Output, Strided, advance, share, unravel
+from tallow.targets.cpu.kernels.operands import (
+    Epilogue,
+    Output,
+    Strided,
+    advance,
+    share,
+    unravel,
+)
 from tallow.targets.cpu.kernels.summation import Summation
 from tallow.targets.cpu.kernels.winograd_tilings import Tile
+from tallow.targets.cpu.parameters import SIZE, Address, Parameters, named_sizes
 
 # A spare cache line after each plane keeps the planes out of each other's cache sets.
 _SKEW = LINE
@@ -37,11 +45,6 @@ class Winograd(Kernel):
     """A job takes a block of tiles through a range of panels, so that what it transforms stays in L2.
 
     A tile's pixels are a dilation apart, so a dilated convolution is several interleaved plain ones.
-
-    Arguments: the zeros; the input as a `Strided` over [batch, y, x], its height and width; the
-    output's height and width; the padding above and to the left; the dilations; a group's input and
-    output channels; tiles; tile blocks and panel blocks; whether the input is too large to be in
-    cache; groups; the packed filters; an `Output` over [batch, y, x].
     """
 
     tile: Tile
@@ -52,13 +55,30 @@ class Winograd(Kernel):
     ragged_output: bool
     summation: Summation  # Over lines of channels.
     pooled: bool = False  # Keeps only the maximum of each 2x2 block of results.
-    # Leaves its transformed input for later steps with the same blocks. Further arguments: where; the
-    # channels that there is room for, or 0 to use scratch after all; the channels that are there already.
-    shares: bool = False
+    shares: bool = False  # Leaves its transformed input for later steps with the same blocks.
 
     @property
     def points(self) -> int:
         return self.tile[0].points * self.tile[1].points
+
+    def parameters(self) -> Parameters:
+        shared: Parameters = {
+            "start": Address(),
+            "room": SIZE,  # The channels that fit there, or 0 to use scratch after all.
+            "ready": SIZE,  # Those that are there already.
+        }
+        return {
+            "zeros": Address(),
+            "image": Strided.parameters(3),  # Over [batch, y, x], like the output.
+            **dict.fromkeys(("input_size", "output_size", "before", "dilations"), [SIZE] * 2),
+            **named_sizes("depth", "columns"),  # A group's input and output channels.
+            **named_sizes("tiles", "tile_blocks", "panel_blocks"),
+            "is_far": SIZE,  # Whether the input is too large to be in cache.
+            "groups": SIZE,
+            "filters": Address(),
+            "output": Output.parameters(self.epilogue, 3),
+            "shared": shared if self.shares else None,
+        }
 
     def emit(self, job: Job) -> None:
         _Emitter(self, job).emit()
@@ -88,11 +108,12 @@ class _Emitter:
         self.spec, self.job, self.k, self.lanes = spec, job, job.k, job.isa.lanes
         self.tile, self.width, self.shrink = spec.tile, spec.vectors * job.isa.lanes, 2 if spec.pooled else 1
         self.written = [tiling.outputs // self.shrink for tiling in spec.tile]
-        self.zeros, self.image = job.address(), Strided(job, 3)
-        self.image_size, self.size, self.before, self.dilations = (job.sizes(2) for _ in range(4))
-        self.depth, self.columns, tiles, tile_blocks, panel_blocks, self.is_far, groups = job.sizes(7)
-        self.filters = job.address()
-        self.output = Output(job, spec.epilogue, 3)
+        a = job.arguments
+        self.zeros, self.image, self.image_size = a.zeros, Strided(a.image), a.input_size
+        self.size, self.before, self.dilations = a.output_size, a.before, a.dilations
+        self.depth, self.columns, tiles, tile_blocks = a.depth, a.columns, a.tiles, a.tile_blocks
+        panel_blocks, self.is_far, groups, self.filters = a.panel_blocks, a.is_far, a.groups, a.filters
+        self.output = Output(job, spec.epilogue)
 
         k, quantum = job.k, tile_quantum(spec.rows)
         panel_block, tile_block, group = unravel(job.index, [panel_blocks, tile_blocks, groups])
@@ -124,7 +145,7 @@ class _Emitter:
         self.targets = [self.sources + self.slots * (i + 1) for i in range(1 + len(spec.epilogue.modes))]
         self.ready = k.lift(0)
         if spec.shares:
-            kept, (room, self.ready) = job.address(), job.sizes(2)
+            kept, room, self.ready = a.shared.start, a.shared.room, a.shared.ready
             self.is_kept = room > 0
             self.input_plane = k.select(self.is_kept, self.pitch * room + _SKEW, self.input_plane)
             kept += self.input_plane * spec.points * tile_block

@@ -14,7 +14,7 @@ from tallow.targets.cpu.kernels.summation import Summation
 from tallow.targets.cpu.lowering.context import Context, NoKernel, Task, require_dtype, strided
 from tallow.targets.cpu.lowering.epilogues import with_dense_rows
 from tallow.targets.cpu.lowering.splits import grid
-from tallow.targets.cpu.steps import Argument
+from tallow.targets.cpu.parameters import Arguments
 
 
 def _operand(context: Context, view: View, keys: sizes.Dim) -> tuple[View, Mode]:
@@ -40,9 +40,14 @@ def lower_attention(context: Context, task: Task, op: Attention) -> None:
     order = [*(axis for axis in strides.memory_order(q) if axis != rank - 1), rank - 1]
     result = context.layout.place(task.output, order, lambda home: strides.is_unit(home, -1))
     batch = [axis for axis in range(rank - 2) if shape[axis] != 1]
-    arguments: list[Argument] = [queries, keys, depth, width, 0 if op.diagonal is None else op.diagonal]
-    for view in (q, k, v, result, *(view for view, _ in operands)):
-        arguments += strided(view.permuted([*batch, rank - 2]))
+
+    def by_row(view: View) -> Arguments:
+        return strided(view.permuted([*batch, rank - 2]))
+
+    arguments: Arguments = {"queries": queries, "keys": keys, "depth": depth, "width": width}
+    arguments["diagonal"] = 0 if op.diagonal is None else op.diagonal
+    arguments |= {"q": by_row(q), "k": by_row(k), "v": by_row(v), "result": by_row(result)}
+    arguments["operands"] = [by_row(view) for view, _ in operands]
     scores = Epilogue(op.scores, tuple(mode for _, mode in operands))
     spec = len(batch), scores, op.diagonal is not None, op.zero_rows
     outer, few = [shape[axis] for axis in batch], sizes.call(_is_few, queries, lanes)
@@ -50,7 +55,7 @@ def lower_attention(context: Context, task: Task, op: Attention) -> None:
     cycles = keys * ((depth + width) // lanes + 4) + 100
     jobs, units = grid([*outer, queries], few * cycles, context.threads)
     by_rows = AttendRows(*spec, Summation.of(sizes.ceil_div(depth, lanes)))
-    context.step("attention by rows", by_rows, [*arguments, *units], jobs, scratch=4 * (keys + lanes))
+    context.step("attention by rows", by_rows, arguments | {"grid": units}, jobs, scratch=4 * (keys + lanes))
 
     side = QUERY_VECTORS * lanes
     block_rows = next(rows for rows, n in context.isa.blocks if n == QUERY_VECTORS)
@@ -58,4 +63,4 @@ def lower_attention(context: Context, task: Task, op: Attention) -> None:
     cycles = (keys + 8) * (depth + width + 20) * QUERY_VECTORS
     jobs, units = grid([*outer, sizes.ceil_div(queries, side)], (1 - few) * cycles, context.threads)
     scratch = 4 * side * kernel.scratch_rows(depth, width)
-    context.step("attention by blocks", kernel, [*arguments, *units], jobs, scratch=scratch)
+    context.step("attention by blocks", kernel, arguments | {"grid": units}, jobs, scratch=scratch)

@@ -32,7 +32,8 @@ from tallow.targets.cpu.lowering.epilogues import (
 from tallow.targets.cpu.lowering.images import pair, picture, pixels_last
 from tallow.targets.cpu.lowering.matmul import panels
 from tallow.targets.cpu.lowering.splits import ceil_div, grid, round_up
-from tallow.targets.cpu.steps import Argument
+from tallow.targets.cpu.parameters import Arguments
+from tallow.targets.cpu.steps import Packed
 
 WIDEST_FILTER, WIDEST_POOL = 128, 31  # The kernel is unrolled along x.
 RUN_PIXELS, BAND_ROWS = 7, 8
@@ -63,7 +64,7 @@ def _step(
     image: View,
     size: Sequence[Dim],
     geometry: Sequence[tuple],
-    filters: list[Argument],
+    filters: View | Packed | None,
     output: Destination,
 ) -> None:
     """`geometry` is the window, stride, dilation and padding before, each along (y, x) or (z, y, x)."""
@@ -81,11 +82,17 @@ def _step(
     cycles = sizes.ceil_div(channels, lanes) * band_rows * pixels * (window_lines * window + 4)
     grid_sizes = [images, *size[:-2], sizes.ceil_div(size[-2], band_rows), sizes.ceil_div(size[-1], pixels)]
     jobs, units = grid(grid_sizes, cycles, context.threads)
-    arguments = [*strided(image, -1), height, width, channels, *size[-2:], *along_y, before, band_rows]
-    arguments += [slab_channels(kernel, window_lines), *layers, *(part for z in along_z for part in z)]
+    arguments: Arguments = {"image": strided(image, -1), "height": height, "width": width}
+    arguments |= {"channels": channels, "output_height": size[-2], "output_width": size[-1], "before": before}
+    arguments["kernel_height"], arguments["stride"], arguments["dilation"], arguments["above"] = along_y
+    arguments |= {"band_rows": band_rows, "slab_channels": slab_channels(kernel, window_lines)}
+    arguments |= {"layers": None, "filters": filters, "output": output.arguments, "grid": units}
+    if layers:
+        z = arguments["layers"] = {"size": layers[0]}
+        z["window"], z["stride"], z["dilation"], z["before"] = along_z[0]
     scratch = 4 * (kernel.scratch_floats(window_lines) + channels + 16)
     algorithm = "depthwise" if kind == "weighted" else f"{kind} pooling"
-    context.step(algorithm, kernel, [*arguments, *filters, *output.arguments, *units], jobs, scratch=scratch)
+    context.step(algorithm, kernel, arguments, jobs, scratch=scratch)
 
 
 def _per_axis(values: Sequence[Dim], default: int) -> tuple[Dim, ...]:
@@ -108,7 +115,7 @@ def lower_depthwise(context: Context, task: Task, op: Conv) -> None:
     image = image._replace(shape=(*image.shape[:-1], weight.shape[0]))
     filters = panels(
         context, context.layout[weight].permuted([*range(1, x.rank), 0]), x.rank - 1, context.isa.lanes
-    )
+    )["start"]
     output = destination(context, task, order, arrange)
     geometry = _geometry(op, sizes.static(weight.shape[2:]))
     _step(context, "weighted", image, _per_axis(task.output.shape[2:], 1), geometry, filters, output)
@@ -131,7 +138,7 @@ def _mean_factor(context: Context, task: Task, op: Pool) -> View:
     type_ = TensorType(FLOAT32, (1, 1, *space))
     buffer = Buffer("constant", 4 * type_.size)
     table = Table(_shares, (tuple((*axis[:-1], *axis[-1]) for axis in axes),), *type_)
-    context.schedule.tables[buffer] = table, next(iter(task.origins), None)
+    context.tables[buffer] = table, next(iter(task.origins), None)
     return dense_view(buffer, type_)
 
 
@@ -180,7 +187,7 @@ def lower_pool(context: Context, task: Task, op: Pool) -> None:
     final = destination_of(context, result, epilogue, operands, order, arrange)
     if not passes:
         image = arranged_input(context, x, order, arrange)
-        _step(context, kind, image, _per_axis(shape[2:], 1), _geometry(op, op.window), [], final)
+        _step(context, kind, image, _per_axis(shape[2:], 1), _geometry(op, op.window), None, final)
     for each in passes:
         image, at = arranged_input(context, x, each.order, each.arrange), each.axis - 2
         if each is passes[-1]:
@@ -189,4 +196,4 @@ def lower_pool(context: Context, task: Task, op: Pool) -> None:
             x = temporary(TensorType(FLOAT32, replaced(x.shape, each.axis, shape[each.axis])), each.order)
             output = destination_of(context, x, identity(FLOAT32), [], each.order, each.arrange)
         geometry = [(op.window[at], 1), (op.strides[at], 1), (op.dilations[at], 1), (op.before[at], 0)]
-        _step(context, kind, image, (shape[each.axis], image.shape[2]), geometry, [], output)
+        _step(context, kind, image, (shape[each.axis], image.shape[2]), geometry, None, output)

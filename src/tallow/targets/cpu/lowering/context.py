@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
-from typing import Any
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -14,7 +14,8 @@ from tallow.ir.sizes import Dim
 from tallow.ir.types import FLOAT32
 from tallow.targets.cpu.isa import Isa
 from tallow.targets.cpu.kernel import Kernel
-from tallow.targets.cpu.steps import Argument, HostStep, KernelStep, Schedule
+from tallow.targets.cpu.parameters import Arguments
+from tallow.targets.cpu.steps import HostStep, KernelStep, Schedule, Work
 from tallow.targets.shared.lowering import Lowering
 from tallow.targets.shared.lowering import Task as Task
 from tallow.targets.shared.lowering import core_of as core_of
@@ -29,13 +30,27 @@ def require_dtype(dtype: np.dtype, allowed: Iterable[np.dtype] = (FLOAT32,)) -> 
         raise NoKernel(f"this op has no kernel for {dtype}")
 
 
+@dataclass
+class Draft:
+    """A kernel's step while later layers may still bear on it: by sharing its work, or taking it over."""
+
+    kernel: Kernel
+    arguments: Arguments
+    jobs: Dim
+    work: Work
+    scratch: Dim
+
+    def finish(self) -> KernelStep:
+        return KernelStep.of(self.kernel, self.arguments, self.jobs, self.work, self.scratch)
+
+
 class Context(Lowering):
     def __init__(self, graph: Graph, isa: Isa, threads: int, winograd: bool, precision: str) -> None:
         super().__init__(graph)
         self.isa, self.threads, self.winograd, self.precision = isa, threads, winograd, precision
-        self.schedule = Schedule(tables=self.tables)
+        self.steps: list[Draft | HostStep] = []
         # The Winograd steps that transform the same pixels in the same way.
-        self.transformed: dict[Hashable, list[Any]] = defaultdict(list)
+        self.transformed: dict[Hashable, list[Draft]] = defaultdict(list)
 
     def add_copy(self, source: View, result: View) -> None:
         from tallow.targets.cpu.lowering.elementwise import add_copy  # It imports this module.
@@ -46,30 +61,35 @@ class Context(Lowering):
         self,
         algorithm: str,
         kernel: Kernel,
-        arguments: list[Argument],
+        arguments: Arguments,
         jobs: Dim,
         *,
         scratch: Dim = 0,
         touches: Iterable[View] | None = None,
         declined: Sequence[str] = (),
-    ) -> None:
+    ) -> Draft | None:
         """Adds the step that does the task's arithmetic or, if it names what it `touches`, a helper."""
         if jobs == 0:
-            return
+            return None
         helper = touches is not None
         if touches is None:
             assert self.task is not None
             touches = [self.layout[x] for x in (*self.task.inputs, *self.task.operands, self.task.output)]
         work = self.work(algorithm, touches, declined, helper)
-        self.schedule.steps.append(KernelStep(kernel, arguments, jobs, work, scratch))
+        self.steps.append(draft := Draft(kernel, arguments, jobs, work, scratch))
+        return draft
 
     def host_step(
         self, op: Op, inputs: list[View], outputs: list[View], reason: str, *, helper: bool = False
     ) -> None:
         work = self.work(f"{op.name} in NumPy", inputs + outputs, [reason], helper)
-        self.schedule.steps.append(HostStep(op, inputs, outputs, work))
+        self.steps.append(HostStep(op, inputs, outputs, work))
+
+    def finish(self) -> Schedule:
+        steps = [step for step in self.steps if isinstance(step, HostStep) or step.jobs != 0]
+        return Schedule([step.finish() if isinstance(step, Draft) else step for step in steps], self.tables)
 
 
-def strided(view: View, rank: int | None = None) -> list[Argument]:
+def strided(view: View, rank: int | None = None) -> Arguments:
     """The arguments of a `Strided` over the first `rank` axes."""
-    return [view, *view.strides[:rank]]
+    return {"start": view, "strides": view.strides[:rank]}

@@ -29,7 +29,8 @@ from tallow.targets.cpu.lowering.matmul import (
     uses_bfloat,
 )
 from tallow.targets.cpu.lowering.splits import ceil_div, grid, round_up
-from tallow.targets.cpu.steps import Argument, Packed, Zeros
+from tallow.targets.cpu.parameters import Arguments
+from tallow.targets.cpu.steps import Packed, Zeros
 from tallow.targets.shared.steps import is_packable
 
 
@@ -74,16 +75,28 @@ def _paired_image(context: Context, x: Value, depth: int, chosen: Dim) -> View:
     image, pitch = _image(context, x), round_up(ceil_div(depth, 2), LINE)
     result = temporary(TensorType(FLOAT32, (*image.shape[:-1], pitch)))
     jobs, units = grid(image.shape[:-1], 4 * pitch // LINE + 4, context.threads)
-    arguments = [depth, *strided(image, -1), *strided(result, -1), *units]
+    arguments = {
+        "channels": depth,
+        "source": strided(image, -1),
+        "result": strided(result, -1),
+        "grid": units,
+    }
     context.step("round to bfloat16", Narrow(x.rank - 1), arguments, jobs * chosen, touches=[image, result])
     return result
 
 
-def _tap_table(task: Task, op: Conv, image: View) -> list[Argument]:
+def _tap_table(task: Task, op: Conv, image: View) -> Arguments:
     x, weight = task.inputs
-    geometry = (x.shape[2:], task.output.shape[2:], weight.shape[2:], op.strides, op.dilations, op.before)
-    zeros = Zeros(4 * sizes.static(weight.shape)[1])
-    return [zeros, *strided(image, -1), *(size for part in geometry for size in part)]
+    return {
+        "zeros": Zeros(4 * sizes.static(weight.shape)[1]),
+        "image": strided(image, -1),
+        "input_size": x.shape[2:],
+        "output_size": task.output.shape[2:],
+        "kernel_size": weight.shape[2:],
+        "strides": op.strides,
+        "dilations": op.dilations,
+        "before": op.before,
+    }
 
 
 def _split_channels(view: View, axis: int, groups: int) -> View:
@@ -123,8 +136,8 @@ def _lower_direct(context: Context, task: Task, op: Conv, chosen: Dim, declined:
     output = destination(context, task, order, arrange)
     kernel = Gemm(block_rows, vectors, output.epilogue, len(batch), 0 if plain else len(window), paired)
     rows = task.output.shape[0] * sizes.product(task.output.shape[2:])
-    jobs, scratch, head = gemm_arguments(context, kernel, batch, rows, columns, depth, taps)
-    arguments = [*head, *packed, *left, *output.arguments]
+    jobs, scratch, arguments = gemm_arguments(context, kernel, batch, rows, columns, depth, taps)
+    arguments |= {"panels": packed, "left": left, "output": output.arguments}
     algorithm = ("1x1 matmul" if plain else "implicit GEMM") + ", bfloat16" * paired
     context.step(
         algorithm, kernel, arguments, jobs * chosen, scratch=scratch, declined=[*declined, *unpaired]
@@ -142,5 +155,5 @@ def _lower_few_outputs(context: Context, task: Task, op: Conv) -> None:
         context, task, range(rank), lambda view: strides.grouped(view, [[0], [1], range(2, rank)])
     )
     shape = task.output.shape[0], outputs, sizes.product(task.output.shape[2:])
-    inputs = [Packed(weight, pack_filters, (isa.lanes,)), *source]
-    few_outputs.add_step(context, "few output channels", shape, depth, window, inputs, output)
+    filters = Packed(weight, pack_filters, (isa.lanes,))
+    few_outputs.add_step(context, "few output channels", shape, depth, window, filters, source, output)

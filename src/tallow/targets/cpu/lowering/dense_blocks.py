@@ -7,26 +7,18 @@ data is over twice the size of the image, so this pays only while it stays in th
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import Any, NamedTuple
 
 from tallow.ir.memory import Buffer, View
 from tallow.ir.sizes import Dim, call
 from tallow.ir.types import FLOAT32
 from tallow.targets.cpu.kernels.block import LINE
-from tallow.targets.cpu.kernels.winograd import STEP, scratch_bytes, shared_bytes, tile_quantum
-from tallow.targets.cpu.lowering.context import Context
+from tallow.targets.cpu.kernels.winograd import STEP, Winograd, scratch_bytes, shared_bytes, tile_quantum
+from tallow.targets.cpu.lowering.context import Context, Draft
 from tallow.targets.cpu.lowering.splits import ceil_div, decide, round_up
 
 MOST_SHARED_BYTES = 12 << 20
 # Blocks need not fit L2 here, so they are taller than usual, and read the weights less often.
 FEWEST_TILES, BLOCK_TILES = 24, 36
-
-
-class Reader(NamedTuple):
-    step: Any
-    depth: int
-    tiles: Dim
-    split_at: int  # Where its arguments have the tile blocks, the panel blocks, and whether to fetch ahead.
 
 
 def _split(tiles: int, points: int, quantum: int, room: int, threads: int) -> tuple[int, ...]:
@@ -49,23 +41,25 @@ def share_transforms(context: Context) -> None:
             _share(context, readers)
 
 
-def _share(context: Context, readers: list[Reader]) -> None:
-    first, tiles = readers[0].step.kernel, readers[0].tiles
-    room = round_up(max(reader.depth for reader in readers), LINE)
+def _share(context: Context, readers: list[Draft]) -> None:
+    first, tiles = readers[0].kernel, readers[0].arguments["tiles"]
+    assert isinstance(first, Winograd)
+    room = round_up(max(reader.arguments["depth"] for reader in readers), LINE)
     split = decide(_split, 4, tiles, first.points, tile_quantum(first.rows), room, context.threads)
     shares, blocks, slots, size = split
     if shares == 0:
         return
     kept, ready = View(Buffer("temporary", size), FLOAT32, (size // 4,), (1,)), 0
-    for step, depth, _, split_at in readers:
+    for draft in readers:
+        arguments, kernel, depth = draft.arguments, draft.kernel, draft.arguments["depth"]
+        assert isinstance(kernel, Winograd)
         if depth < ready and depth % STEP:
             continue  # Its zero weights would meet the next channels, where a NaN may be.
-        arguments, kernel = step.arguments, step.kernel
-        for at, value in enumerate((blocks, 1, 0), split_at):
-            arguments[at] = _either(shares, value, arguments[at])
-        arguments += [kept, shares * room, shares * ready]
+        for name, value in {"tile_blocks": blocks, "panel_blocks": 1, "is_far": 0}.items():
+            arguments[name] = _either(shares, value, arguments[name])
+        arguments["shared"] = {"start": kept, "room": shares * room, "ready": shares * ready}
         width, operands = kernel.vectors * context.isa.lanes, len(kernel.epilogue.modes)
         scratch = call(scratch_bytes, kernel.points, slots, depth, width, operands)
-        step.kernel = replace(kernel, shares=True)
-        step.jobs, step.scratch = _either(shares, blocks, step.jobs), _either(shares, scratch, step.scratch)
+        draft.kernel, draft.jobs = replace(kernel, shares=True), _either(shares, blocks, draft.jobs)
+        draft.scratch = _either(shares, scratch, draft.scratch)
         ready = max(ready, depth // LINE * LINE)

@@ -14,7 +14,6 @@ from tallow.targets.cpu.kernel import Kernel
 from tallow.targets.cpu.kernels.elementwise import Access, Map, TransposingCopy, Weave
 from tallow.targets.cpu.lowering.context import Context, NoKernel, Task, strided
 from tallow.targets.cpu.lowering.splits import ceil_div, decide, job_count, round_up
-from tallow.targets.cpu.steps import Argument
 from tallow.targets.shared.lowering import rearranged
 
 MOST_WOVEN_COST = 100  # The formula is written out for each row.
@@ -75,9 +74,14 @@ def _map(context: Context, formula: Formula, views: list[View], *, helper: bool)
     jobs, block_rows, block_columns, *blocks = decide(
         _split, 5, sizes.product(outer), rows, columns, cost, *most, context.isa.lanes, context.threads
     )
-    arguments: list[Argument] = [rows, columns, block_rows, block_columns]
-    arguments += [argument for view in merged for argument in strided(view)]
-    arguments += [jobs, *outer, *blocks]
+    arguments = {
+        "rows": rows,
+        "columns": columns,
+        "block_rows": block_rows,
+        "block_columns": block_columns,
+        "tensors": list(map(strided, merged)),
+        "grid": {"jobs": jobs, "sizes": [*outer, *blocks]},
+    }
     scratch = 1024 if method == "transpose" else 0
     context.step(name, kernel, arguments, jobs, scratch=scratch, touches=views if helper else None)
 

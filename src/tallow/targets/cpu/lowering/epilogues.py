@@ -11,7 +11,7 @@ from tallow.ir.memory import View
 from tallow.passes import strides
 from tallow.targets.cpu.kernels.operands import Epilogue, Mode
 from tallow.targets.cpu.lowering.context import Context, Task, strided
-from tallow.targets.cpu.steps import Argument
+from tallow.targets.cpu.parameters import Arguments
 from tallow.targets.shared.lowering import rearranged
 
 # From a tensor's own axes to a kernel's, or None if its strides don't allow that.
@@ -20,7 +20,7 @@ Arrange = Callable[[View], View | None]
 
 class Destination(NamedTuple):
     epilogue: Epilogue
-    arguments: list[Argument]  # Those of an `Output`.
+    arguments: Arguments  # Those of an `Output`.
 
 
 def fits(arrange: Arrange, view: View) -> bool:
@@ -66,7 +66,7 @@ def destination_of(
             view = arranged_input(context, whole, order, arrange)
         views.append(view)
         modes.append(_mode(view))
-    arguments = [argument for view in views for argument in strided(view, -1)]
+    arguments = {"result": strided(views[0], -1), "operands": [strided(view, -1) for view in views[1:]]}
     return Destination(Epilogue(formula, tuple(modes)), arguments)
 
 

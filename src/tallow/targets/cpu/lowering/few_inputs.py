@@ -17,7 +17,6 @@ from tallow.targets.cpu.lowering.images import pair, picture
 from tallow.targets.cpu.lowering.matmul import best_block, panels
 from tallow.targets.cpu.lowering.splits import ceil_div, decide, job_count, round_up
 from tallow.targets.cpu.lowering.winograd import FEWEST_INPUTS
-from tallow.targets.cpu.steps import Argument
 
 BAND_BYTES = 24 << 10  # A staged band stays in L1.
 MOST_STRIP_PIXELS = 512
@@ -35,7 +34,7 @@ def suits(task: Task, op: Conv) -> bool:
 def _split(
     images: int, height: int, width: int, shape: tuple[int, ...], geometry: tuple[int, ...], threads: int
 ) -> tuple[int, ...]:
-    """Jobs, scratch bytes, and a `Band`'s arguments from a block's size on."""
+    """Jobs, scratch bytes, a block's size, the blocks along y and x, the staged rows and their pitch."""
     planes, pixel, depth, pixel_cycles, lines, run = shape
     span_y, span_x, stride_y, stride_x = geometry
     if not images * height * width * pixel_cycles:
@@ -102,18 +101,23 @@ def lower_few_inputs(context: Context, task: Task, op: Conv) -> None:
     shape = channels // pixel, pixel, depth, (depth + 4) * ceil_div(outputs, isa.lanes), lines, run
     geometry = (*((n - 1) * d + 1 for n, d in zip(taps, dilations, strict=True)), *steps)
     jobs, scratch, *split = decide(_split, 8, x.shape[0], *size, shape, geometry, context.threads)
-    arguments: list[Argument] = [
-        *(
-            *strided(source, 3),
-            channels // pixel,
-            pixel,
-            *source.shape[2:4],
-            *size,
-            *taps,
-            *steps,
-            *dilations,
-        ),
-        *(*pair(op.before, 0), *split, outputs, *panels(context, matrix, rank - 1, panel), *output.arguments),
-    ]
+    rows, columns, down, across, staged_rows, pitch = split
+    band = {
+        "source": strided(source, 3),
+        "planes": channels // pixel,
+        "pixel": pixel,
+        "input_size": source.shape[2:4],
+        "output_size": size,
+        "kernel_size": taps,
+        "strides": steps,
+        "dilations": dilations,
+        "before": pair(op.before, 0),
+        "block_size": (rows, columns),
+        "blocks": (down, across),
+        "staged_rows": staged_rows,
+        "pitch": pitch,
+    }
+    packed = panels(context, matrix, rank - 1, panel)["start"]
+    arguments = {"band": band, "channels": outputs, "panels": packed, "output": output.arguments}
     algorithm = "few input channels" + (", planar" if planar else " + max pool" if task.pooled else "")
     context.step(algorithm, kernel, arguments, jobs, scratch=scratch)

@@ -15,7 +15,8 @@ from tallow.targets.cpu.kernels.taps import table_bytes
 from tallow.targets.cpu.lowering.context import Context, Task, strided
 from tallow.targets.cpu.lowering.epilogues import Destination, destination, with_dense_rows
 from tallow.targets.cpu.lowering.splits import ceil_div, decide, job_count
-from tallow.targets.cpu.steps import Argument
+from tallow.targets.cpu.parameters import Arguments
+from tallow.targets.cpu.steps import Packed
 from tallow.targets.shared.steps import is_packable
 
 FEW_OUTPUTS = 4
@@ -37,13 +38,11 @@ def add_step(
     shape: tuple[Dim, int, Dim],
     depth: Dim,
     window: Sequence[int],
-    inputs: list[Argument],
+    filters: View | Packed,
+    source: Arguments,
     output: Destination,
 ) -> None:
-    """`shape` is the result's images, channels and pixels. `inputs` are the filters and then the source.
-
-    That is a `TapTable`, unless the `window` is empty.
-    """
+    """`shape` is the result's images, channels and pixels. With a `window`, `source` is a `TapTable`."""
     (images, outputs, area), isa, taps = shape, context.isa, math.prod(window)
     pixels = next(n for n in (8, 4, 2) if n <= isa.lanes and (n + 1) * outputs < isa.registers)
     vectors, run = sizes.ceil_div(depth, isa.lanes), MAX_RUN // 2
@@ -52,7 +51,14 @@ def add_step(
     kernel = FewOutputs(outputs, pixels, len(window), output.epilogue, depth % isa.lanes != 0, *summations)
     cycles = taps * outputs * vectors
     blocks, scratch = decide(_split, 2, images, area, cycles, taps, len(window), context.threads)
-    arguments = [area, blocks, depth, *inputs, *output.arguments]
+    arguments = {
+        "area": area,
+        "blocks": blocks,
+        "depth": depth,
+        "filters": filters,
+        "source": source,
+        "output": output.arguments,
+    }
     context.step(algorithm, kernel, arguments, images * blocks, scratch=scratch)
 
 
@@ -72,6 +78,6 @@ def matrix_and_vector(context: Context, a: View, b: View) -> tuple[View, View] |
 
 def lower_matrix_by_vector(context: Context, task: Task, matrix: View, vector: View) -> None:
     axes, (_, rows, depth) = range(task.output.rank), matrix.shape
-    inputs = [with_dense_rows(context, vector), *strided(matrix, -1)]
+    filters = with_dense_rows(context, vector)
     output = destination(context, task, axes, lambda view: strides.grouped(view, [[], [], axes]))
-    add_step(context, "matrix by vector", (1, 1, rows), depth, (), inputs, output)
+    add_step(context, "matrix by vector", (1, 1, rows), depth, (), filters, strided(matrix, -1), output)

@@ -25,7 +25,8 @@ from tallow.targets.cpu.lowering.context import Context, Task, require_dtype, st
 from tallow.targets.cpu.lowering.epilogues import arranged_input, destination
 from tallow.targets.cpu.lowering.few_outputs import lower_matrix_by_vector, matrix_and_vector
 from tallow.targets.cpu.lowering.splits import MEMORY_BYTES_PER_CYCLE, ceil_div, decide, job_count, round_up
-from tallow.targets.cpu.steps import Argument, Packed
+from tallow.targets.cpu.parameters import Arguments
+from tallow.targets.cpu.steps import Packed
 from tallow.targets.shared.lowering import copy
 from tallow.targets.shared.steps import is_packable
 
@@ -53,13 +54,13 @@ def best_block(blocks: Sequence[tuple[int, int]], columns: Dim, lanes: int) -> t
     return min(blocks, key=cost)
 
 
-def panels(context: Context, matrix: View, depth_axes: int, width: int) -> list[Argument]:
+def panels(context: Context, matrix: View, depth_axes: int, width: int) -> Arguments:
     """[*batch, *depth, columns] as panels: the arguments of a `Strided` over the batch."""
     batch, columns = len(matrix.shape) - depth_axes - 1, matrix.shape[-1]
     shape = (*matrix.shape[:batch], sizes.ceil_div(columns, width), *matrix.shape[batch:-1], width)
     packed = temporary(TensorType(matrix.dtype, shape))
     if is_packable(matrix):
-        return [Packed(matrix, pack_panels, (depth_axes, width)), *packed.strides[:batch]]
+        return {"start": Packed(matrix, pack_panels, (depth_axes, width)), "strides": packed.strides[:batch]}
     # The lanes past the last column stay undefined; their products are never stored.
     whole, step = columns // width, matrix.strides[-1]
     source_strides = (*matrix.strides[:batch], step * width, *matrix.strides[batch:])
@@ -81,17 +82,18 @@ def uses_bfloat(context: Context, matrix: View) -> tuple[bool, list[str]]:
     return True, []
 
 
-def paired_panels(matrix: View, depth_axes: int, width: int) -> list[Argument]:
+def paired_panels(matrix: View, depth_axes: int, width: int) -> Arguments:
     """As `panels`, with the last depth axis in pairs of bfloat16."""
     batch, (*outer, depth, columns) = len(matrix.shape) - depth_axes - 1, sizes.static(matrix.shape)
     shape = (*outer[:batch], ceil_div(columns, width), *outer[batch:], ceil_div(depth, 2), width)
-    return [Packed(matrix, pack_paired_panels, (depth_axes, width)), *dense_strides(shape)[:batch]]
+    packed = Packed(matrix, pack_paired_panels, (depth_axes, width))
+    return {"start": packed, "strides": dense_strides(shape)[:batch]}
 
 
 def _split(
     batch: int, rows: int, columns: int, depth: int, taps: int, kernel: Gemm, lanes: int, threads: int
 ) -> tuple[int, ...]:
-    """Jobs, scratch bytes, and `Gemm`'s arguments from the row blocks to a chunk's depth."""
+    """Jobs, scratch bytes, row blocks, panel blocks, `by_panels`, and a chunk's taps and depth."""
     if not batch * rows * columns:
         return 0, 0, 1, 1, 0, 1, 1
     block_rows, width, pairs_rows = kernel.rows, kernel.vectors * lanes, kernel.paired and not kernel.space
@@ -122,12 +124,15 @@ def _split(
 
 def gemm_arguments(
     context: Context, kernel: Gemm, batch: Sequence[Dim], rows: Dim, columns: Dim, depth: Dim, taps: int = 1
-) -> tuple[Dim, Dim, list[Argument]]:
-    """Jobs, scratch bytes, and the kernel's arguments up to its panels."""
+) -> tuple[Dim, Dim, Arguments]:
+    """Jobs, scratch bytes, and the kernel's arguments other than its tensors."""
     shape = sizes.product(batch), rows, columns, depth, taps
     plain = replace(kernel, epilogue=Epilogue(identity(FLOAT32)))  # Equal splits are then worked out once.
     jobs, scratch, *split = decide(_split, 7, *shape, plain, context.isa.lanes, context.threads)
-    return jobs, scratch, [*batch, rows, columns, depth, *split]
+    row_blocks, panel_blocks, by_panels, chunk_taps, chunk_depth = split
+    arguments = {"batch": batch, "rows": rows, "columns": columns, "depth": depth}
+    arguments |= {"row_blocks": row_blocks, "panel_blocks": panel_blocks, "by_panels": by_panels}
+    return jobs, scratch, arguments | {"chunk_taps": chunk_taps, "chunk_depth": chunk_depth}
 
 
 class ProductAxes(NamedTuple):
@@ -167,9 +172,9 @@ def lower_matmul(context: Context, task: Task, op: MatMul) -> None:
     packed = paired_panels(right, 1, width) if paired else panels(context, right, 1, width)
     output = destination(context, task, range(rank), axes.as_left)
     kernel = Gemm(block_rows, vectors, output.epilogue, len(axes.batch), paired=paired)
-    jobs, scratch, head = gemm_arguments(
+    jobs, scratch, arguments = gemm_arguments(
         context, kernel, left.shape[:-2], left.shape[-2], shape[-1], left.shape[-1]
     )
-    arguments = [*head, *packed, *strided(left, -1), *output.arguments]
+    arguments |= {"panels": packed, "left": strided(left, -1), "output": output.arguments}
     algorithm = "packed matmul" + ", bfloat16" * paired
     context.step(algorithm, kernel, arguments, jobs, scratch=scratch, declined=declined)

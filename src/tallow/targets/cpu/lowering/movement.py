@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from tallow.ir import sizes
-from tallow.ir.memory import View
 from tallow.ir.sizes import Dim
 from tallow.ops.linear import Resample
 from tallow.ops.movement import Gather
@@ -16,14 +15,12 @@ from tallow.targets.cpu.lowering.context import Context, NoKernel, Task, require
 from tallow.targets.cpu.lowering.elementwise import is_plain_data
 from tallow.targets.cpu.lowering.epilogues import dense_result
 from tallow.targets.cpu.lowering.splits import grid
-from tallow.targets.cpu.steps import Argument
+from tallow.targets.cpu.parameters import Arguments
 from tallow.targets.shared.lowering import dense
 
 
-def _around_axis(
-    context: Context, task: Task, axis: int, count: Dim, cost: Dim
-) -> tuple[View, View, Dim, Dim, list[Argument]]:
-    """The input and the result, dense in one order; the elements inside `axis`; the jobs and their grid."""
+def _around_axis(context: Context, task: Task, axis: int, count: Dim, cost: Dim) -> tuple[Arguments, Dim]:
+    """The arguments that both kernels take, and the jobs. Source and result are dense in one order."""
     x, rank = context.layout[task.inputs[0]], task.output.rank
     order: Sequence[int] = strides.memory_order(x) if rank == len(x.shape) else range(len(x.shape))
     x, at = dense(context, x, order), order.index(axis)
@@ -34,7 +31,8 @@ def _around_axis(
         jobs, units = grid([outer, sizes.ceil_div(count, RUN)], cost * RUN, context.threads)
     else:
         jobs, units = grid([outer, count], cost * sizes.ceil_div(inner, context.isa.lanes), context.threads)
-    return x, result, inner, jobs, units
+    axes = {"size": x.shape[axis], "count": count, "inner": inner}
+    return {"source": x, "result": result, **axes, "grid": units}, jobs
 
 
 def lower_gather(context: Context, task: Task, op: Gather) -> None:
@@ -42,17 +40,17 @@ def lower_gather(context: Context, task: Task, op: Gather) -> None:
     if not is_plain_data(table.dtype):
         raise NoKernel(f"there is no kernel for {table.dtype}")
     indices, count = dense(context, context.layout[wanted], range(wanted.rank)), wanted.type.size
-    x, result, inner, jobs, units = _around_axis(context, task, op.axis, count, 4)
-    kernel = Take(x.dtype.itemsize, indices.dtype.itemsize, inner == 1)
-    arguments = [x, indices, result, x.shape[op.axis], count, inner, *units]
-    context.step("gather", kernel, arguments, jobs, touches=[indices, result, result])
+    arguments, jobs = _around_axis(context, task, op.axis, count, 4)
+    kernel = Take(table.dtype.itemsize, indices.dtype.itemsize, arguments["inner"] == 1)
+    touches = [indices, arguments["result"], arguments["result"]]
+    context.step("gather", kernel, arguments | {"indices": indices}, jobs, touches=touches)
 
 
 def lower_resample(context: Context, task: Task, op: Resample) -> None:
     require_dtype(task.output.dtype)
     positions, weights = (dense(context, context.layout[value], (0, 1)) for value in task.inputs[1:])
     count, taps = weights.shape
-    x, result, inner, jobs, units = _around_axis(context, task, op.axis, count, 3 * taps + 2)
-    arguments = [x, positions, weights, result, x.shape[op.axis], count, taps, inner, *units]
+    arguments, jobs = _around_axis(context, task, op.axis, count, 3 * taps + 2)
+    arguments |= {"positions": positions, "weights": weights, "taps": taps}
     summation = Summation.of(taps, max_run=MAX_RUN // 4)  # The errors of several axes add up.
-    context.step("interpolate", Interpolate(inner == 1, summation), arguments, jobs)
+    context.step("interpolate", Interpolate(arguments["inner"] == 1, summation), arguments, jobs)

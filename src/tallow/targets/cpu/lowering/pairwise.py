@@ -8,6 +8,7 @@ from tallow.targets.cpu.kernels.pairwise import COLUMNS, ROWS, PairSums
 from tallow.targets.cpu.lowering.context import Context, Task
 from tallow.targets.cpu.lowering.epilogues import dense_result
 from tallow.targets.cpu.lowering.splits import grid
+from tallow.targets.cpu.parameters import Arguments
 from tallow.targets.shared.lowering import dense
 
 
@@ -19,5 +20,6 @@ def lower_pairwise(context: Context, task: Task, op: Pairwise) -> None:
     jobs, units = grid(
         [sizes.ceil_div(columns, COLUMNS), sizes.ceil_div(rows, ROWS)], cycles, context.threads
     )
-    arguments = [a, b, dense_result(context, task.output, (0, 1)), rows, depth, columns, *units]
+    arguments: Arguments = {"left": a, "right": b, "result": dense_result(context, task.output, (0, 1))}
+    arguments |= {"rows": rows, "depth": depth, "columns": columns, "grid": units}
     context.step(f"pairwise {op.measure}", PairSums(a.dtype, op.measure), arguments, jobs)

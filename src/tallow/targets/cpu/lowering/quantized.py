@@ -17,7 +17,8 @@ from tallow.targets.cpu.lowering.context import Context, Task, strided
 from tallow.targets.cpu.lowering.epilogues import arranged_input, dense_result, destination, with_dense_rows
 from tallow.targets.cpu.lowering.matmul import ProductAxes, best_block
 from tallow.targets.cpu.lowering.splits import MEMORY_BYTES_PER_CYCLE, ceil_div, decide, grid, job_count
-from tallow.targets.cpu.steps import Argument, Packed
+from tallow.targets.cpu.parameters import Arguments
+from tallow.targets.cpu.steps import Packed
 from tallow.targets.shared.lowering import dense
 from tallow.targets.shared.steps import is_packable
 
@@ -31,11 +32,13 @@ def _range_jobs(count: int, lanes: int, threads: int) -> int:
 def lower_dynamic_quantize(context: Context, task: Task, op: DynamicQuantize) -> None:
     order = strides.memory_order(context.layout[task.inputs[0]])
     x, count = dense(context, context.layout[task.inputs[0]], order), task.output.type.size
-    results = [dense_result(context, y, order) for y in task.node.outputs]
+    result, scale, zero_point = (dense_result(context, y, order) for y in task.node.outputs)
     jobs = sizes.call(_range_jobs, count, context.isa.lanes, context.threads)
     ranges = temporary(TensorType(FLOAT32, (jobs, quantize.RANGE_STRIDE)))
-    context.step("find range", quantize.FindRange(), [count, jobs, x, ranges], jobs, touches=[x])
-    context.step("quantize", quantize.QuantizeToRange(), [count, jobs, x, ranges, *results], jobs)
+    arguments = {"count": count, "jobs": jobs, "source": x, "ranges": ranges}
+    context.step("find range", quantize.FindRange(), arguments, jobs, touches=[x])
+    results = {"result": result, "scale": scale, "zero_point": zero_point}
+    context.step("quantize", quantize.QuantizeToRange(), arguments | results, jobs)
 
 
 def _dot(isa: Isa, weights: Value) -> Dot:
@@ -47,7 +50,7 @@ def _dot(isa: Isa, weights: Value) -> Dot:
     return dot
 
 
-def _panels(context: Context, matrix: View, steps: int, vectors: int) -> list[Argument]:
+def _panels(context: Context, matrix: View, steps: int, vectors: int) -> Arguments:
     *batch, depth, columns = matrix.shape
     lanes = context.isa.lanes
     shape = (
@@ -58,27 +61,32 @@ def _panels(context: Context, matrix: View, steps: int, vectors: int) -> list[Ar
     )
     packed = temporary(TensorType(INT32, shape))
     if is_packable(matrix):
-        return [
-            Packed(matrix, integer_gemm.pack_integer_panels, (steps, vectors * lanes)),
-            *packed.strides[:-3],
-        ]
+        start = Packed(matrix, integer_gemm.pack_integer_panels, (steps, vectors * lanes))
+        return {"start": start, "strides": packed.strides[:-3]}
     matrix = with_dense_rows(context, matrix)
     jobs, units = grid([*batch, sizes.ceil_div(columns, lanes)], 4 * depth + 10, context.threads)
-    arguments = [depth, columns, *strided(matrix, -1), *strided(packed, -2), *units]
+    arguments = {
+        "depth": depth,
+        "columns": columns,
+        "matrix": strided(matrix, -1),
+        "panels": strided(packed, -2),
+        "grid": units,
+    }
     kernel = integer_gemm.PackIntegerPanels(steps, vectors, len(batch))
     context.step("pack integer panels", kernel, arguments, jobs, touches=[matrix, packed])
     return strided(packed, -3)
 
 
-def _packed_rows(context: Context, matrix: View, dot: Dot) -> list[Argument]:
-    """The arguments of a `Strided` in bytes."""
+def _packed_rows(context: Context, matrix: View, dot: Dot) -> View:
+    """Seen as bytes, like the matrix itself."""
     *outer, depth = matrix.shape
     packed = temporary(TensorType(INT32, (*outer, sizes.ceil_div(depth, steps_per_word(dot)) + 1)))
     jobs, units = grid(outer, depth // 4 + 30, context.threads)
-    arguments = [depth, *strided(matrix, -1), *strided(packed, -1), *units]
+    arguments = {"depth": depth, "matrix": strided(matrix, -1), "packed": strided(packed, -1), "grid": units}
     kernel = integer_gemm.PackIntegerRows(dot, len(outer) - 1)
     context.step("pack integer rows", kernel, arguments, jobs, touches=[matrix, packed])
-    return [packed, *(4 * stride for stride in packed.strides[:-1])]
+    in_bytes = (*(4 * stride for stride in packed.strides[:-1]), 1)
+    return View(packed.buffer, matrix.dtype, (*outer, 4 * packed.shape[-1]), in_bytes)
 
 
 def _split(
@@ -111,13 +119,14 @@ def lower_integer_matmul(context: Context, task: Task, op: IntegerMatMul) -> Non
     tile_rows, vectors = best_block(isa.blocks, shape[-1], isa.lanes)
     if dot not in ("vnni", "sdot"):  # Products need registers of their own before they are added.
         tile_rows = min(tile_rows, (isa.registers - 4 - vectors) // vectors)
-    arguments = [left.shape[-2], shape[-1], depth, *_panels(context, right, steps_per_word(dot), vectors)]
+    arguments: Arguments = {"rows": left.shape[-2], "columns": shape[-1], "depth": depth, "right_zero": None}
+    arguments["panels"] = _panels(context, right, steps_per_word(dot), vectors)
     is_ready = dot in ("vnni", "pmaddubsw") and depth % 4 == 0 and not b_zero
-    arguments += strided(left, -1) if is_ready else _packed_rows(context, left, dot)
-    arguments += strided(left_zero, -1)
+    arguments["left"] = strided(left if is_ready else _packed_rows(context, left, dot), -1)
+    arguments["left_zero"] = strided(left_zero, -1)
     for zero in b_zero:
         columns = strides.broadcast(zero, replaced(zero.shape, rank - 1, shape[-1]))
-        arguments += strided(arranged_input(context, columns, range(rank), axes.as_right), -2)
+        arguments["right_zero"] = strided(arranged_input(context, columns, range(rank), axes.as_right), -2)
     output = destination(context, task, range(rank), axes.as_left)
     kernel = IntegerGemm(
         dot, tile_rows, vectors, len(axes.batch), bool(b_zero), op.dtype == FLOAT32, output.epilogue
@@ -126,5 +135,6 @@ def lower_integer_matmul(context: Context, task: Task, op: IntegerMatMul) -> Non
     words: Dim = sizes.ceil_div(depth, steps_per_word(dot))
     problem = sizes.product(outer), left.shape[-2], shape[-1], words
     jobs, row_blocks, panel_blocks = decide(_split, 3, *problem, tile_rows, width, isa.lanes, context.threads)
-    arguments += [*output.arguments, row_blocks, panel_blocks, jobs, *outer, row_blocks * panel_blocks]
+    arguments |= {"output": output.arguments, "row_blocks": row_blocks, "panel_blocks": panel_blocks}
+    arguments["grid"] = {"jobs": jobs, "sizes": [*outer, row_blocks * panel_blocks]}
     context.step(f"integer matmul ({dot})", kernel, arguments, jobs, scratch=4 * tile_rows * width)

@@ -13,7 +13,6 @@ from tallow.targets.cpu.lowering.context import Context, Task, require_dtype, st
 from tallow.targets.cpu.lowering.epilogues import with_dense_rows
 from tallow.targets.cpu.lowering.matmul import best_block, panels
 from tallow.targets.cpu.lowering.splits import ceil_div, grid
-from tallow.targets.cpu.steps import Argument
 
 
 def _tile_rows(batch: int, directions: int, most: int, threads: int) -> int:
@@ -35,16 +34,27 @@ def lower_recurrence(context: Context, task: Task, op: Recurrence) -> None:
     )
     line = 3 * sizes.round_up(hidden, 16) + sizes.round_up(columns, 16) + sizes.round_up(vectors * lanes, 16)
     tile = sizes.call(_tile_rows, batch, directions, rows, context.threads)
-    arguments: list[Argument] = [time, batch, hidden, line, tile, int(op.reverse)]
-    for view in (dense_rows(gates), result):
-        arguments += strided(view.permuted((2, 1, 0)))
-    for view in (dense_rows(extras), *map(dense_rows, rest[: op.states]), *last):
-        arguments += strided(view, 2)
-    for start, count in [(0, 2 * hidden), (2 * hidden, hidden)] if op.cell == "gru" else [(0, columns)]:
-        arguments += panels(context, strides.narrowed(weights, 2, start, count), 1, vectors * lanes)
-    if op.ragged:
-        arguments += strided(rest[-1])
+    parts = [(0, 2 * hidden), (2 * hidden, hidden)] if op.cell == "gru" else [(0, columns)]
+    arguments = {
+        "time": time,
+        "batch": batch,
+        "hidden": hidden,
+        "line": line,
+        "tile": tile,
+        "reverse": int(op.reverse),
+        "gates": strided(dense_rows(gates).permuted((2, 1, 0))),
+        "result": strided(result.permuted((2, 1, 0))),
+        "extras": strided(dense_rows(extras), 2),
+        "first": [strided(dense_rows(view), 2) for view in rest[: op.states]],
+        "last": [strided(view, 2) for view in last],
+        "panels": [
+            panels(context, strides.narrowed(weights, 2, *part), 1, vectors * lanes) for part in parts
+        ],
+        "lengths": strided(rest[-1]) if op.ragged else None,
+    }
     cycles = time * columns * (hidden + 20) // lanes * 3 + 1
     jobs, units = grid([directions, sizes.ceil_div(batch, tile)], cycles, context.threads)
     kernel = Recur(dataclasses.replace(op, reverse=False), sizes.static(extras.shape[1:2])[0], rows, vectors)
-    context.step(op.cell.partition("_")[0], kernel, [*arguments, *units], jobs, scratch=4 * rows * line)
+    context.step(
+        op.cell.partition("_")[0], kernel, arguments | {"grid": units}, jobs, scratch=4 * rows * line
+    )

@@ -19,7 +19,7 @@ from tallow.targets.cpu.kernels.reductions import ArgReduceLines, NormalizeLines
 from tallow.targets.cpu.lowering.context import Context, Task, require_dtype, strided
 from tallow.targets.cpu.lowering.epilogues import destination, fits
 from tallow.targets.cpu.lowering.splits import grid
-from tallow.targets.cpu.steps import Argument
+from tallow.targets.cpu.parameters import Arguments
 from tallow.targets.shared.lowering import rearranged
 
 FLOATS: tuple[np.dtype, ...] = (FLOAT32, FLOAT64)
@@ -41,20 +41,20 @@ class Lines(NamedTuple):
     def arrange(self, view: View) -> View | None:
         return strides.grouped(view, self.groups)
 
-    def place(self, context: Context, task: Task) -> list[Argument]:
+    def place(self, context: Context, task: Task) -> Arguments:
         result = self.arrange(
             context.layout.place(task.output, self.order, lambda home: fits(self.arrange, home))
         )
         assert result is not None
         return strided(result, -1)
 
-    def work(self, context: Context, cost: int) -> tuple[Dim, list[Argument]]:
-        """The jobs, and a `LineKernel`'s arguments from the length on."""
+    def work(self, context: Context, cost: int) -> tuple[Dim, Arguments]:
+        """The jobs, and the arguments that every `LineKernel` takes."""
         shape, lanes = self.source.shape, context.isa.lanes
         length, columns = shape[self.outer], shape[-1] if self.across else 1
         cycles = (length if self.across else length // lanes) * cost + 30
         jobs, units = grid([*shape[: self.outer], sizes.ceil_div(columns, lanes)], cycles, context.threads)
-        return jobs, [length, columns, *units]
+        return jobs, {"source": strided(self.source, -1), "length": length, "columns": columns, "grid": units}
 
 
 def _lines(context: Context, task: Task, axes: Sequence[int]) -> Lines:
@@ -86,32 +86,32 @@ def lower_reduce(context: Context, task: Task, op: Reduce) -> None:
     dtype = task.output.dtype
     require_dtype(dtype, (*NUMBERS, BOOL) if op.kind in ("max", "min") else NUMBERS)
     lines = _lines(context, task, op.axes)
-    result, (jobs, rest) = lines.place(context, task), lines.work(context, 3)
+    result, (jobs, arguments) = lines.place(context, task), lines.work(context, 3)
     kernel = ReduceLines(dtype, lines.outer, lines.across, op.kind)
-    context.step(f"reduce {op.kind}", kernel, [*strided(lines.source, -1), *result, *rest], jobs)
+    context.step(f"reduce {op.kind}", kernel, arguments | {"result": result}, jobs)
 
 
 def lower_arg_reduce(context: Context, task: Task, op: ArgReduce) -> None:
     require_dtype(task.inputs[0].dtype, NUMBERS)
     lines = _lines(context, task, [op.axis])
-    result, (jobs, rest) = lines.place(context, task), lines.work(context, 10)
+    result, (jobs, arguments) = lines.place(context, task), lines.work(context, 10)
     kernel = ArgReduceLines(task.inputs[0].dtype, lines.outer, lines.across, op.kind, op.last)
-    context.step(f"arg {op.kind}", kernel, [*strided(lines.source, -1), *result, *rest], jobs)
+    context.step(f"arg {op.kind}", kernel, arguments | {"result": result}, jobs)
 
 
 def lower_softmax(context: Context, task: Task, op: Softmax) -> None:
     require_dtype(task.output.dtype, FLOATS)
     lines = _lines(context, task, [op.axis])
-    result, (jobs, rest) = lines.place(context, task), lines.work(context, 24)
+    result, (jobs, arguments) = lines.place(context, task), lines.work(context, 24)
     kernel = SoftmaxLines(task.output.dtype, lines.outer, lines.across, op.log)
-    context.step("softmax", kernel, [*strided(lines.source, -1), *result, *rest], jobs)
+    context.step("softmax", kernel, arguments | {"result": result}, jobs)
 
 
 def lower_normalize(context: Context, task: Task, op: Normalize) -> None:
     require_dtype(task.output.dtype)
     lines = _lines(context, task, op.axes)
     output = destination(context, task, lines.order, lines.arrange)
-    jobs, rest = lines.work(context, 12 + task.epilogue.cost)
+    jobs, arguments = lines.work(context, 12 + task.epilogue.cost)
     kernel = NormalizeLines(FLOAT32, lines.outer, lines.across, op.centered, output.epilogue)
     epsilon = constant_view(constant(op.epsilon, FLOAT32))
-    context.step("normalize", kernel, [*strided(lines.source, -1), *output.arguments, epsilon, *rest], jobs)
+    context.step("normalize", kernel, arguments | {"output": output.arguments, "epsilon": epsilon}, jobs)

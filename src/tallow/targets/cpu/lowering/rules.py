@@ -70,14 +70,14 @@ def lower(graph: Graph, isa: Isa, *, threads: int, winograd: bool = True, precis
     tasks = absorb_neighbours(context, [Task.of(node) for node in graph.nodes])
     chains, lowered = find_chains(context, tasks), {}
     for task in tasks:
-        context.task, first = task, len(context.schedule.steps)
+        context.task, first = task, len(context.steps)
         _lower_task(context, task, task.node)
-        lowered[task.node] = context.schedule.steps[first:]
+        lowered[task.node] = context.steps[first:]
         if task.node in chains:
             join(context, chains[task.node], lowered)
     share_transforms(context)
     fill_outputs(context, graph)
-    return context.schedule
+    return context.finish()
 
 
 def _renderable_parts(node: Node, isa: Isa) -> list[Node]:

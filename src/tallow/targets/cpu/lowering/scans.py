@@ -14,6 +14,7 @@ from tallow.targets.cpu.lowering.elementwise import is_plain_data
 from tallow.targets.cpu.lowering.epilogues import dense_result
 from tallow.targets.cpu.lowering.reductions import NUMBERS
 from tallow.targets.cpu.lowering.splits import grid
+from tallow.targets.cpu.parameters import Arguments
 from tallow.targets.shared.lowering import copy, dense
 
 
@@ -24,7 +25,8 @@ def lower_accumulate(context: Context, task: Task, op: Accumulate) -> None:
     outer, inner = (sizes.product(x.shape[axis] for axis in axes) for axes in (order[:at], order[at + 1 :]))
     length, vectors = x.shape[op.axis], sizes.ceil_div(sizes.minimum(inner, COLUMNS), context.isa.lanes)
     jobs, units = grid([outer, sizes.ceil_div(inner, COLUMNS)], 3 * length * vectors, context.threads)
-    arguments = [x, dense_result(context, task.output, order), length, inner, *units]
+    result = dense_result(context, task.output, order)
+    arguments = {"source": x, "result": result, "length": length, "inner": inner, "grid": units}
     context.step("running totals", RunningTotals(x.dtype, op.combine, inner == 1), arguments, jobs)
 
 
@@ -43,7 +45,8 @@ def lower_scatter(context: Context, task: Task, op: Scatter) -> None:
     (rows, width), (count,) = result.shape, indices.shape
     vectors = sizes.ceil_div(sizes.minimum(width, COLUMNS), context.isa.lanes)
     jobs, units = grid([sizes.ceil_div(width, COLUMNS)], 4 * count * vectors, context.threads)
-    arguments = [result, indices, updates, rows, count, width, *units]
+    arguments: Arguments = {"result": result, "indices": indices, "updates": updates}
+    arguments |= {"rows": rows, "count": count, "width": width, "grid": units}
     is_long = sizes.call(_is_long, count) if drifts(op.combine, dtype) else 0
     context.step("scatter", UpdateRows(dtype, op.combine, width == 1), arguments, jobs * (1 - is_long))
     kernel = UpdateRows(dtype, op.combine, width == 1, carries=True)

@@ -1,6 +1,6 @@
 """Joins a depthwise convolution with its 1x1 neighbours, at the sizes where they would spill out of L2.
 
-The three are lowered on their own first. The joined step takes over their kernels and weights, and
+The three are drafted on their own first. The joined step takes over their kernels and weights, and
 each binding runs either it or them.
 """
 
@@ -20,13 +20,14 @@ from tallow.targets.cpu.kernels.channelwise import Channelwise
 from tallow.targets.cpu.kernels.gemm import PARTIAL_FLOATS, Gemm
 from tallow.targets.cpu.kernels.separable import Separable
 from tallow.targets.cpu.lowering import channelwise, few_inputs
-from tallow.targets.cpu.lowering.context import Context, Task, core_of, strided
+from tallow.targets.cpu.lowering.context import Context, Draft, Task, core_of, strided
 from tallow.targets.cpu.lowering.convolution import has_few_outputs, is_matmul
 from tallow.targets.cpu.lowering.epilogues import fits
 from tallow.targets.cpu.lowering.images import is_by_channel, picture, pixel_rows
 from tallow.targets.cpu.lowering.matmul import chunk_size
 from tallow.targets.cpu.lowering.splits import JOBS_PER_THREAD, ceil_div, decide, round_up
-from tallow.targets.cpu.steps import Argument, KernelStep, Packed, Work
+from tallow.targets.cpu.parameters import Arguments
+from tallow.targets.cpu.steps import Packed, Work
 
 KERNEL_SCRATCH_FLOATS = 512 * PARTIAL_FLOATS  # Room for a product's register block.
 
@@ -126,16 +127,22 @@ def _is_in_place(context: Context, chain: Chain) -> bool:
     return True
 
 
-def _pictures(*views: View) -> list[Argument]:
-    return [argument for view in views for argument in strided(picture(view) or view, -1)]
+def _picture(view: View) -> Arguments:
+    return strided(picture(view) or view, -1)
+
+
+def _weights(draft: Draft) -> Packed | None:
+    arguments = draft.arguments
+    weights = arguments["panels"]["start"] if isinstance(draft.kernel, Gemm) else arguments.get("filters")
+    return weights if isinstance(weights, Packed) else None
 
 
 def join(context: Context, chain: Chain, lowered: dict[Node, list[Any]]) -> None:
     """`lowered` holds the steps that each task became."""
     steps = [step for task in chain.tasks for step in lowered[task.node]]
-    if len(steps) != len(chain.tasks) or not all(isinstance(step, KernelStep) for step in steps):
+    if len(steps) != len(chain.tasks) or not all(isinstance(step, Draft) for step in steps):
         return
-    weights = [next((x for x in step.arguments if isinstance(x, Packed)), None) for step in steps]
+    weights = list(map(_weights, steps))
     is_paired = any(isinstance(step.kernel, Gemm) and step.kernel.paired for step in steps)
     if None in weights or is_paired or not _is_in_place(context, chain):
         return
@@ -153,24 +160,39 @@ def join(context: Context, chain: Chain, lowered: dict[Node, list[Any]]) -> None
     )
     shape = _Shape(pitch, op.strides[0], span, bool(chain.expand), bool(chain.project), fixed, partial)
     split = decide(_split, 6, x.shape[0], *x.shape[2:], *output.shape[2:], shape, context.threads)
-    chosen, bands, step_rows, *offsets, scratch = split
+    chosen, bands, step_rows, expanded, filtered, scratch = split
     if chosen == 0:
         return
 
     source, result = context.layout[chain.tasks[0].inputs[0]], context.layout[chain.tasks[-1].output]
-    arguments: list[Any] = [*_pictures(source), *x.shape[2:], channels, *output.shape[2:]]
-    arguments += [window, op.strides[0], op.dilations[0], *op.before, step_rows]
-    arguments += [
-        channelwise.slab_channels(kernel.depthwise, window),
-        bands,
-        pitch,
-        *offsets,
-        *_pictures(result),
-    ]
+    arguments: Arguments = {
+        "source": _picture(source),
+        "height": x.shape[2],
+        "width": x.shape[3],
+        "channels": channels,
+        "output_height": output.shape[2],
+        "output_width": output.shape[3],
+        "kernel_height": window,
+        "stride": op.strides[0],
+        "dilation": op.dilations[0],
+        "above": op.before[0],
+        "before": op.before[1],
+        "step_rows": step_rows,
+        "slab_channels": channelwise.slab_channels(kernel.depthwise, window),
+        "bands": bands,
+        "pitch": pitch,
+        "expanded": expanded,
+        "filtered": filtered,
+        "result": _picture(result),
+        "expand": None,
+        "project": None,
+    }
     for task, packed in zip(chain.tasks, weights, strict=True):
-        arguments += [packed, *_pictures(*_operands(context, task))]
+        name = "depthwise" if task is chain.depthwise else "expand" if task is chain.expand else "project"
+        arguments[name] = {"weights": packed, "operands": list(map(_picture, _operands(context, task)))}
         if task is not chain.depthwise:
-            arguments += [task.inputs[1].shape[1 if task is chain.expand else 0], _chunk_depth(task)]
+            outer = task.inputs[1].shape[1 if task is chain.expand else 0]
+            arguments[name] |= {"outer_channels": outer, "chunk_depth": _chunk_depth(task)}
     work = Work(
         " + ".join("depthwise" if task is chain.depthwise else "1x1" for task in chain.tasks),
         tuple(origin for step in steps for origin in step.work.origins),
@@ -181,8 +203,7 @@ def join(context: Context, chain: Chain, lowered: dict[Node, list[Any]]) -> None
         step.jobs = step.jobs * (1 - chosen)
     for value in _between(chain):
         context.layout[value].buffer.size *= 1 - chosen
-    context.schedule.steps = [step for step in context.schedule.steps if getattr(step, "jobs", 1) != 0]
-    context.schedule.steps.append(KernelStep(kernel, arguments, x.shape[0] * bands, work, scratch))
+    context.steps.append(Draft(kernel, arguments, x.shape[0] * bands, work, scratch))
 
 
 def _chunk_depth(task: Task) -> int:

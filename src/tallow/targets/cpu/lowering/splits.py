@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from tallow.ir.sizes import Dim, call, product
-from tallow.targets.cpu.steps import Argument
+from tallow.targets.cpu.parameters import Arguments
 
 SMALLEST_JOB = 6000  # Below this, handing work to another core costs more than it saves.
 LARGEST_JOB = 50_000_000  # A timeout or Ctrl-C takes effect between jobs.
@@ -44,7 +44,7 @@ def _unit_jobs(units: int, unit_cycles: int, threads: int) -> int:
     return min(units, job_count(units * unit_cycles, threads)) if unit_cycles else 0
 
 
-def grid(sizes: Sequence[Dim], unit_cycles: Dim, threads: int) -> tuple[Dim, list[Argument]]:
+def grid(sizes: Sequence[Dim], unit_cycles: Dim, threads: int) -> tuple[Dim, Arguments]:
     """The job count and the arguments for `each_unit`. Units that cost nothing are not run."""
     jobs = call(_unit_jobs, product(sizes), unit_cycles, threads)
-    return jobs, [jobs, *sizes]
+    return jobs, {"jobs": jobs, "sizes": list(sizes)}

@@ -26,5 +26,6 @@ def lower_write_rows(context: Context, task: Task, op: WriteRows) -> None:
     (count,), row_bytes = indices.shape, inner * dtype.itemsize
     vectors = sizes.ceil_div(sizes.minimum(row_bytes, PART_BYTES), 4 * context.isa.lanes)
     jobs, units = grid([outer, sizes.ceil_div(row_bytes, PART_BYTES)], 4 * count * vectors, context.threads)
-    arguments = [result, indices, rows, x.shape[op.axis], count, inner, *units]
+    axes = {"size": x.shape[op.axis], "count": count, "inner": inner}
+    arguments = {"state": result, "indices": indices, "rows": rows, **axes, "grid": units}
     context.step("write rows", StoreRows(dtype.itemsize), arguments, jobs, touches=[indices, rows, rows])

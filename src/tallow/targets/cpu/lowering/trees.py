@@ -21,7 +21,6 @@ from tallow.targets.cpu.kernels.trees import (
 from tallow.targets.cpu.lowering import splits
 from tallow.targets.cpu.lowering.context import Context, NoKernel, Task
 from tallow.targets.cpu.lowering.epilogues import dense_result
-from tallow.targets.cpu.steps import Argument
 from tallow.targets.shared.lowering import dense
 
 # A block of rows goes through one tree after another, so its keys should stay in cache beside a tree.
@@ -31,7 +30,7 @@ STEP_CYCLES = 3
 
 
 class _Tables(NamedTuple):
-    """In the order of the kernel's arguments."""
+    """Under the names of the kernel's parameters."""
 
     nodes: np.ndarray
     entries: np.ndarray
@@ -95,17 +94,20 @@ def lower_tree_ensemble(context: Context, task: Task, op: TreeEnsemble) -> None:
     )
     block = sizes.call(_block_rows, rows, row_bytes, row_cycles, context.threads)
     jobs, units = splits.grid([sizes.ceil_div(rows, block)], block * row_cycles, context.threads)
-    arguments: list[Argument] = [x, dense_result(context, task.output, (0, 1))]
-    arguments += [constant_view(constant(table)) for table in tables]
-    arguments += [
-        len(counts) * node_dtype(x.dtype).itemsize,
-        rows,
-        features,
-        len(forest.roots),
-        width,
-        targets,
-    ]
+    arguments = {
+        "source": x,
+        "result": dense_result(context, task.output, (0, 1)),
+        **{name: constant_view(constant(table)) for name, table in tables._asdict().items()},
+        "leaf_bytes": len(counts) * node_dtype(x.dtype).itemsize,
+        "rows": rows,
+        "features": features,
+        "trees": len(forest.roots),
+        "column_count": width,
+        "targets": targets,
+        "block_rows": block,
+        "grid": units,
+    }
     # A walk that waits at a leaf reads the key at the leaf's `column`, and ignores it.
     scratch = block * row_bytes + 8 * (int(counts.max()) + 2)
     kernel = WalkTrees(x.dtype, op.aggregate, single)
-    context.step("tree walks", kernel, [*arguments, block, *units], jobs, scratch=scratch)
+    context.step("tree walks", kernel, arguments, jobs, scratch=scratch)

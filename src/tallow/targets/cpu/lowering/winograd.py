@@ -15,7 +15,6 @@ from tallow.targets.cpu.kernels.summation import Summation
 from tallow.targets.cpu.kernels.winograd import STEP, Winograd, scratch_bytes, tile_quantum
 from tallow.targets.cpu.kernels.winograd_tilings import UPSAMPLED, Tile, pack_filters
 from tallow.targets.cpu.lowering.context import Context, Task, strided
-from tallow.targets.cpu.lowering.dense_blocks import Reader
 from tallow.targets.cpu.lowering.epilogues import arranged_input, destination, fits
 from tallow.targets.cpu.lowering.images import pair, picture, pixel_rows
 from tallow.targets.cpu.lowering.matmul import best_block, uses_bfloat
@@ -173,20 +172,32 @@ def lower_winograd(context: Context, task: Task, op: Conv) -> Dim:
     for tile, chosen in zip(candidates, flags[1:], strict=True):
         tiles = layer.tile_count(tile, images, *size)
         kernel = Winograd(tile, block_rows, vectors, output.epilogue, *ragged, summation, task.pooled)
-        *split, scratch = decide(_split, 4, tiles, layer, kernel, isa.lanes, context.threads)
+        split = decide(_split, 4, tiles, layer, kernel, isa.lanes, context.threads)
+        tile_blocks, panel_blocks, is_far, scratch = split
         packing = tile, vectors * isa.lanes, STEP, layer.groups, layer.merged
-        head = [
-            *(Zeros(4 * layer.depth), *strided(image, -1), *image.shape[1:3], *size, *pair(op.before, 0)),
-            *(*layer.dilations, layer.depth, layer.outputs, tiles),
-        ]
-        filters = Packed(context.layout[weight], pack_filters, packing)
-        arguments = [*head, *split, layer.groups, filters, *output.arguments]
+        arguments = {
+            "zeros": Zeros(4 * layer.depth),
+            "image": strided(image, -1),
+            "input_size": image.shape[1:3],
+            "output_size": size,
+            "before": pair(op.before, 0),
+            "dilations": layer.dilations,
+            "depth": layer.depth,
+            "columns": layer.outputs,
+            "tiles": tiles,
+            "tile_blocks": tile_blocks,
+            "panel_blocks": panel_blocks,
+            "is_far": is_far,
+            "groups": layer.groups,
+            "filters": Packed(context.layout[weight], pack_filters, packing),
+            "output": output.arguments,
+            "shared": None,
+        }
         algorithm = f"winograd {tile[0].outputs}x{tile[1].outputs}"
         algorithm += " upsampled" * task.upsampled + " + max pool" * task.pooled
-        jobs = split[0] * split[1] * layer.groups * chosen
-        context.step(algorithm, kernel, arguments, jobs, scratch=scratch)
-        if layer.always_wins and layer.groups == 1 and jobs != 0:
+        jobs = tile_blocks * panel_blocks * layer.groups * chosen
+        draft = context.step(algorithm, kernel, arguments, jobs, scratch=scratch)
+        if layer.always_wins and layer.groups == 1 and draft:
             pixels = image._replace(shape=image.shape[:3])
-            reader = Reader(context.schedule.steps[-1], layer.depth, tiles, len(head))
-            context.transformed[pixels, op.before, size, tile, block_rows].append(reader)
+            context.transformed[pixels, op.before, size, tile, block_rows].append(draft)
     return flags[0]
