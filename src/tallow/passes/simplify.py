@@ -16,8 +16,16 @@ from tallow.passes.rewriting import rewrite
 def simplify(graph: Graph) -> None:
     same_as: dict[Value, Value] = {}
     seen: dict[Hashable, Node] = {}
+    twins: dict[Node, list[Node]] = {}  # Absorbed in one go, as each time copies all the origins.
+
+    def absorb_twins(node: Node) -> None:
+        rewrite(node, node.op, node.inputs, twins.pop(node)[::-1])
+
     for node in graph.nodes:
         node.inputs = tuple(same_as.get(value, value) for value in node.inputs)
+        earlier = node.inputs[0].node if isinstance(node.op, Reshape | Transpose) else None
+        if earlier and earlier in twins and type(earlier.op) is type(node.op):
+            absorb_twins(earlier)  # The merged view takes its origins.
         _merge_views(node)
         _weaken_power(node)
         if _changes_nothing(node):
@@ -26,7 +34,9 @@ def simplify(graph: Graph) -> None:
             twin = seen.setdefault((node.op, node.inputs), node)
             if twin is not node:
                 same_as.update(zip(node.outputs, twin.outputs, strict=True))
-                rewrite(twin, twin.op, twin.inputs, [node])
+                twins.setdefault(twin, []).append(node)
+    for node in list(twins):
+        absorb_twins(node)
     graph.outputs = [same_as.get(value, value) for value in graph.outputs]
 
 
