@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import copy
+from collections import ChainMap
 from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -13,6 +15,7 @@ from tallow.ir.graph import Value
 from tallow.ir.program import Stage, TensorInfo
 from tallow.ir.sizes import TooIntricate
 from tallow.ir.types import FLOAT32, is_half
+from tallow.onnx.agenda import Agenda, Entry, extended
 from tallow.onnx.dtypes import STRING
 from tallow.onnx.host_steps import Action, eagerly, folded, host_stage, node_action, output_action
 from tallow.onnx.lowering import Inline, Lowering, NeedsStaticShape, NeedsValue, OnHost, half_among
@@ -25,21 +28,40 @@ def carried_constants(constants: Mapping[str, Value]) -> dict[str, Carried]:
     return {name: Constant(value) for name, value in constants.items()}
 
 
+def _uncertain_slots(known: Mapping[str, Carried]) -> dict[str, list[str]]:
+    """Those that may hold something other than a tensor."""
+    found = {
+        name: [slot.name for slot in slots_in(each) if not slot.is_tensor] for name, each in known.items()
+    }
+    return {name: slots for name, slots in found.items() if slots}
+
+
 class Remainder:
-    """The steps that are still to run, what they can read, and the outputs that are still due."""
+    """The steps that are still to run, what they can read, and the program's outputs."""
 
     def __init__(
-        self,
-        steps: Sequence[Step],
-        known: Mapping[str, Carried],
-        outputs: Sequence[TensorInfo],
-        number: int = 0,
+        self, steps: Sequence[Step], known: Mapping[str, Carried], outputs: Sequence[TensorInfo]
     ) -> None:
-        self.steps, self.known, self.outputs, self.number = steps, known, outputs, number
-        self._uncertain = [s.name for each in known.values() for s in slots_in(each) if not s.is_tensor]
+        self.steps = steps  # Those that are not yet on the `agenda`.
+        self.agenda, self.number = Agenda(), 0
+        self.known, self.outputs = ChainMap(dict(known)), outputs
+        self.output_positions = {info.name: position for position, info in enumerate(outputs)}
+        self._uncertain = _uncertain_slots(known)
+
+    def following(self, agenda: Agenda, known: ChainMap[str, Carried]) -> Remainder:
+        """What is left after a stage, which added the first layer of `known`."""
+        rest, added = copy.copy(self), known.maps[0]
+        rest.steps, rest.agenda, rest.known, rest.number = (), agenda, known, self.number + 1
+        older = {
+            name: slots
+            for name, slots in self._uncertain.items()
+            if name not in added and agenda.is_read(name)
+        }
+        rest._uncertain = older | _uncertain_slots(added)
+        return rest
 
     def structure(self, values: Mapping[str, Any]) -> Hashable:
-        held = map(values.get, self._uncertain)
+        held = [values.get(slot) for slots in self._uncertain.values() for slot in slots]
         return tuple([(type(each).__name__, getattr(each, "dtype", None) == STRING) for each in held])
 
     def build(
@@ -92,9 +114,10 @@ class _StageImport:
     ) -> None:
         self.todo, self.g = todo, Lowering(facts, values)
         self.opener = SlotOpener(self.g, values, todo.number, static)
-        self.known = dict(todo.known)  # From before this stage.
+        self.known = extended(todo.known)  # From before this stage.
         self.items: dict[str, Any] = {}  # Computed or opened in it.
-        self.waiting: list[Step] = []
+        self.agenda = Agenda(todo.agenda)
+        self.waiting: list[Entry] = []  # For contents that this stage computes.
         self.on_host: list[tuple[Step, OnHost]] = []
         self.pending: dict[str, str] = {}  # What Python will compute, by each of its names.
         self.results: dict[str, Value] = {}  # The graph's outputs.
@@ -104,10 +127,12 @@ class _StageImport:
     def run(self, checked: Sequence[str]) -> Stage:
         for name in checked:
             self._read(name)
-        steps = list(reversed(self.todo.steps))
-        while steps:
+        self.agenda.add(self.todo.steps)
+        for entry in self.agenda.due():
             checkpoint()
-            steps += reversed(self._import(steps.pop()))
+            if self._import(entry):
+                self.agenda.remove(entry.step)
+                self.agenda.wake(entry.step.outputs)
         return self._finish()
 
     def _has(self, name: str) -> bool:
@@ -118,26 +143,27 @@ class _StageImport:
             self.items[name] = self.opener.open(self.known[name])
         return self.items[name]
 
-    def _import(self, step: Step) -> Sequence[Step]:
-        """Returns the steps that take this one's place, if any."""
+    def _import(self, entry: Entry) -> bool:
+        """False if the step is left for later."""
+        step = entry.step
         if step.importer is self.identity and len(step.outputs) == 1 and step.inputs[0] in self.pending:
             self.pending[step.outputs[0]] = self.pending[step.inputs[0]]
-            return ()
-        if not all(map(self._has, step.reads)):
-            self.waiting.append(step)
-            return ()
+            return True
+        if self.agenda.blocks(entry, self._has):
+            return False
         inputs = [self._read(name) if name else None for name in step.inputs]
         if step.importer is self.identity and len(step.outputs) == 1:
             self.items[step.outputs[0]] = inputs[0]  # Whatever it is, even a slot.
-            return ()
+            return True
         try:
             results = eagerly(step) if _needs_python(step, inputs) else self.g.run_importer(step, inputs)
         except NeedsValue:
-            self.waiting.append(step)
-            return ()
+            self.waiting.append(entry)
+            return False
         if isinstance(results, Inline):
             self.known.update(carried_constants(results.constants))
-            return results.steps
+            self.agenda.add(results.steps, entry.position)
+            return True
         if isinstance(results, OnHost):
             known = [self._as_constant(x) if results.folds and isinstance(x, Value) else x for x in inputs]
             results = folded(step, results, known) or results
@@ -146,7 +172,7 @@ class _StageImport:
             self.pending.update((name, name) for name in step.outputs if name)
         else:
             self.items.update(zip(step.outputs, results, strict=False))
-        return ()
+        return True
 
     def _as_constant(self, value: Value) -> Value:
         """`value` in the dtype that Python computes with, and as a constant if it can be one."""
@@ -159,23 +185,33 @@ class _StageImport:
             actions.append(self._host_action(step, work))
             produced.update(self._host_results(step, work))
         produced.update((name, produced[first]) for name, first in self.pending.items())
-        conversions = None if self.waiting or deliveries else self._conversions(due)
+        conversions = None if self.agenda.remaining or deliveries else self._conversions(due)
         # An output that Python computes only needs its type settled.
-        for info in [info for info in due if info.name in produced]:
-            deliveries.append(output_action(info, produced[info.name]))
-            due.remove(info)
-        following = None
-        if self.waiting:
-            read = dict.fromkeys(name for step in self.waiting for name in step.reads)
-            known = {name: self._carry_name(name) for name in read if self._has(name)}
-            known.update((name, produced[name]) for name in read if name in produced)
-            following = Remainder(self.waiting, known, due, self.todo.number + 1)
+        deliveries += [output_action(info, produced[info.name]) for info in due]
+        following = self._following(produced) if self.agenda.remaining else None
         self.g.facts.origin = None
         host = host_stage(actions + deliveries, self.on_host[0][0] if self.on_host else None)
         if host:
             host.conversions = conversions
         graph = self.g.finish(list(self.results.values()))
         return Stage(graph, list(self.results), host, following, self.g.pinned)
+
+    def _following(self, produced: Mapping[str, Carried]) -> Remainder:
+        for entry in self.waiting:
+            self.agenda.retry(entry)
+        self.agenda.wake(produced)
+        self.known.update({name: self._carry_name(name) for name in self.items if self.agenda.is_read(name)})
+        self.known.update({name: produced[name] for name in produced if self.agenda.is_read(name)})
+        return self.todo.following(self.agenda, self.known)
+
+    def _new_outputs(self) -> Sequence[TensorInfo]:
+        """Those that no stage before this one had, and that it or its host steps have."""
+        todo = self.todo
+        if not todo.number:
+            return [info for info in todo.outputs if self._has(info.name) or info.name in self.pending]
+        names = [name for name in (*self.items, *self.pending) if name in todo.output_positions]
+        positions = [todo.output_positions[name] for name in names if name not in todo.known]
+        return [todo.outputs[position] for position in sorted(positions)]
 
     def _conversions(self, due: Sequence[TensorInfo]) -> dict[str, Any] | None:
         found = {}
@@ -187,8 +223,9 @@ class _StageImport:
         return {info.name: found[self.pending[info.name]] for info in due}
 
     def _deliver_outputs(self) -> tuple[list[TensorInfo], list[Action]]:
+        """Returns the outputs that host steps will compute, and the actions that deliver others."""
         due, deliveries = [], []
-        for info in self.todo.outputs:
+        for info in self._new_outputs():
             if not self._has(info.name):
                 due.append(info)
             elif isinstance(item := self._read(info.name), Value) and item.dtype != STRING:
