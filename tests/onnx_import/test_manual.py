@@ -1,9 +1,9 @@
 import runpy
 from pathlib import Path
 
+from tallow.frontends.common import limits
 from tallow.ir import sizes
 from tallow.nn import inert_pickles, mapped_files
-from tallow.onnx import limits
 from tallow.ops import trees
 from tallow.samples.pictures import reading
 

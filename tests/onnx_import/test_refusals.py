@@ -6,7 +6,8 @@ from onnx import helper
 
 import tallow
 from onnx_import.models import assert_same, floats, ints, load, on_reference, on_tallow, one_node, parsed, run
-from tallow.onnx import limits, open_program
+from tallow.frontends.common import limits
+from tallow.onnx import open_program
 
 SIGNATURE = "(float[n] x) => (float[n] y)"
 

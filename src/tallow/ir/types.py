@@ -10,6 +10,7 @@ import numpy as np
 from tallow.ir.sizes import Dim, Shape, product
 
 BOOL, INT32, INT64 = np.dtype(np.bool_), np.dtype(np.int32), np.dtype(np.int64)
+STRING = np.dtype(object)
 FLOAT16, FLOAT32, FLOAT64 = np.dtype(np.float16), np.dtype(np.float32), np.dtype(np.float64)
 
 
@@ -39,3 +40,8 @@ def is_half(dtype: np.dtype) -> bool:
 
 def replaced(shape: Shape, axis: int, size: Dim) -> Shape:
     return (*shape[:axis], size, *shape[axis + 1 :])
+
+
+def is_ordinary(dtype: np.dtype) -> bool:
+    """Whether it is one of NumPy's own number types, or bool."""
+    return dtype.kind in "iufb" and dtype.type.__module__ == "numpy"

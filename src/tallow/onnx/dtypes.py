@@ -8,8 +8,6 @@ import numpy as np
 
 from tallow.ir.errors import ModelError
 
-STRING = np.dtype(object)
-
 _NUMPY = {
     1: "float32",
     2: "uint8",
@@ -62,8 +60,3 @@ def dtype_of(code: int) -> np.dtype:
 
 def code_of(dtype: np.dtype) -> int:
     return next(code for code, name in (_NUMPY | _EXTENDED).items() if name == dtype.name)
-
-
-def is_ordinary(dtype: np.dtype) -> bool:
-    """Whether it is one of NumPy's own number types, or bool."""
-    return dtype.kind in "iufb" and dtype.type.__module__ == "numpy"

@@ -5,15 +5,16 @@ from __future__ import annotations
 from collections.abc import Hashable, Mapping
 from typing import Any
 
+from tallow.frontends.common.slots import Slot, is_text
+from tallow.frontends.common.stages import Remainder, carried_constants
+from tallow.frontends.common.steps import Body
 from tallow.ir.errors import InputError, ShapeError
 from tallow.ir.facts import NeedsSizes
 from tallow.ir.program import Stage, StageBuilder, TensorInfo
 from tallow.onnx.files import Source
 from tallow.onnx.metadata import Metadata
 from tallow.onnx.proto import read_model
-from tallow.onnx.resolve import Body, Resolver
-from tallow.onnx.slots import Slot, is_text
-from tallow.onnx.stages import Remainder, carried_constants
+from tallow.onnx.resolve import Resolver
 
 
 class OnnxProgram:

@@ -6,6 +6,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tallow.frontends.common.limits import (
+    MOST_NESTING,
+    MOST_NODES,
+    MOST_SPARSE_ELEMENTS,
+    check_shape,
+    over_limit,
+)
 from tallow.ir.errors import ModelError
 from tallow.ir.graph import Value
 from tallow.ir.program import TensorInfo
@@ -13,7 +20,6 @@ from tallow.ir.sizes import static
 from tallow.onnx import wire
 from tallow.onnx.dtypes import dtype_of
 from tallow.onnx.files import ExternalData, LocationRecorder, Source, not_a_model
-from tallow.onnx.limits import MOST_NESTING, MOST_NODES, MOST_SPARSE_ELEMENTS, check_shape, over_limit
 from tallow.onnx.long_lists import split_list
 from tallow.onnx.metadata import Metadata
 from tallow.onnx.tensors import read_sparse_tensor, read_tensor

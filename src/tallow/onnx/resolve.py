@@ -10,43 +10,16 @@ import heapq
 import itertools
 from collections import ChainMap, Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from tallow.frontends.common.limits import MOST_NESTING, MOST_NODES, over_limit
+from tallow.frontends.common.steps import Body, Step, alias, needed_steps, unique_name
 from tallow.ir.errors import ModelError, Origin
-from tallow.ir.graph import Value
-from tallow.ir.program import TensorInfo
-from tallow.onnx.limits import MOST_NESTING, MOST_NODES, over_limit
 from tallow.onnx.proto import FunctionDef, GraphDef, ModelDef, NodeDef, Reference
-from tallow.onnx.registry import ML, NEWEST_ML_OPSET, NEWEST_OPSET, Importer, find_importer
+from tallow.onnx.registry import EXPORT_AGAIN, ML, NEWEST_ML_OPSET, NEWEST_OPSET, find_importer
 
-EXPORT_AGAIN = "export the model again, and check it with onnx.checker"
 _MAPS = ("map(int64)", "map(string)", "sequence map(int64)", "sequence map(string)")
 _CONTAINERS = ("", "sequence", "optional", "optional sequence", *_MAPS)
-_serials = itertools.count()
-
-
-class Step(NamedTuple):
-    importer: Importer
-    origin: Origin
-    opset: int
-    inputs: tuple[str, ...]
-    outputs: tuple[str, ...]
-    attributes: dict[str, Any]
-    reads: tuple[str, ...]  # Its inputs, and the outer values that its subgraphs read.
-    state: dict[str, Any]  # What the importer keeps from one import of this node to the next.
-    unread: tuple[str, ...] = ()  # Its outputs after the first that nothing reads.
-
-
-@dataclass(frozen=True, repr=False)
-class Body:
-    """A graph or a subgraph."""
-
-    inputs: list[TensorInfo]
-    outputs: list[TensorInfo]
-    constants: dict[str, Value]
-    steps: list[Step]  # In dependency order, without those that no output needs.
-    captures: tuple[str, ...]  # The outer values that it reads.
 
 
 class Scope(NamedTuple):
@@ -55,16 +28,6 @@ class Scope(NamedTuple):
     arguments: Mapping[str, Any]  # Attributes of the function call that we are inside.
     path: str = ""
     depth: int = 0
-
-
-def unique_name(name: str) -> str:
-    return f"{name}\N{SECTION SIGN}{next(_serials)}"
-
-
-def alias(source: str, target: str, origin: Origin) -> Step:
-    identity = find_importer("", "Identity")
-    assert identity is not None
-    return Step(identity, origin, NEWEST_OPSET, (source,), (target,), {}, (source,), {})
 
 
 def op_label(node: NodeDef) -> str:
@@ -246,13 +209,3 @@ def in_order(steps: list[Step]) -> list[Step]:
         cause = "the graph has a cycle: this node depends on its own output"
         raise ModelError(cause, remedy=EXPORT_AGAIN, origin=steps[index].origin)
     return [steps[index] for index in order]
-
-
-def needed_steps(steps: list[Step], outputs: Iterable[str]) -> list[Step]:
-    needed, kept = set(outputs), []
-    for step in reversed(steps):
-        if not needed.isdisjoint(step.outputs):
-            needed.update(step.reads)
-            unread = tuple([name for name in step.outputs[1:] if name not in needed])
-            kept.append(step._replace(unread=unread) if unread else step)
-    return kept[::-1]

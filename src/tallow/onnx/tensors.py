@@ -7,13 +7,13 @@ import math
 
 import numpy as np
 
+from tallow.frontends.common.limits import check_shape
 from tallow.ir.errors import ModelError
 from tallow.ir.graph import Value
-from tallow.ir.types import TensorType
+from tallow.ir.types import STRING, TensorType
 from tallow.onnx import wire
-from tallow.onnx.dtypes import PACKED_BITS, STRING, dtype_of
+from tallow.onnx.dtypes import PACKED_BITS, dtype_of
 from tallow.onnx.files import ExternalData
-from tallow.onnx.limits import check_shape
 from tallow.ops.builder import MOST_EAGER_ELEMENTS, constant
 
 _DIMS, _TYPE, _FLOATS, _INT32S, _STRINGS, _INT64S, _NAME, _RAW, _DOUBLES, _UINT64S = 1, 2, *range(4, 12)

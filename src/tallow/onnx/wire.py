@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from tallow.onnx.limits import MOST_REPEATS, over_limit
+from tallow.frontends.common.limits import MOST_REPEATS, over_limit
 
 # A field's tag is `number << 3 | wire type`.
 VARINT, FIXED64, BYTES, FIXED32 = 0, 1, 2, 5

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from typing import Literal
 
+from tallow.frontends.common.lowering import Lowering
 from tallow.ir.facts import equal
 from tallow.ir.formula import Term, where
 from tallow.ir.graph import Value
 from tallow.ir.sizes import product
 from tallow.ir.types import FLOAT64
-from tallow.onnx.lowering import Lowering
 from tallow.onnx.registry import importer
 from tallow.ops.compose import activations, indexing
 from tallow.ops.compose.activations import like

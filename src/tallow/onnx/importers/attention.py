@@ -7,12 +7,13 @@ import math
 
 import numpy as np
 
+from tallow.frontends.common.importers import Flag
+from tallow.frontends.common.lowering import Lowering
 from tallow.ir.facts import at_least, equal
 from tallow.ir.graph import Value
 from tallow.ir.sizes import Dim
 from tallow.ir.types import BOOL, FLOAT64, INT64
-from tallow.onnx.lowering import Lowering
-from tallow.onnx.registry import Flag, importer
+from tallow.onnx.registry import importer
 from tallow.ops.builder import constant
 from tallow.ops.compose import attention as compose
 from tallow.ops.compose import indexing

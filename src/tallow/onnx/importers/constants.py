@@ -7,22 +7,21 @@ from typing import Any
 
 import numpy as np
 
+from tallow.frontends.common.importers import Floats, Ints, Strings
+from tallow.frontends.common.limits import check_shape
+from tallow.frontends.common.lowering import Lowering, OnHost, half_among
+from tallow.frontends.common.steps import identity
 from tallow.ir.errors import InputError
 from tallow.ir.facts import at_least
 from tallow.ir.graph import Value
 from tallow.ir.sizes import call, ceil_div
-from tallow.ir.types import FLOAT32, INT64
-from tallow.onnx.dtypes import STRING, dtype_of
-from tallow.onnx.limits import check_shape
-from tallow.onnx.lowering import Item, Lowering, OnHost, half_among
-from tallow.onnx.registry import Floats, Ints, Strings, importer
+from tallow.ir.types import FLOAT32, INT64, STRING
+from tallow.onnx.dtypes import dtype_of
+from tallow.onnx.registry import importer
 from tallow.ops.builder import constant
 from tallow.ops.compose.slicing import arange
 
-
-@importer("Identity", runs="plan", takes_containers=True)
-def identity(g: Lowering, x: Item) -> Item:
-    return x
+importer("Identity", runs="plan", takes_containers=True)(identity)
 
 
 @importer("Constant", runs="plan")

@@ -8,14 +8,15 @@ from typing import Any
 
 import numpy as np
 
+from tallow.frontends.common.host_steps import BodyFunction
+from tallow.frontends.common.importers import Flag, Ints
+from tallow.frontends.common.lowering import Inline, Item, Lowering, OnHost
+from tallow.frontends.common.steps import Body, alias
 from tallow.ir.errors import InputError
 from tallow.ir.graph import Value
 from tallow.ir.program import TensorInfo
 from tallow.ir.sizes import static
-from tallow.onnx.host_steps import BodyFunction
-from tallow.onnx.lowering import Inline, Item, Lowering, OnHost
-from tallow.onnx.registry import Flag, Ints, importer
-from tallow.onnx.resolve import Body, alias
+from tallow.onnx.registry import importer
 
 Flags = tuple[Flag, ...]
 _BODY_NOTE = "the body is native"

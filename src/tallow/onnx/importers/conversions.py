@@ -8,7 +8,7 @@ import numpy as np
 
 from tallow.ir.checkpoints import stoppable
 from tallow.ir.errors import InputError
-from tallow.onnx.dtypes import STRING, is_ordinary
+from tallow.ir.types import STRING, is_ordinary
 
 
 def convert_array(

@@ -10,12 +10,13 @@ from typing import Literal
 
 import numpy as np
 
+from tallow.frontends.common.importers import Flag
+from tallow.frontends.common.lowering import Lowering
 from tallow.ir.formula import Term, scalar, where
 from tallow.ir.graph import Value
-from tallow.ir.types import BOOL, TensorType, is_half
-from tallow.onnx.dtypes import STRING, dtype_of, is_ordinary
-from tallow.onnx.lowering import Lowering
-from tallow.onnx.registry import Flag, importer
+from tallow.ir.types import BOOL, STRING, TensorType, is_half, is_ordinary
+from tallow.onnx.dtypes import dtype_of
+from tallow.onnx.registry import importer
 from tallow.ops.builder import constant
 from tallow.ops.compose.arithmetic import elementwise, power
 

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from tallow.frontends.common.importers import Floats, Ints
+from tallow.frontends.common.lowering import Lowering
 from tallow.ir.facts import at_least, equal
 from tallow.ir.formula import scalar
 from tallow.ir.graph import Value
 from tallow.onnx.importers.slicing import slice_
-from tallow.onnx.lowering import Lowering
-from tallow.onnx.registry import Floats, Ints, importer
+from tallow.onnx.registry import importer
 from tallow.ops.builder import constant
 from tallow.ops.compose.activations import like, softplus_term
 from tallow.ops.compose.arithmetic import along, scaled

@@ -8,13 +8,14 @@ from typing import Literal
 
 import numpy as np
 
+from tallow.frontends.common.importers import Flag
+from tallow.frontends.common.lowering import Lowering
 from tallow.ir.facts import at_least
 from tallow.ir.formula import Term, scalar, where
 from tallow.ir.graph import Value
 from tallow.ir.sizes import Dim
 from tallow.ir.types import INT64, TensorType, replaced
-from tallow.onnx.lowering import Lowering
-from tallow.onnx.registry import MICROSOFT, Flag, importer
+from tallow.onnx.registry import MICROSOFT, importer
 from tallow.ops.builder import constant
 from tallow.ops.compose import indexing, slicing
 from tallow.ops.compose.arithmetic import along, elementwise

@@ -6,13 +6,13 @@ from typing import Literal
 
 import numpy as np
 
+from tallow.frontends.common.lowering import Lowering
 from tallow.ir.checkpoints import stoppable
 from tallow.ir.graph import Value
 from tallow.ir.sizes import Dim
 from tallow.ir.types import FLOAT32, TensorType
 from tallow.onnx.importers.indexing import in_range
 from tallow.onnx.importers.windows import kernel_sizes, read_window
-from tallow.onnx.lowering import Lowering
 from tallow.onnx.registry import importer
 from tallow.ops.compose import activations, windows
 from tallow.ops.compose.arithmetic import add, swap_last

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import numpy as np
 
+from tallow.frontends.common.lowering import Lowering
 from tallow.ir.facts import equal
 from tallow.ir.graph import Value
 from tallow.ir.types import FLOAT64
-from tallow.onnx.lowering import Lowering
 from tallow.onnx.registry import importer
 from tallow.ops.compose import arithmetic
 from tallow.ops.compose.arithmetic import add, broadcast_to, scaled, swap_last

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from typing import Literal
 
+from tallow.frontends.common.lowering import Lowering
 from tallow.ir.formula import where
 from tallow.ir.graph import Value
 from tallow.ir.types import INT64
 from tallow.onnx.importers.indexing import in_range
-from tallow.onnx.lowering import Lowering
 from tallow.onnx.registry import importer
 from tallow.ops.builder import constant
 from tallow.ops.compose.arithmetic import elementwise, reduce

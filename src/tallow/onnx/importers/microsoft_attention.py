@@ -5,14 +5,15 @@ from __future__ import annotations
 import functools
 from typing import Literal, NamedTuple
 
+from tallow.frontends.common.importers import Flag, Ints
+from tallow.frontends.common.lowering import Lowering
 from tallow.ir.facts import at_least, equal
 from tallow.ir.formula import where
 from tallow.ir.graph import Value
 from tallow.ir.sizes import Dim
 from tallow.ir.types import INT32
 from tallow.onnx.importers.microsoft_quantized import scaled_product
-from tallow.onnx.lowering import Lowering
-from tallow.onnx.registry import MICROSOFT, Flag, Ints, importer
+from tallow.onnx.registry import MICROSOFT, importer
 from tallow.ops.builder import constant
 from tallow.ops.compose import attention as compose
 from tallow.ops.compose.arithmetic import add, along, drop_axes, matmul

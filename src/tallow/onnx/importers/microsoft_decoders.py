@@ -4,14 +4,15 @@ from __future__ import annotations
 
 from typing import Literal
 
+from tallow.frontends.common.importers import Flag
+from tallow.frontends.common.lowering import Lowering
 from tallow.ir.facts import at_least, equal
 from tallow.ir.formula import Term, where
 from tallow.ir.graph import Value
 from tallow.ir.sizes import Dim, product
 from tallow.ir.types import INT64, replaced
 from tallow.onnx.importers.attention import rotary_embedding, window_mask
-from tallow.onnx.lowering import Lowering
-from tallow.onnx.registry import MICROSOFT, Flag, importer
+from tallow.onnx.registry import MICROSOFT, importer
 from tallow.ops.compose import attention as compose
 from tallow.ops.compose import indexing
 from tallow.ops.compose.arithmetic import add

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Literal
 
+from tallow.frontends.common.importers import Flag, Floats, Ints
+from tallow.frontends.common.lowering import Lowering
 from tallow.ir.graph import Value
 from tallow.ir.types import FLOAT32, INT32
 from tallow.onnx.importers import experimental
@@ -12,8 +14,7 @@ from tallow.onnx.importers.activations import elu, hard_sigmoid, leaky_relu, sel
 from tallow.onnx.importers.linear import gemm
 from tallow.onnx.importers.normalization import inverse_root, mean_square, moments
 from tallow.onnx.importers.windows import AutoPad, conv
-from tallow.onnx.lowering import Lowering
-from tallow.onnx.registry import MICROSOFT, Flag, Floats, Ints, importer
+from tallow.onnx.registry import MICROSOFT, importer
 from tallow.ops.compose import activations, norms
 from tallow.ops.compose.arithmetic import add, elementwise, matmul, reduce, scaled, swap_last
 from tallow.ops.compose.quantized import dequantize

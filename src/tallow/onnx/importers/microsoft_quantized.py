@@ -4,14 +4,15 @@ from __future__ import annotations
 
 from typing import Literal
 
+from tallow.frontends.common.importers import Flag, Ints
+from tallow.frontends.common.lowering import Lowering
 from tallow.ir.formula import where
 from tallow.ir.graph import Value
 from tallow.ir.sizes import ceil_div, product
 from tallow.ir.types import FLOAT32
 from tallow.onnx.importers.quantized import rescaling
 from tallow.onnx.importers.windows import AutoPad, average_pool
-from tallow.onnx.lowering import Lowering
-from tallow.onnx.registry import MICROSOFT, Flag, Ints, importer
+from tallow.onnx.registry import MICROSOFT, importer
 from tallow.ops.builder import constant
 from tallow.ops.compose import activations, quantized
 from tallow.ops.compose.arithmetic import add, elementwise, matmul, reduce, scaled, swap_last

@@ -10,11 +10,12 @@ from typing import Any
 import numpy as np
 
 from tallow.extras import needs
+from tallow.frontends.common.importers import Flag, Strings
+from tallow.frontends.common.lowering import Lowering, OnHost
 from tallow.ir.checkpoints import stoppable
-from tallow.onnx.dtypes import STRING
+from tallow.ir.types import STRING
 from tallow.onnx.importers.ml_shared import expect_numbers, is_strings, shape_with, strings_in
-from tallow.onnx.lowering import Lowering, OnHost
-from tallow.onnx.registry import MICROSOFT, Flag, Strings, importer
+from tallow.onnx.registry import MICROSOFT, importer
 
 Split = Callable[[str], list[str]]
 

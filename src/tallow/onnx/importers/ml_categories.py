@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
+from tallow.frontends.common.importers import NO_FLOATS, NO_INTS, Flag, FloatArray, IntArray, Strings
+from tallow.frontends.common.lowering import Lowering, OnHost
 from tallow.ir.errors import InputError
 from tallow.ir.graph import Value
-from tallow.ir.types import FLOAT32, INT64, TensorType
-from tallow.onnx.dtypes import STRING
+from tallow.ir.types import FLOAT32, INT64, STRING, TensorType
 from tallow.onnx.importers.ml_shared import expect_numbers, is_strings, shape_with, strings_in
-from tallow.onnx.lowering import Lowering, OnHost
-from tallow.onnx.registry import ML, NO_FLOATS, NO_INTS, Flag, FloatArray, IntArray, Strings, importer
+from tallow.onnx.registry import ML, importer
 from tallow.ops.builder import constant
 from tallow.ops.compose.slicing import arange
 

@@ -7,14 +7,15 @@ from typing import Any, Literal
 
 import numpy as np
 
+from tallow.frontends.common.importers import NO_FLOATS, NO_INTS, FloatArray, IntArray, Ints
+from tallow.frontends.common.lowering import Lowering, OnHost
 from tallow.ir.facts import at_least, equal
 from tallow.ir.formula import scalar, where
 from tallow.ir.graph import Value
 from tallow.ir.sizes import product
 from tallow.ir.types import FLOAT32, FLOAT64
 from tallow.onnx.importers.ml_shared import expect_numbers, is_strings
-from tallow.onnx.lowering import Lowering, OnHost
-from tallow.onnx.registry import ML, NO_FLOATS, NO_INTS, FloatArray, IntArray, Ints, importer
+from tallow.onnx.registry import ML, importer
 from tallow.ops.builder import constant
 from tallow.ops.compose.arithmetic import elementwise, reduce
 from tallow.ops.compose.slicing import full

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
+from tallow.frontends.common.importers import NO_FLOATS, NO_INTS, FloatArray, IntArray, Strings
+from tallow.frontends.common.lowering import Inline, Lowering
 from tallow.ir.facts import equal
 from tallow.ir.graph import Value
 from tallow.ir.types import FLOAT32
@@ -17,8 +19,7 @@ from tallow.onnx.importers.ml_shared import (
     transformed,
     with_named_labels,
 )
-from tallow.onnx.lowering import Inline, Lowering
-from tallow.onnx.registry import ML, NO_FLOATS, NO_INTS, FloatArray, IntArray, Strings, importer
+from tallow.onnx.registry import ML, importer
 from tallow.ops.builder import constant
 from tallow.ops.compose.arithmetic import add, matmul
 

@@ -7,16 +7,16 @@ from typing import Any, Literal
 
 import numpy as np
 
+from tallow.frontends.common.importers import Ints, Strings
+from tallow.frontends.common.limits import MAX_COLUMNS, over_limit
+from tallow.frontends.common.lowering import Lowering, OnHost
+from tallow.frontends.common.slots import Slot
 from tallow.ir.errors import InputError
 from tallow.ir.facts import equal
 from tallow.ir.graph import Value
-from tallow.ir.types import FLOAT32, INT64
-from tallow.onnx.dtypes import STRING
+from tallow.ir.types import FLOAT32, INT64, STRING
 from tallow.onnx.importers.ml_shared import expect_numbers
-from tallow.onnx.limits import MAX_COLUMNS, over_limit
-from tallow.onnx.lowering import Lowering, OnHost
-from tallow.onnx.registry import ML, Ints, Strings, importer
-from tallow.onnx.slots import Slot
+from tallow.onnx.registry import ML, importer
 
 
 def _keys(g: Lowering, strings: Strings, integers: Ints) -> Strings | Ints:

@@ -7,14 +7,13 @@ from typing import Any, Literal
 
 import numpy as np
 
+from tallow.frontends.common.importers import Importer, Strings
+from tallow.frontends.common.lowering import Inline, Lowering, OnHost, Pattern
+from tallow.frontends.common.slots import Slot
+from tallow.frontends.common.steps import unique_name
 from tallow.ir.formula import Term, scalar, where
 from tallow.ir.graph import Value
-from tallow.ir.types import FLOAT32, INT64
-from tallow.onnx.dtypes import STRING, is_ordinary
-from tallow.onnx.lowering import Inline, Lowering, OnHost, Pattern
-from tallow.onnx.registry import Importer, Strings
-from tallow.onnx.resolve import unique_name
-from tallow.onnx.slots import Slot
+from tallow.ir.types import FLOAT32, INT64, STRING, is_ordinary
 from tallow.ops.builder import constant
 from tallow.ops.compose.arithmetic import drop_axes, elementwise, reduce
 from tallow.ops.movement import Gather

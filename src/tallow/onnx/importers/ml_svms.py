@@ -6,6 +6,8 @@ from typing import Literal
 
 import numpy as np
 
+from tallow.frontends.common.importers import NO_FLOATS, NO_INTS, FloatArray, Floats, IntArray, Ints, Strings
+from tallow.frontends.common.lowering import Inline, Lowering
 from tallow.ir.checkpoints import stoppable
 from tallow.ir.formula import scalar, where
 from tallow.ir.graph import Value
@@ -20,19 +22,7 @@ from tallow.onnx.importers.ml_shared import (
     transformed,
     with_named_labels,
 )
-from tallow.onnx.lowering import Inline, Lowering
-from tallow.onnx.registry import (
-    MICROSOFT,
-    ML,
-    NO_FLOATS,
-    NO_INTS,
-    FloatArray,
-    Floats,
-    IntArray,
-    Ints,
-    Strings,
-    importer,
-)
+from tallow.onnx.registry import MICROSOFT, ML, importer
 from tallow.ops.builder import constant
 from tallow.ops.compose.arithmetic import add, elementwise, power, reduce, swap_last
 from tallow.ops.movement import Gather

@@ -7,6 +7,9 @@ from typing import Literal
 
 import numpy as np
 
+from tallow.frontends.common.importers import NO_FLOATS, NO_INTS, FloatArray, IntArray, Strings
+from tallow.frontends.common.limits import MAX_COLUMNS, over_limit
+from tallow.frontends.common.lowering import Inline, Lowering
 from tallow.ir.graph import Value
 from tallow.ir.types import FLOAT32, FLOAT64
 from tallow.onnx import forests
@@ -20,9 +23,7 @@ from tallow.onnx.importers.ml_shared import (
     transformed,
     with_named_labels,
 )
-from tallow.onnx.limits import MAX_COLUMNS, over_limit
-from tallow.onnx.lowering import Inline, Lowering
-from tallow.onnx.registry import ML, NO_FLOATS, NO_INTS, FloatArray, IntArray, Strings, importer
+from tallow.onnx.registry import ML, importer
 from tallow.ops.trees import Aggregate, Forest, Leaves, TreeEnsemble, damaged, require_within
 
 _AGGREGATES: dict[str, Aggregate] = {"AVERAGE": "mean", "SUM": "sum", "MIN": "min", "MAX": "max"}

@@ -7,14 +7,15 @@ from typing import Literal
 
 import numpy as np
 
+from tallow.frontends.common.importers import Flag, Ints
+from tallow.frontends.common.lowering import Lowering
 from tallow.ir.facts import equal
 from tallow.ir.formula import scalar, where
 from tallow.ir.graph import Value
 from tallow.ir.sizes import product
 from tallow.ir.types import BOOL, FLOAT32
 from tallow.onnx.dtypes import dtype_of
-from tallow.onnx.lowering import Lowering
-from tallow.onnx.registry import Flag, Ints, importer
+from tallow.onnx.registry import importer
 from tallow.ops.compose import norms
 from tallow.ops.compose.activations import like
 from tallow.ops.compose.arithmetic import elementwise, reduce

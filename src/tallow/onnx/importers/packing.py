@@ -6,12 +6,12 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
+from tallow.frontends.common.lowering import Lowering
 from tallow.ir.facts import at_least, equal
 from tallow.ir.graph import Value
 from tallow.ir.sizes import Dim, ceil_div
 from tallow.ir.types import TensorType, replaced
 from tallow.onnx.dtypes import dtype_of
-from tallow.onnx.lowering import Lowering
 from tallow.onnx.registry import importer
 
 _BYTE = np.dtype(np.uint8)

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Literal
 
+from tallow.frontends.common.importers import Ints
+from tallow.frontends.common.lowering import Lowering
 from tallow.ir.facts import equal
 from tallow.ir.graph import Value
 from tallow.ir.sizes import ceil_div
@@ -11,8 +13,7 @@ from tallow.ir.types import FLOAT32, is_half, replaced
 from tallow.onnx.dtypes import dtype_of
 from tallow.onnx.importers.elementwise import cast_to
 from tallow.onnx.importers.windows import AutoPad, kernel_sizes, read_window
-from tallow.onnx.lowering import Lowering
-from tallow.onnx.registry import MICROSOFT, Ints, importer
+from tallow.onnx.registry import MICROSOFT, importer
 from tallow.ops.compose import quantized
 from tallow.ops.compose.arithmetic import add, along, broadcast_to
 from tallow.ops.conversions import Dequantize, Quantize, integer_range

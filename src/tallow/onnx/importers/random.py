@@ -9,6 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from tallow.frontends.common.importers import Ints
+from tallow.frontends.common.lowering import Lowering
 from tallow.ir.checkpoints import stoppable
 from tallow.ir.facts import at_least
 from tallow.ir.forks import fork_safe_lock
@@ -16,8 +18,7 @@ from tallow.ir.graph import Value
 from tallow.ir.sizes import Shape
 from tallow.ir.types import FLOAT32, FLOAT64, INT64, TensorType
 from tallow.onnx.dtypes import dtype_of
-from tallow.onnx.lowering import Lowering
-from tallow.onnx.registry import Ints, importer
+from tallow.onnx.registry import importer
 from tallow.ops.compose.activations import like
 from tallow.ops.compose.norms import scale_and_shift
 

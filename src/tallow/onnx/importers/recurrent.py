@@ -7,11 +7,12 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
+from tallow.frontends.common.importers import Flag, Floats
+from tallow.frontends.common.lowering import Lowering
 from tallow.ir.formula import Formula, Term, scalar, where
 from tallow.ir.graph import Value
 from tallow.ir.types import INT32
-from tallow.onnx.lowering import Lowering
-from tallow.onnx.registry import Flag, Floats, importer
+from tallow.onnx.registry import importer
 from tallow.ops.builder import constant
 from tallow.ops.compose.activations import at_least_term, clip_term, softplus_term
 from tallow.ops.compose.arithmetic import add, matmul, swap_last

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from tallow.frontends.common.importers import Flag, Ints
+from tallow.frontends.common.lowering import Lowering
 from tallow.ir.graph import Value
 from tallow.ir.types import FLOAT64
-from tallow.onnx.lowering import Lowering
-from tallow.onnx.registry import Flag, Ints, importer
+from tallow.onnx.registry import importer
 from tallow.ops.compose.arithmetic import drop_axes, elementwise, log_sum_exp, reduce
 from tallow.ops.reductions import ArgReduce, ReduceKind
 

@@ -5,10 +5,11 @@ from __future__ import annotations
 import math
 from typing import Any, Literal, cast, get_args
 
+from tallow.frontends.common.importers import Flag, Floats, Ints
+from tallow.frontends.common.lowering import Lowering
 from tallow.ir.graph import Value
 from tallow.ir.sizes import Sym, call
-from tallow.onnx.lowering import Lowering
-from tallow.onnx.registry import Flag, Floats, Ints, importer
+from tallow.onnx.registry import importer
 from tallow.ops.compose import resize as resizing
 from tallow.ops.compose.resize import Coordinates, Method, Mode, Rounding, Target, scaled_size
 

@@ -7,6 +7,9 @@ from typing import Literal
 
 import numpy as np
 
+from tallow.frontends.common.importers import Flag, Ints
+from tallow.frontends.common.limits import over_limit
+from tallow.frontends.common.lowering import Lowering
 from tallow.ir.checkpoints import checkpoint
 from tallow.ir.errors import InputError
 from tallow.ir.formula import Term
@@ -14,9 +17,7 @@ from tallow.ir.graph import Value
 from tallow.ir.sizes import product
 from tallow.ir.types import FLOAT32
 from tallow.onnx.importers.windows import kernel_sizes, read_window
-from tallow.onnx.limits import over_limit
-from tallow.onnx.lowering import Lowering
-from tallow.onnx.registry import MICROSOFT, Flag, Ints, importer
+from tallow.onnx.registry import MICROSOFT, importer
 from tallow.ops.compose import sampling
 from tallow.ops.compose.arithmetic import add, along, drop_axes, elementwise, matmul, swap_last
 from tallow.ops.compose.indexing import require_shape

@@ -6,11 +6,12 @@ import functools
 
 import numpy as np
 
+from tallow.frontends.common.importers import Flag
+from tallow.frontends.common.lowering import Lowering, OnHost, Pattern
 from tallow.ir.checkpoints import checkpoint
 from tallow.ir.errors import InputError
 from tallow.ir.graph import Value
-from tallow.onnx.lowering import Lowering, OnHost, Pattern
-from tallow.onnx.registry import Flag, importer
+from tallow.onnx.registry import importer
 from tallow.ops.compose.indexing import require_shape
 
 

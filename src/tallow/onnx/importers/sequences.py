@@ -11,14 +11,15 @@ from typing import Any
 
 import numpy as np
 
+from tallow.frontends.common.importers import Flag
+from tallow.frontends.common.limits import MOST_PARTS, over_limit
+from tallow.frontends.common.lowering import Lowering, OnHost
+from tallow.frontends.common.slots import Slot
 from tallow.ir.errors import InputError
 from tallow.ir.graph import Value
 from tallow.ir.program import TensorInfo
 from tallow.ir.sizes import is_static, static
-from tallow.onnx.limits import MOST_PARTS, over_limit
-from tallow.onnx.lowering import Lowering, OnHost
-from tallow.onnx.registry import Flag, importer
-from tallow.onnx.slots import Slot
+from tallow.onnx.registry import importer
 from tallow.ops.builder import constant
 from tallow.ops.compose import slicing
 from tallow.ops.compose.arithmetic import drop_axes

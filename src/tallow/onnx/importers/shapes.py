@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from typing import Literal
 
+from tallow.frontends.common.importers import Flag, Ints
+from tallow.frontends.common.lowering import Lowering
 from tallow.ir.facts import at_least, equal
 from tallow.ir.graph import Value
 from tallow.ir.sizes import Dim, Sym, product
-from tallow.onnx.lowering import Lowering
-from tallow.onnx.registry import MICROSOFT, Flag, Ints, importer
+from tallow.onnx.registry import MICROSOFT, importer
 from tallow.ops.compose import windows
 from tallow.ops.compose.arithmetic import drop_axes
 

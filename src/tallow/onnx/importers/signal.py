@@ -7,14 +7,15 @@ from typing import Any
 
 import numpy as np
 
+from tallow.frontends.common.importers import Flag
+from tallow.frontends.common.limits import MOST_FILTER
+from tallow.frontends.common.lowering import Lowering
 from tallow.ir.errors import InputError
 from tallow.ir.facts import at_least
 from tallow.ir.graph import Value
 from tallow.ir.types import FLOAT32, FLOAT64, replaced
 from tallow.onnx.dtypes import dtype_of
-from tallow.onnx.limits import MOST_FILTER
-from tallow.onnx.lowering import Lowering
-from tallow.onnx.registry import Flag, importer
+from tallow.onnx.registry import importer
 from tallow.ops.compose.indexing import require_shape
 from tallow.ops.compose.slicing import full
 from tallow.ops.host import Table

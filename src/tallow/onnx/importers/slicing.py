@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from tallow.frontends.common.importers import Flag, Ints
+from tallow.frontends.common.lowering import Lowering
 from tallow.ir.facts import at_least
 from tallow.ir.graph import Value
 from tallow.ir.sizes import Dim, ceil_div, minimum
 from tallow.ir.types import INT64
-from tallow.onnx.lowering import Lowering
-from tallow.onnx.registry import MICROSOFT, Flag, Ints, importer
+from tallow.onnx.registry import MICROSOFT, importer
 from tallow.ops.builder import constant
 from tallow.ops.compose import slicing
 from tallow.ops.compose.slicing import PadMode

@@ -7,12 +7,12 @@ from typing import Any, Literal
 
 import numpy as np
 
+from tallow.frontends.common.importers import Flag, Floats, Ints, Strings
+from tallow.frontends.common.lowering import Lowering, OnHost
 from tallow.ir.checkpoints import stoppable
 from tallow.ir.graph import Value
-from tallow.ir.types import FLOAT32, TensorType
-from tallow.onnx.dtypes import STRING
-from tallow.onnx.lowering import Lowering, OnHost
-from tallow.onnx.registry import Flag, Floats, Ints, Strings, importer
+from tallow.ir.types import FLOAT32, STRING, TensorType
+from tallow.onnx.registry import importer
 
 
 def _expect_text(g: Lowering, *inputs: Value) -> None:

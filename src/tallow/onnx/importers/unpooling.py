@@ -6,14 +6,15 @@ import math
 
 import numpy as np
 
+from tallow.frontends.common.importers import Ints
+from tallow.frontends.common.lowering import Lowering
 from tallow.ir.checkpoints import stoppable
 from tallow.ir.facts import at_least
 from tallow.ir.graph import Value
 from tallow.ir.sizes import product
 from tallow.onnx.importers.indexing import in_range
 from tallow.onnx.importers.windows import read_window
-from tallow.onnx.lowering import Lowering
-from tallow.onnx.registry import Ints, importer
+from tallow.onnx.registry import importer
 from tallow.ops.compose.indexing import require_shape, scatter_rows
 from tallow.ops.compose.slicing import full
 from tallow.ops.host import for_sum_of

@@ -9,14 +9,15 @@ from typing import Literal
 
 import numpy as np
 
+from tallow.frontends.common.importers import Flag, Ints
+from tallow.frontends.common.limits import MOST_WINDOW, over_limit
+from tallow.frontends.common.lowering import Lowering
 from tallow.ir.checkpoints import stoppable
 from tallow.ir.facts import at_least, equal
 from tallow.ir.graph import Value
 from tallow.ir.sizes import Dim
 from tallow.ir.types import INT64, TensorType
-from tallow.onnx.limits import MOST_WINDOW, over_limit
-from tallow.onnx.lowering import Lowering
-from tallow.onnx.registry import Flag, Ints, importer
+from tallow.onnx.registry import importer
 from tallow.ops.builder import constant
 from tallow.ops.compose import windows
 from tallow.ops.compose.arithmetic import elementwise, power, reduce

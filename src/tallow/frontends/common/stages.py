@@ -8,20 +8,25 @@ from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from tallow.frontends.common.agenda import Agenda, Entry, extended
+from tallow.frontends.common.host_steps import Action, eagerly, folded, host_stage, node_action, output_action
+from tallow.frontends.common.lowering import (
+    Inline,
+    Lowering,
+    NeedsStaticShape,
+    NeedsValue,
+    OnHost,
+    half_among,
+)
+from tallow.frontends.common.slots import Carried, Constant, Slot, SlotOpener, slots_in
+from tallow.frontends.common.steps import Body, Step, identity, unique_name
 from tallow.ir.checkpoints import checkpoint
 from tallow.ir.errors import InputError
 from tallow.ir.facts import NeedsSizes, SizeFacts
 from tallow.ir.graph import Value
 from tallow.ir.program import Stage, TensorInfo
 from tallow.ir.sizes import TooIntricate
-from tallow.ir.types import FLOAT32, is_half
-from tallow.onnx.agenda import Agenda, Entry, extended
-from tallow.onnx.dtypes import STRING
-from tallow.onnx.host_steps import Action, eagerly, folded, host_stage, node_action, output_action
-from tallow.onnx.lowering import Inline, Lowering, NeedsStaticShape, NeedsValue, OnHost, half_among
-from tallow.onnx.registry import find_importer
-from tallow.onnx.resolve import Body, Step, unique_name
-from tallow.onnx.slots import Carried, Constant, Slot, SlotOpener, slots_in
+from tallow.ir.types import FLOAT32, STRING, is_half
 
 
 def carried_constants(constants: Mapping[str, Value]) -> dict[str, Carried]:
@@ -122,7 +127,6 @@ class _StageImport:
         self.pending: dict[str, str] = {}  # What Python will compute, by each of its names.
         self.results: dict[str, Value] = {}  # The graph's outputs.
         self.stored: dict[Value, str] = {}
-        self.identity = find_importer("", "Identity")
 
     def run(self, checked: Sequence[str]) -> Stage:
         for name in checked:
@@ -146,13 +150,13 @@ class _StageImport:
     def _import(self, entry: Entry) -> bool:
         """False if the step is left for later."""
         step = entry.step
-        if step.importer is self.identity and len(step.outputs) == 1 and step.inputs[0] in self.pending:
+        if step.importer.function is identity and len(step.outputs) == 1 and step.inputs[0] in self.pending:
             self.pending[step.outputs[0]] = self.pending[step.inputs[0]]
             return True
         if self.agenda.blocks(entry, self._has):
             return False
         inputs = [self._read(name) if name else None for name in step.inputs]
-        if step.importer is self.identity and len(step.outputs) == 1:
+        if step.importer.function is identity and len(step.outputs) == 1:
             self.items[step.outputs[0]] = inputs[0]  # Whatever it is, even a slot.
             return True
         try:

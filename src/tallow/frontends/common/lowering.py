@@ -9,14 +9,14 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from tallow.frontends.common.limits import MOST_ELEMENTS, MOST_PARTS, check_shape, over_limit
+from tallow.frontends.common.steps import Body, Step
+from tallow.frontends.common.type_rules import misfit
 from tallow.ir.errors import InputError, ModelError, Origin, TallowError
 from tallow.ir.facts import NeedsSizes, SizeFacts, at_least
 from tallow.ir.graph import Graph, Op, Value
 from tallow.ir.sizes import Dim, Shape, Sym, call, product, variable
 from tallow.ir.types import FLOAT32, TensorType, is_half
-from tallow.onnx.limits import MOST_ELEMENTS, MOST_PARTS, check_shape, over_limit
-from tallow.onnx.resolve import EXPORT_AGAIN, Body, Step
-from tallow.onnx.type_rules import misfit
 from tallow.ops.builder import GraphBuilder
 from tallow.ops.conversions import Conversion
 from tallow.ops.halves import HalfCast, Narrow, Widen, operands_of, unrounded
@@ -234,8 +234,8 @@ class Lowering(GraphBuilder):
         """Whether an optional output is read. If it is not, the importer may give None for it."""
         return any(name and name not in self.step.unread for name in self.step.outputs[output : output + 1])
 
-    def invalid(self, cause: str, remedy: str = EXPORT_AGAIN) -> ModelError:
-        return ModelError(cause, remedy=remedy, origin=self.facts.origin)
+    def invalid(self, cause: str, remedy: str = "") -> ModelError:
+        return ModelError(cause, remedy=remedy or self.step.importer.remedy, origin=self.facts.origin)
 
     def expect_rank(self, value: Value, *ranks: int) -> None:
         if value.rank not in ranks:

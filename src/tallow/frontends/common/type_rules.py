@@ -9,7 +9,7 @@ import numpy as np
 
 from tallow.ir.formula import Formula
 from tallow.ir.graph import Op, Value
-from tallow.onnx.dtypes import STRING, is_ordinary
+from tallow.ir.types import STRING, is_ordinary
 from tallow.ops.conversions import Conversion
 from tallow.ops.linear import MatMul, Resample
 from tallow.ops.pointwise import Pointwise

@@ -7,15 +7,14 @@ from typing import Any
 
 import numpy as np
 
+from tallow.frontends.common.lowering import Lowering, OnHost, misfits_as_errors
+from tallow.frontends.common.slots import Carried, fetch, is_text
+from tallow.frontends.common.steps import Step
 from tallow.ir.errors import InputError, ModelError, TallowError
 from tallow.ir.facts import SizeFacts
 from tallow.ir.graph import Value
 from tallow.ir.program import HostStage, Program, Runner, TensorInfo
-from tallow.ir.types import TensorType, is_half
-from tallow.onnx.dtypes import STRING
-from tallow.onnx.lowering import Lowering, OnHost, misfits_as_errors
-from tallow.onnx.resolve import EXPORT_AGAIN, Step
-from tallow.onnx.slots import Carried, fetch, is_text
+from tallow.ir.types import STRING, TensorType, is_half
 from tallow.ops.builder import constant
 from tallow.ops.interpreter import interpret
 
@@ -119,7 +118,7 @@ def eagerly(step: Step) -> OnHost:
             if isinstance(held, list | tuple):
                 return list(map(wrap, held))
             if isinstance(held, dict):
-                raise ModelError("it takes tensors, but is given a map", remedy=EXPORT_AGAIN)
+                raise ModelError("it takes tensors, but is given a map", remedy=step.importer.remedy)
             return None if held is None else constant(_widened(held), STRING if is_text(held) else None)
 
         def unwrap(item: Any) -> Any:

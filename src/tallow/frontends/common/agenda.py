@@ -7,7 +7,7 @@ from collections import ChainMap
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from tallow.onnx.resolve import Step
+from tallow.frontends.common.steps import Step
 
 
 def extended(earlier: ChainMap[str, Any]) -> ChainMap[str, Any]:
