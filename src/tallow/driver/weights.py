@@ -76,7 +76,12 @@ def value_of(item: Buffer | Packed) -> Value:
 def elements_of(item: Buffer | Packed) -> np.ndarray:
     with trace.span("pack", "fold"):
         data = value_of(item).data
-    return item.of(data) if isinstance(item, Packed) else data
+    if not isinstance(item, Packed):
+        return data
+    packed = item.of(data)
+    if file := snapshots.holding(data):
+        file.release()  # Before the device makes its own copy, which would be the third.
+    return packed
 
 
 class WeightStore:
