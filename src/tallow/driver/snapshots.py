@@ -177,7 +177,7 @@ def _stored(chunks: Chunks, size: int) -> Snapshot | None:
 
 
 def cached(digest: str) -> Snapshot | None:
-    """None if it is absent or damaged. It is only hashed if its stamp has changed."""
+    """None if it is absent or damaged. It is hashed unless its stamp vouches for it."""
     path = kernel_cache.folder() / (digest + kernel_cache.WEIGHTS)
     try:
         with open(path, "rb") as file:
@@ -202,6 +202,8 @@ def _stamp(status: os.stat_result) -> str:
 
 
 def _note(status: os.stat_result, digest: str) -> None:
+    if not system.records_changes(status):
+        return
     kernel_cache.write(
         _stamp(status), "a file's digest", f"{digest} {time.time()}".encode(), kernel_cache.NOTE
     )
