@@ -184,7 +184,8 @@ def cached(digest: str) -> Snapshot | None:
             status = os.fstat(file.fileno())
             if not system.is_private(status):
                 return None
-            is_noted = _noted_digest(status) == digest
+            # Windows has no time of last change, so its stamps miss a write that set the time back.
+            is_noted = not system.IS_WINDOWS and _noted_digest(status) == digest
             if not is_noted and _digest(_read(file)) != digest:
                 return None
             if kernel_cache.touch(path, status):
