@@ -23,7 +23,7 @@ _SUB_BYTE_RANGES = {"int4": (-8, 7), "uint4": (0, 15), "int2": (-2, 1), "uint2":
 class Conversion(Composite):
     """The builder leaves it unfolded even on constants, so that passes can see how a weight is stored.
 
-    `passes/expand_conversions.py` decomposes and folds it.
+    `refolding.expand_conversions` decomposes and folds it.
     """
 
     def is_foldable(self) -> bool:

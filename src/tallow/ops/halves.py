@@ -10,7 +10,7 @@ from tallow.ir.types import FLOAT32, TensorType, is_half
 
 
 class HalfCast(Op):
-    """The builder leaves it unfolded, so that a weight keeps its 16 bits until `passes/widen_halves.py`."""
+    """The builder leaves it unfolded, so that a weight keeps its 16 bits until `refolding.widen_halves`."""
 
     def is_foldable(self) -> bool:
         return False

@@ -1,6 +1,6 @@
 """The passes, in the order in which they run."""
 
-from tallow.passes.expand_conversions import expand_conversions
+from tallow.ops.refolding import expand_conversions, widen_halves
 from tallow.passes.fold_integer_casts import fold_integer_casts
 from tallow.passes.fold_padding import fold_padding
 from tallow.passes.fold_scales import fold_scales
@@ -11,7 +11,6 @@ from tallow.passes.fuse_norms import fuse_norms
 from tallow.passes.fuse_pointwise import fuse_pointwise
 from tallow.passes.lift_pointwise import lift_pointwise
 from tallow.passes.simplify import simplify
-from tallow.passes.widen_halves import widen_halves
 
 PASSES = (
     widen_halves,

@@ -21,10 +21,9 @@ from tallow.ops.builder import GraphBuilder
 from tallow.ops.conversions import Conversion
 from tallow.ops.halves import HalfCast, Narrow, Widen, operands_of, unrounded
 from tallow.ops.host import HostOp, Table
+from tallow.ops.refolding import expand_conversions, widen_halves
 from tallow.ops.size_folding import elements_of, fold_sizes, is_small
 from tallow.ops.views import Expand
-from tallow.passes.expand_conversions import expand_conversions
-from tallow.passes.widen_halves import widen_halves
 
 # A tensor, a sequence of them, or an optional that is empty.
 Item: TypeAlias = Value | list[Value] | None
