@@ -10,10 +10,10 @@ from pathlib import Path
 import numpy as np
 import onnx
 
-from tallow.bench.contest import Contest
+from tallow.bench.comparison import Contest
 from tallow.bench.peers import PEERS, Task
-from tallow.driver.settings import thread_count
-from tallow.onnx import describe
+from tallow.frontends.onnx import describe
+from tallow.support.settings import thread_count
 
 FEATURES, TRAINING_ROWS, BATCHES = 30, 5000, (1, 10_000)
 

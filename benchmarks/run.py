@@ -15,11 +15,11 @@ from converted_peers import MNN, NCNN
 from torch_peer import TORCH
 
 from tallow import TallowError
-from tallow.bench.contest import Contest
+from tallow.bench.comparison import Contest
 from tallow.bench.peers import PEERS, Runtime, Task, write_for_peers
 from tallow.bench.runs import run_data
-from tallow.driver.settings import thread_count
-from tallow.onnx import describe
+from tallow.frontends.onnx import describe
+from tallow.support.settings import thread_count
 from tallow.timing.export import write_json
 
 HERE = Path(__file__).resolve().parent

@@ -22,7 +22,7 @@ from typing import Any
 import numpy as np
 
 import tallow
-from tallow.driver import system
+from tallow.support import system
 from tallow.timing.wording import duration
 
 Feeds = dict[str, np.ndarray]

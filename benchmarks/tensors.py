@@ -22,7 +22,7 @@ from onnx import ModelProto, numpy_helper
 
 import tallow
 from tallow import nn
-from tallow.driver.settings import thread_count
+from tallow.support.settings import thread_count
 
 ROOT = Path(__file__).resolve().parents[1]
 RRDBNet = runpy.run_path(str(ROOT / "examples" / "rrdbnet.py"))["RRDBNet"]

@@ -6,8 +6,8 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageDraw
 
-from tallow.jobs.network import open_network
-from tallow.jobs.tiling import Tiler
+from tallow.batch.network import open_network
+from tallow.batch.tiling import Tiler
 
 WIDTH, HEIGHT = 1280, 720
 BARS = ["white", "yellow", "cyan", "lime", "magenta", "red", "blue", "black"]

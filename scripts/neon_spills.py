@@ -13,7 +13,7 @@ from pathlib import Path
 
 import llvmlite.binding as llvm
 
-from tallow.onnx import open_program
+from tallow.frontends.onnx import open_program
 from tallow.passes import optimize
 from tallow.targets.cpu.isa import ISAS
 from tallow.targets.cpu.kernel import Kernel

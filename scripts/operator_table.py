@@ -5,7 +5,7 @@ from pathlib import Path
 
 import onnx
 
-from tallow.onnx.registry import NEWEST_OPSET, all_importers
+from tallow.frontends.onnx.registry import NEWEST_OPSET, all_importers
 
 PAGE = Path(__file__).parents[1] / "docs" / "operators.md"
 MARK = "<!-- scripts/operator_table.py writes the rest of this page. -->\n"

@@ -33,7 +33,7 @@ os.environ["TALLOW_PLAN_CACHE"] = "0"
 
 import numpy as np
 import onnx
-from onnx_import.node_cases import node_cases
+from frontends.onnx.node_cases import node_cases
 from random_graphs.generating import generate
 from reference_device import ReferenceDevice
 from workloads import WORKLOADS

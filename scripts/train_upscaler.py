@@ -24,7 +24,7 @@ from PIL import Image, ImageDraw, ImageFilter, ImageOps
 Floats = NDArray[np.float32]
 Pixels = NDArray[np.uint8]
 
-MODEL = Path(__file__).resolve().parent.parent / "src/tallow/jobs/upscaler_2x.onnx"
+MODEL = Path(__file__).resolve().parent.parent / "src/tallow/batch/upscaler_2x.onnx"
 SEED = 0
 STEPS = 16_000
 BATCH = 16

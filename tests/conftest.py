@@ -45,3 +45,12 @@ if sys.platform == "win32":
                 pytest.skip("needs symbolic links")
 
         monkeypatch.setattr(os, "symlink", checked)
+
+
+@pytest.fixture
+def model_file(tmp_path):
+    import onnx
+    from user_files import classifier
+
+    onnx.save(classifier(), path := tmp_path / "model.onnx")
+    return path

@@ -5,7 +5,7 @@ import pytest
 
 import tallow
 from tallow.driver import trace
-from tallow.ir.facts import SizeFacts
+from tallow.ir.guards import SizeFacts
 from tallow.ir.sizes import variable
 from tallow.ir.types import TensorType
 from tallow.ops.builder import GraphBuilder, constant

@@ -11,9 +11,9 @@ import numpy as np
 
 import tallow
 from tallow.driver.device import PlanOptions
-from tallow.ir.errors import Origin
-from tallow.ir.facts import SizeFacts
+from tallow.errors import Origin
 from tallow.ir.graph import Graph, Value
+from tallow.ir.guards import SizeFacts
 from tallow.ir.memory import Buffer, View
 from tallow.ir.sizes import variable
 from tallow.ir.types import FLOAT32, TensorType

@@ -11,7 +11,7 @@ import sys
 
 import llvmlite.binding as llvm
 
-from tallow.driver import system
+from tallow.support import system
 
 _MAGIC = bytes.fromhex("cffaedfe")
 

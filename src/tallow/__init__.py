@@ -4,17 +4,15 @@ from __future__ import annotations
 
 import importlib
 import sys as _sys
-import time as _time
 from typing import TYPE_CHECKING, Any
 
+from tallow import support as _support  # noqa: F401 (it notes the time)
+
 __version__ = "0.1.0"
-_IMPORTED_AT = _time.time()  # Caches distrust a source file that has changed since.
 
 if TYPE_CHECKING:
     from tallow.driver.counters import stats as stats
     from tallow.driver.device import Device as Device
-    from tallow.driver.interrupt import CancelledError as CancelledError
-    from tallow.driver.interrupt import TimedOutError as TimedOutError
     from tallow.driver.pending import Pending as Pending
     from tallow.driver.registry import clear_cache as clear_cache
     from tallow.driver.registry import default_device as default_device
@@ -23,11 +21,13 @@ if TYPE_CHECKING:
     from tallow.driver.registry import memory as memory
     from tallow.driver.registry import set_default_device as set_default_device
     from tallow.driver.registry import synchronize as synchronize
-    from tallow.ir.errors import DeviceError as DeviceError
-    from tallow.ir.errors import InputError as InputError
-    from tallow.ir.errors import ModelError as ModelError
-    from tallow.ir.errors import ShapeError as ShapeError
-    from tallow.ir.errors import TallowError as TallowError
+    from tallow.errors import CancelledError as CancelledError
+    from tallow.errors import DeviceError as DeviceError
+    from tallow.errors import InputError as InputError
+    from tallow.errors import ModelError as ModelError
+    from tallow.errors import ShapeError as ShapeError
+    from tallow.errors import TallowError as TallowError
+    from tallow.errors import TimedOutError as TimedOutError
     from tallow.lazy.compiled import compile as compile
     from tallow.lazy.creation import arange as arange
     from tallow.lazy.creation import async_eval as async_eval
@@ -88,9 +88,9 @@ if TYPE_CHECKING:
     from tallow.lazy.layers import pad as pad
     from tallow.lazy.layers import silu as silu
     from tallow.lazy.tensors import Tensor as Tensor
+    from tallow.model.from_torch import from_torch as from_torch
     from tallow.model.loading import load as load
     from tallow.model.model import Model as Model
-    from tallow.pytorch import from_torch as from_torch
     from tallow.timing.report import profile as profile
     from tallow.timing.timer import compare as compare
     from tallow.timing.timer import timeit as timeit
@@ -99,12 +99,11 @@ if TYPE_CHECKING:
 _EXPORTS = {
     "tallow.driver.counters": "stats",
     "tallow.driver.device": "Device",
-    "tallow.driver.interrupt": "CancelledError TimedOutError",
     "tallow.driver.pending": "Pending",
     "tallow.driver.registry": (
         "clear_cache default_device device devices memory set_default_device synchronize"
     ),
-    "tallow.ir.errors": "DeviceError InputError ModelError ShapeError TallowError",
+    "tallow.errors": "CancelledError DeviceError InputError ModelError ShapeError TallowError TimedOutError",
     "tallow.lazy.compiled": "compile",
     "tallow.lazy.creation": (
         "arange async_eval eval full full_like ones ones_like randn tensor zeros zeros_like"
@@ -120,7 +119,7 @@ _EXPORTS = {
     ),
     "tallow.lazy.tensors": "Tensor",
     "tallow.model.loading": "load",
-    "tallow.pytorch": "from_torch",
+    "tallow.model.from_torch": "from_torch",
     "tallow.model.model": "Model",
     "tallow.timing.report": "profile",
     "tallow.timing.timer": "compare timeit",
@@ -128,7 +127,14 @@ _EXPORTS = {
 _HOMES = {name: module for module, names in _EXPORTS.items() for name in names.split()}
 
 # Pickles from earlier releases name these modules.
-_MOVED = {"tallow.loading": "tallow.model.loading", "tallow.runtime.model": "tallow.model.model"}
+_MOVED = {
+    "tallow.loading": "tallow.model.loading",
+    "tallow.runtime.model": "tallow.model.model",
+    "tallow.ir.errors": "tallow.errors",
+    "tallow.onnx": "tallow.frontends.onnx",
+    "tallow.onnx.files": "tallow.frontends.onnx.files",
+    "tallow.pytorch": "tallow.model.from_torch",
+}
 
 
 class _MovedModules:
@@ -156,7 +162,7 @@ if not TYPE_CHECKING:
     def __getattr__(name: str) -> Any:
         if name != "nn" and name not in _HOMES:
             raise AttributeError(f"module 'tallow' has no attribute {name!r}")
-        importlib.import_module("tallow.ir.forks")  # First, so that a fork waits for the imports below.
+        importlib.import_module("tallow.support.forks")  # First, so that a fork waits for the imports below.
         if name == "nn":
             return importlib.import_module("tallow.nn")
         globals()[name] = getattr(importlib.import_module(_HOMES[name]), name)

@@ -75,7 +75,7 @@ class Backend(base.Backend):
         **options: Any,
     ) -> tuple[Any, ...]:
         """Runs one node, at the newest opset unless `opset_version` says another."""
-        from tallow.onnx.registry import NEWEST_OPSET
+        from tallow.frontends.onnx.registry import NEWEST_OPSET
 
         names = [name for name in node.input if name]
         if not isinstance(inputs, Mapping):

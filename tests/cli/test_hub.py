@@ -10,7 +10,7 @@ import pytest
 from user_files import classifier, cli
 
 import tallow
-from tallow.hub import external_files
+from tallow.frontends.onnx.hub import external_files
 
 FEEDS = {"x": np.ones((1, 3, 8, 8), np.float32)}
 

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import tallow
-from tallow.driver import settings, system
+from tallow.support import settings, system
 
 
 def test_there_is_one_object_per_device():

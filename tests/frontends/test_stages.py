@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 
 import tallow
+from tallow.errors import Origin
 from tallow.frontends.common.importers import Importer
 from tallow.frontends.common.lowering import Inline, OnHost
 from tallow.frontends.common.stages import Subprogram
 from tallow.frontends.common.steps import Body, Step, alias
-from tallow.ir.errors import Origin
 from tallow.ir.program import TensorInfo
 from tallow.runtime.function import Function
 from tallow.runtime.planned import plan_options

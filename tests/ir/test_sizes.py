@@ -4,9 +4,9 @@ import random
 
 import pytest
 
+from tallow.errors import ShapeError
 from tallow.ir import sizes
-from tallow.ir.errors import ShapeError
-from tallow.ir.facts import NeedsSizes, SizeFacts, at_least, equal
+from tallow.ir.guards import NeedsSizes, SizeFacts, at_least, equal
 from tallow.ir.size_program import compile_sizes
 
 H, W, OFFSET = sizes.variable("h"), sizes.variable("w"), sizes.variable("offset", natural=False)

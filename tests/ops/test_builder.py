@@ -1,6 +1,6 @@
 import numpy as np
 
-from tallow.ir.facts import SizeFacts
+from tallow.ir.guards import SizeFacts
 from tallow.ir.sizes import variable
 from tallow.ir.types import FLOAT32, TensorType
 from tallow.ops.builder import Deferred, GraphBuilder, constant

@@ -10,7 +10,7 @@ from reference_device import REFERENCE
 
 from tallow import DeviceError, InputError
 from tallow.driver import counters, trace
-from tallow.ir.facts import SizeFacts
+from tallow.ir.guards import SizeFacts
 from tallow.ir.sizes import variable
 from tallow.ir.types import FLOAT32, INT64, TensorType
 from tallow.ops.builder import GraphBuilder, constant

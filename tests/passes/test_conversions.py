@@ -8,9 +8,9 @@ import pytest
 from onnx import TensorProto, helper, numpy_helper
 
 import tallow
-from tallow.ir.facts import SizeFacts
+from tallow.frontends.onnx import open_program
+from tallow.ir.guards import SizeFacts
 from tallow.ir.types import TensorType
-from tallow.onnx import open_program
 from tallow.ops.builder import GraphBuilder, constant
 from tallow.ops.conversions import Dequantize, Quantize
 from tallow.ops.interpreter import Interpreter, interpret

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from tallow.ir.facts import SizeFacts
 from tallow.ir.formula import scalar
+from tallow.ir.guards import SizeFacts
 from tallow.ir.sizes import variable
 from tallow.ir.types import FLOAT32, INT32, TensorType
 from tallow.ops.builder import GraphBuilder, constant

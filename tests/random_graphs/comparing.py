@@ -9,8 +9,8 @@ from unittest import mock
 import numpy as np
 
 import tallow
+from tallow.frontends.onnx import open_program
 from tallow.ir.graph import Op
-from tallow.onnx import open_program
 from tallow.ops.halves import HalfCast
 from tallow.ops.interpreter import Interpreter
 from tallow.runtime.function import Function

@@ -8,7 +8,7 @@ import onnxruntime
 import pytest
 
 import tallow
-from tallow.hub import local_source
+from tallow.frontends.onnx.hub import local_source
 
 REPO = "hf:Xenova/all-MiniLM-L6-v2"
 MODEL = f"{REPO}/onnx/model.onnx"

@@ -10,8 +10,8 @@ from small_models import declared, model_of
 
 import tallow
 from tallow.driver.device import MOST_BINDINGS
-from tallow.driver.lru import Fifo
 from tallow.runtime.function import Function
+from tallow.support.lru import Fifo
 
 
 def negation():

@@ -10,8 +10,9 @@ from numpy.testing import assert_array_equal
 from small_models import declared, image, model_of
 
 import tallow
-from tallow.driver import kernel_cache, sources
+from tallow.driver import kernel_cache
 from tallow.runtime import plan_cache, plan_pickling
+from tallow.support import fingerprints
 from tallow.targets.cpu.isa import chosen_isa
 
 
@@ -91,7 +92,7 @@ def test_other_options_or_code_or_cpu_need_their_own_plan(monkeypatch):
     first_call(network())
     assert not first_call(network(), threads=2)[2] and not first_call(network(), winograd=False)[2]
     with monkeypatch.context() as changed:
-        changed.setattr(sources, "package_digest", lambda: "other code")
+        changed.setattr(fingerprints, "package_digest", lambda: "other code")
         assert not first_call(network())[2]
     with monkeypatch.context() as changed:
         changed.setenv("TALLOW_PLAN_CACHE", "0")

@@ -9,7 +9,7 @@ from onnx.helper import make_node as node
 
 import tallow
 from tallow.driver.arena import Lifetime, assign_slots
-from tallow.onnx import open_program
+from tallow.frontends.onnx import open_program
 from tallow.passes.simplify import simplify
 
 X = np.linspace(-1, 2, 64, dtype=np.float32).reshape(4, 16)

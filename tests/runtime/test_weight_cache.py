@@ -12,8 +12,9 @@ from numpy.testing import assert_array_equal
 from small_models import declared, model_of
 
 import tallow
-from tallow.driver import kernel_cache, snapshots, system
+from tallow.driver import kernel_cache, snapshots
 from tallow.runtime import plan_cache
+from tallow.support import system
 
 WIDTH = 600
 X = np.eye(2, WIDTH, dtype=np.float32)

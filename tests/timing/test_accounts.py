@@ -8,8 +8,8 @@ import pytest
 
 from tallow.driver import trace
 from tallow.driver.trace import CallTag, Renaming, Site, Span, StepReport
-from tallow.ir.errors import Origin
-from tallow.timing import ledger
+from tallow.errors import Origin
+from tallow.timing import accounts
 from tallow.timing.peaks import Peaks
 from tallow.timing.report import Report
 from tallow.timing.wording import duration, lines
@@ -84,14 +84,14 @@ def test_phases_agree_with_a_count_of_every_instant(seed):
         span(rng.choice(phases), begin, begin + rng.randrange(25), rng.randrange(3))
         for begin in rng.sample(range(-10, 60), 12)
     ]
-    expected = dict.fromkeys([*ledger.PHASES, "unaccounted"], 0)
+    expected = dict.fromkeys([*accounts.PHASES, "unaccounted"], 0)
     for instant in range(50):
         active = sorted((s for s in spans if s.begin <= instant * MS < s.end), key=lambda s: s.begin)
         innermost = {s.thread: s for s in active if s.phase not in ("kernels", "queued")}.values()
         choices = [s for s in active if s.phase == "kernels"]
         choices += sorted(innermost, key=lambda s: (s.phase == "queue wait", -s.begin))
         expected[choices[0].phase if choices else "unaccounted"] += 1e-3
-    assert ledger.split_phases(spans, 0, 50 * MS) == pytest.approx(expected)
+    assert accounts.split_phases(spans, 0, 50 * MS) == pytest.approx(expected)
 
 
 def test_work_is_charged_to_who_queued_it_and_not_to_who_waited():

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tallow.driver import pool
-from tallow.ir.errors import InputError
+from tallow.errors import InputError
 from tallow.ir.program import TensorInfo
 
 IMAGE_SIDE, LENGTH, CHANNELS = 224, 128, 3

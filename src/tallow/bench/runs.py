@@ -10,11 +10,11 @@ import statistics
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tallow.bench.contest import Entry, Result
+from tallow.bench.comparison import Entry, Result
 from tallow.bench.inputs import shape_of
 from tallow.bench.peers import TALLOW, Task
 from tallow.driver import registry
-from tallow.ir.errors import InputError
+from tallow.errors import InputError
 from tallow.timing.wording import duration
 
 VERSION = 1

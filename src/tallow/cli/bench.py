@@ -13,7 +13,7 @@ from tallow.cli import feeds, options
 from tallow.cli.terminal import printable, say, say_table
 
 if TYPE_CHECKING:
-    from tallow.bench.contest import Result
+    from tallow.bench.comparison import Result
     from tallow.bench.peers import Runtime, Task
 
 _ROUNDS = 8
@@ -56,12 +56,12 @@ def command(
 
     Outputs are checked first. Each runtime has a process of its own, and they take turns.
     """
+    from tallow.batch.files import refuse_overwriting
     from tallow.bench import runs
-    from tallow.bench.contest import Contest
+    from tallow.bench.comparison import Contest
     from tallow.bench.peers import TALLOW, Task
-    from tallow.hub import local_source
-    from tallow.jobs.files import refuse_overwriting
-    from tallow.onnx import describe
+    from tallow.frontends.onnx import describe
+    from tallow.frontends.onnx.hub import local_source
     from tallow.runtime.planned import plan_options
     from tallow.timing.export import write_json
 

@@ -8,7 +8,8 @@ import click
 
 import tallow
 from tallow.cli.terminal import byte_size, say, say_table
-from tallow.driver import kernel_cache, settings
+from tallow.driver import kernel_cache
+from tallow.support import settings
 from tallow.timing.wording import counted
 
 _WIDEST_DESCRIPTION = 90

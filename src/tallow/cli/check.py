@@ -12,7 +12,7 @@ from tallow.cli import feeds, options
 from tallow.cli.terminal import printable, say, say_table
 
 if TYPE_CHECKING:
-    from tallow.checking import Culprit
+    from tallow.cli.first_difference import Culprit
 
 
 @click.command("check")
@@ -47,8 +47,8 @@ def command(
     If they differ it names the first node whose output departs, and the exit status is 1. It runs that
     node again by itself, to tell a fault from a model that magnifies rounding.
     """
-    from tallow.checking import ONNXRUNTIME, REFERENCES, Checker, OracleError, has_onnxruntime
-    from tallow.hub import local_source
+    from tallow.cli.first_difference import ONNXRUNTIME, REFERENCES, Checker, OracleError, has_onnxruntime
+    from tallow.frontends.onnx.hub import local_source
 
     if against == ONNXRUNTIME and not has_onnxruntime():
         raise tallow.InputError("onnxruntime is not installed", remedy="install it, or leave --against out")
@@ -81,7 +81,7 @@ def command(
 
 
 def _name(culprit: Culprit, oracle: str) -> None:
-    from tallow.checking import Verdict
+    from tallow.cli.first_difference import Verdict
 
     if culprit.verdict is Verdict.MAGNIFIES:
         say(

@@ -46,7 +46,7 @@ def command(
 
     After the first call the model runs for up to a second, and the call of median length is explained.
     """
-    from tallow.jobs.files import refuse_overwriting
+    from tallow.batch.files import refuse_overwriting
     from tallow.timing.text import phase_lines
 
     refuse_overwriting(

@@ -9,9 +9,9 @@ import click
 
 from tallow.cli import options
 from tallow.cli.terminal import byte_size, printable, say, say_table
-from tallow.hub import local_source
+from tallow.frontends.onnx import Description, describe
+from tallow.frontends.onnx.hub import local_source
 from tallow.ir.program import TensorInfo
-from tallow.onnx import Description, describe
 
 _MOST_NAMES = 5
 

@@ -11,8 +11,9 @@ from typing import Any
 
 import click
 
-from tallow import hub
-from tallow.jobs.work import LOCAL
+from tallow.batch.work import LOCAL
+from tallow.formats.hub import is_hub_address
+from tallow.frontends.onnx.hub import local_source
 from tallow.samples.preprocessing import FILTERS, LAYOUTS, Preprocessing
 
 _UNITS = {"K": 10, "M": 20, "G": 30, "T": 40}
@@ -61,9 +62,9 @@ def preprocessing(command: Callable[..., None]) -> Callable[..., None]:
 
 def portable(model: str, ray: str | None) -> str:
     """How actors find a model. Other machines each fetch one from the hub into their own cache."""
-    if hub.is_hub_address(model) and ray != LOCAL:
+    if is_hub_address(model) and ray != LOCAL:
         return model
-    return os.path.abspath(hub.local_source(model))
+    return os.path.abspath(local_source(model))
 
 
 overwrite = click.option("--overwrite", is_flag=True, help="Replace outputs that were made in another way.")

@@ -7,8 +7,8 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 
+from tallow.batch.work import Advance, Outcome, Plan, Worker
 from tallow.cli.terminal import printable, say
-from tallow.jobs.work import Advance, Outcome, Plan, Worker
 
 SOME_FAILED = 3
 _NAMED_STRAYS = 3
@@ -55,7 +55,7 @@ def run_job(
     with progress_bar(plan.to_do) as advance:
         outcomes: Iterator[Outcome]
         if ray and plan.tasks:
-            from tallow.jobs.cluster import work_on_cluster
+            from tallow.batch.cluster import work_on_cluster
 
             outcomes = work_on_cluster(ray, start, threads, plan, advance)
         else:

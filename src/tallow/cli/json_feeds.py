@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from tallow.ir.errors import InputError
+from tallow.errors import InputError
 from tallow.ir.program import TensorInfo
 from tallow.model.feeds import converted_feed
 from tallow.runtime.values import unknown_name

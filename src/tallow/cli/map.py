@@ -12,12 +12,12 @@ from typing import Any
 
 import click
 
-from tallow import hub
+from tallow.batch.folder import job_folder, model_digest
+from tallow.batch.sources import find_sources
 from tallow.cli import job_options, options
 from tallow.cli.job_report import mention_strays, run_job
 from tallow.cli.terminal import warn
-from tallow.jobs.folder import job_folder, model_digest
-from tallow.jobs.sources import find_sources
+from tallow.frontends.onnx.hub import local_source
 from tallow.samples import suffixes
 from tallow.samples.batching import BATCH_SIZE
 from tallow.samples.preprocessing import Preprocessing
@@ -55,11 +55,11 @@ def command(
     preprocessing: Preprocessing,
 ) -> None:
     """Run a model over pictures or arrays, into Parquet. Run it again to resume."""
-    from tallow.jobs.parts import Mapping, plan_parts
+    from tallow.batch.parts import Mapping, plan_parts
 
     out = out.absolute()
     sources, strays = find_sources(inputs, [*suffixes.PICTURES, *suffixes.ARRAYS], out)
-    path = Path(hub.local_source(model)).absolute()
+    path = Path(local_source(model)).absolute()
     most = batch_size if options.is_given("batch_size") else None
     job = Mapping(str(path), preprocessing, most, outputs.split(",") if outputs else None, device)
     with ThreadPoolExecutor(1) as pool:

@@ -13,11 +13,11 @@ import click
 import numpy as np
 
 import tallow
+from tallow.batch.files import refuse_overwriting, whole_file
 from tallow.cli import job_options, options
 from tallow.cli.json_feeds import is_json_file, read_json_feeds
 from tallow.cli.terminal import say, say_table
 from tallow.ir.program import TensorInfo
-from tallow.jobs.files import refuse_overwriting, whole_file
 from tallow.runtime.maps import as_table
 from tallow.samples.preprocessing import Preprocessing
 from tallow.samples.reading import ignored_options, is_array_file, read_arrays, value_of

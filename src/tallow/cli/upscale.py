@@ -10,20 +10,20 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from tallow.batch.files import refuse_overwriting
+from tallow.batch.folder import job_folder, model_digest, state_folder
+from tallow.batch.network import model_path
+from tallow.batch.sources import find_sources
 from tallow.cli import job_options, options
 from tallow.cli.job_report import mention_strays, progress_bar, run_job
 from tallow.cli.terminal import printable, say, warn
-from tallow.driver import settings
-from tallow.ir.errors import InputError, TallowError
-from tallow.jobs.files import refuse_overwriting
-from tallow.jobs.folder import job_folder, model_digest, state_folder
-from tallow.jobs.network import model_path
-from tallow.jobs.sources import find_sources
+from tallow.errors import InputError, TallowError
 from tallow.samples import suffixes
+from tallow.support import settings
 from tallow.timing.wording import counted
 
 if TYPE_CHECKING:
-    from tallow.jobs.upscale import Task, Upscaler, Upscaling
+    from tallow.batch.upscale import Task, Upscaler, Upscaling
 
 _FORMATS = [suffix[1:] for suffix in suffixes.PICTURES]
 _USUAL_MEMORY = 4 << 30
@@ -55,8 +55,8 @@ def command(
     **chosen: Any,
 ) -> None:
     """Enlarge pictures, given as files or folders. Run it again to resume."""
-    from tallow.jobs.upscale import Upscaling
-    from tallow.jobs.upscale_plan import plan_upscaling
+    from tallow.batch.upscale import Upscaling
+    from tallow.batch.upscale_plan import plan_upscaling
 
     job = Upscaling(memory=memory or min(_USUAL_MEMORY, settings.memory_limit() // 2), **chosen)
     folder = Path(out).absolute()
@@ -103,7 +103,7 @@ def _names_a_file(out: str, inputs: tuple[Path, ...]) -> bool:
 
 
 def _upscale_one(job: Upscaling, source: Path, out: Path, kind: str | None, threads: int | None) -> None:
-    from tallow.jobs.upscale import Task
+    from tallow.batch.upscale import Task
 
     began, task = time.perf_counter(), Task(source, out)
     if kind and suffixes.PICTURES[f".{kind}"] != task.kind:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 
-from tallow.driver import system
+from tallow.support import system
 
 
 @dataclasses.dataclass(frozen=True)

@@ -10,14 +10,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tallow.driver import counters, pool, system, trace
+from tallow.driver import counters, pool, trace
 from tallow.driver.interrupt import Interrupt
-from tallow.driver.lru import Fifo, Lru
 from tallow.driver.pending import Ticket
 from tallow.driver.weights import WeightStore
-from tallow.ir.forks import cached_property
 from tallow.ir.graph import Graph
 from tallow.ir.sizes import Sym
+from tallow.support import system
+from tallow.support.forks import cached_property
+from tallow.support.lru import Fifo, Lru
 
 MOST_BINDINGS = 128  # For each plan.
 MAX_SHARED_FUNCTIONS = 512

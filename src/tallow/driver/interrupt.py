@@ -7,15 +7,7 @@ import math
 import numbers
 import time
 
-from tallow.ir.errors import InputError, TallowError
-
-
-class CancelledError(TallowError):
-    """The call was cancelled before it finished."""
-
-
-class TimedOutError(TallowError, TimeoutError):
-    """A call, or a wait for one, took longer than its `timeout`."""
+from tallow.errors import CancelledError, InputError, TimedOutError
 
 
 def deadline_after(timeout: float | None) -> float:

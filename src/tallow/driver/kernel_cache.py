@@ -15,7 +15,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import IO, NamedTuple
 
-from tallow.driver import settings, system
+from tallow.support import settings, system
 
 # A file is this line, a checksum of its key and the rest, a line that describes it, and the code.
 _HEADER = b"tallow kernel 1\n"

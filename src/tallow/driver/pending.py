@@ -9,8 +9,8 @@ from contextvars import ContextVar
 from typing import Any, Generic, TypeVar
 
 from tallow.driver import trace
-from tallow.driver.interrupt import Interrupt, TimedOutError, cancelled_error, deadline_after
-from tallow.ir.errors import TallowError
+from tallow.driver.interrupt import Interrupt, cancelled_error, deadline_after
+from tallow.errors import TallowError, TimedOutError
 
 Result = TypeVar("Result")
 

@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tallow.driver import settings, system
-from tallow.ir.errors import DeviceError, ShapeError
+from tallow.errors import DeviceError, ShapeError
+from tallow.support import settings, system
 
 ALIGNMENT = 64
 SMALLEST_POOLED = 128 << 10  # Below this, malloc reuses memory by itself.

@@ -6,10 +6,10 @@ import contextlib
 import copyreg
 import importlib
 
-from tallow.driver import system
 from tallow.driver.device import Device
 from tallow.driver.pool import Memory, host_pool
-from tallow.ir.errors import DeviceError
+from tallow.errors import DeviceError
+from tallow.support import system
 
 # Each module has `find_devices() -> list[Device]`, best first, and is imported on first use.
 # One that finds none raises a DeviceError that says why.

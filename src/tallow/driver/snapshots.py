@@ -18,7 +18,8 @@ from typing import IO, Any
 
 import numpy as np
 
-from tallow.driver import kernel_cache, parallel, pool, settings, system
+from tallow.driver import kernel_cache, pool
+from tallow.support import parallel, settings, system
 
 MIN_MAPPED_BYTES = 1 << 20
 # A file that changed more recently than this could change again and keep its timestamps.

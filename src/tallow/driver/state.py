@@ -8,7 +8,7 @@ import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
 from tallow.driver import pool
-from tallow.ir.errors import InputError
+from tallow.errors import InputError
 
 
 def outputs_with_state(

@@ -19,7 +19,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy
 
-from tallow.ir.errors import Origin
+from tallow.errors import Origin
 
 Phase = Literal[
     "load",  # Reading a model and building its graphs.

@@ -11,8 +11,9 @@ from collections.abc import Container, Mapping, Sequence
 
 import numpy as np
 
-from tallow.driver import kernel_cache, pool, snapshots, sources, system, trace
+from tallow.driver import kernel_cache, pool, snapshots, trace
 from tallow.driver.snapshots import Snapshot
+from tallow.support import fingerprints, system
 
 Index = dict[str, tuple[str, int, int]]  # For each form its file's digest, its offset and its size.
 
@@ -25,7 +26,7 @@ class SavedForms:
         # The smallest weights are copied out of their file. They go with the others.
         first = next((digests[0] for digests in cached.values() if digests), None)
         self._notes: dict[str, str] = {}
-        if first and (code := sources.package_digest()):
+        if first and (code := fingerprints.package_digest()):
             for key, digests in cached.items():
                 parts = digests[0] if digests else first, code, np.__version__
                 self._notes[key] = hashlib.sha256(repr(parts).encode()).hexdigest()[:40]
@@ -58,7 +59,7 @@ class SavedForms:
                 parts += [pool.as_bytes(form), np.zeros(-form.nbytes % pool.ALIGNMENT, pool.BYTE)]
                 places[key], end = (end, form.nbytes), end + form.nbytes + len(parts[-1])
         with trace.span("pack", "save"):
-            if parts and sources.is_package_unchanged() and (file := snapshots.store(parts)):
+            if parts and fingerprints.is_package_unchanged() and (file := snapshots.store(parts)):
                 for note in {self._notes[key] for key in places}:
                     added = {
                         key: (file.digest, *at) for key, at in places.items() if self._notes[key] == note

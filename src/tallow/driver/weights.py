@@ -13,12 +13,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tallow.driver import counters, parallel, pool, snapshots, trace
+from tallow.driver import counters, pool, snapshots, trace
 from tallow.driver.snapshots import Snapshot
 from tallow.driver.weight_cache import SavedForms
 from tallow.ir.graph import Value
 from tallow.ir.memory import Buffer, View
 from tallow.ir.sizes import static
+from tallow.support import parallel
 
 _BYTES_PER_THREAD = 4 << 20  # Of packing, that are worth starting a thread for.
 

@@ -10,11 +10,11 @@ from typing import Any, Self
 
 import numpy as np
 
-from tallow.ir.errors import InputError, Origin
-from tallow.ir.facts import SizeFacts
-from tallow.ir.frozen import Frozen
+from tallow.errors import InputError, Origin
+from tallow.ir.guards import SizeFacts
 from tallow.ir.sizes import Dim, Shape
 from tallow.ir.types import TensorType
+from tallow.support.records import Frozen
 
 
 class Op(Frozen):

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from tallow.ir.errors import Origin
+from tallow.errors import Origin
 from tallow.ir.graph import Graph
 
 

@@ -13,8 +13,8 @@ import weakref
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any, TypeAlias, Union
 
-from tallow.ir.errors import ModelError
-from tallow.ir.forks import fork_safe_lock
+from tallow.errors import ModelError
+from tallow.support.forks import fork_safe_lock
 
 Dim: TypeAlias = Union[int, "Sym"]
 Shape: TypeAlias = tuple[Dim, ...]

@@ -7,7 +7,7 @@ import operator
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
-from tallow.ir.errors import InputError, ShapeError
+from tallow.errors import InputError, ShapeError
 
 MOST_AXES = 32
 _LARGEST = 1 << 62

@@ -12,8 +12,7 @@ import numpy as np
 
 from tallow.driver import trace
 from tallow.driver.device import MOST_BINDINGS, Device
-from tallow.driver.lru import Lru
-from tallow.ir.errors import InputError, TallowError
+from tallow.errors import InputError, TallowError
 from tallow.lazy import evaluation, in_place, trees
 from tallow.lazy.captures import Captures
 from tallow.lazy.cells import Tracing, current_tracing
@@ -27,6 +26,7 @@ from tallow.lazy.tensors import Tensor
 from tallow.lazy.watches import Watch, own_effect
 from tallow.runtime.calls import Call
 from tallow.runtime.planned import plan_options
+from tallow.support.lru import Lru
 
 _JUST_TENSORS = {Tensor}
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from tallow.driver import pool, registry, trace
 from tallow.driver.device import Device
-from tallow.ir.errors import InputError
+from tallow.errors import InputError
 from tallow.ir.types import FLOAT32, FLOAT64, INT64
 from tallow.lazy import dtypes, evaluation, operands, trees
 from tallow.lazy.arguments import also_named, real, shape_of, spread, whole

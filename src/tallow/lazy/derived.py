@@ -13,8 +13,8 @@ import numpy as np
 from tallow.driver import pool, trace
 from tallow.driver.device import Device
 from tallow.driver.weights import Fingerprint, WeightStore
-from tallow.ir.facts import SizeFacts
 from tallow.ir.graph import Graph, Node, Value
+from tallow.ir.guards import SizeFacts
 from tallow.ir.sizes import is_static
 from tallow.ops.halves import Widen
 from tallow.ops.interpreter import interpret

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tallow.ir.errors import InputError
+from tallow.errors import InputError
 from tallow.ir.types import FLOAT32, FLOAT64, INT64
 
 SUPPORTED = frozenset(map(np.dtype, ["?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8"]))

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from tallow.driver import pool, trace
-from tallow.ir.errors import InputError, TallowError
+from tallow.errors import InputError, TallowError
 from tallow.lazy import in_place
 from tallow.lazy.cells import VIEWS, Cell
 from tallow.lazy.launches import Launch, Queued

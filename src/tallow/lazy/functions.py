@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tallow.ir.errors import InputError
+from tallow.errors import InputError
 from tallow.lazy import dtypes, operands
 from tallow.lazy.arguments import also_named, axis_of, or_dim, whole
 from tallow.lazy.creation import as_tensor, tensor

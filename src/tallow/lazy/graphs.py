@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tallow.ir.facts import Condition, SizeFacts
 from tallow.ir.graph import Graph, Value
+from tallow.ir.guards import Condition, SizeFacts
 from tallow.ir.sizes import Dim, Sym, variable
 from tallow.ir.types import INT64, TensorType
 from tallow.lazy.cells import kind_of

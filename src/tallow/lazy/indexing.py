@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tallow.ir.errors import InputError, ShapeError
+from tallow.errors import InputError, ShapeError
 from tallow.ir.types import BOOL, INT64
 from tallow.lazy import evaluation
 from tallow.lazy.arguments import whole

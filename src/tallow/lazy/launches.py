@@ -8,7 +8,7 @@ from typing import Any
 
 from tallow.driver import trace
 from tallow.driver.pending import Pending, on_failure
-from tallow.ir.errors import TallowError
+from tallow.errors import TallowError
 from tallow.lazy.sites import Site, name_culprit, own_origin
 from tallow.runtime.calls import Call
 

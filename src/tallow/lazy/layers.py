@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tallow.ir.errors import InputError, ShapeError
+from tallow.errors import InputError, ShapeError
 from tallow.lazy import dtypes, in_place
 from tallow.lazy.arguments import listed, one_of, per_axis, positive, real, shape_of, whole
 from tallow.lazy.creation import as_tensor

@@ -9,7 +9,7 @@ import numpy as np
 
 from tallow.driver import pool
 from tallow.driver.device import Device
-from tallow.ir.errors import InputError
+from tallow.errors import InputError
 from tallow.ir.types import BOOL, FLOAT64
 from tallow.lazy import dtypes
 from tallow.lazy.cells import Cell

@@ -8,9 +8,8 @@ from typing import Any, TypeVar
 import numpy as np
 
 from tallow.driver.device import Device
-from tallow.driver.lru import Fifo
-from tallow.ir.errors import InputError, ShapeError, TallowError
-from tallow.ir.facts import SizeFacts
+from tallow.errors import InputError, ShapeError, TallowError
+from tallow.ir.guards import SizeFacts
 from tallow.ir.sizes import static
 from tallow.ir.types import TensorType
 from tallow.lazy import evaluation, in_place
@@ -19,6 +18,7 @@ from tallow.lazy.cells import ELEMENTWISE, Cell, Operand, Recipe, kind_of
 from tallow.lazy.evaluation import FIRST_INSPECTED_DEPTH
 from tallow.lazy.sites import Site, calling_site, origin_at
 from tallow.ops.builder import GraphBuilder
+from tallow.support.lru import Fifo
 
 AnyCell = TypeVar("AnyCell", bound=Cell)
 Type = tuple[np.dtype, tuple[int, ...]]

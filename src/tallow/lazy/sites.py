@@ -11,7 +11,7 @@ from collections.abc import Mapping
 from contextvars import ContextVar
 from typing import TypeAlias
 
-from tallow.ir.errors import Origin, TallowError
+from tallow.errors import Origin, TallowError
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__))
 _OWN_FOLDERS = tuple(os.path.join(_PACKAGE, name, "") for name in ("lazy", "nn"))

@@ -12,7 +12,7 @@ import numpy as np
 
 from tallow.driver import registry
 from tallow.driver.device import Device
-from tallow.ir.errors import InputError, ShapeError
+from tallow.errors import InputError, ShapeError
 from tallow.lazy import dtypes, evaluation, operands, trees
 from tallow.lazy.arguments import (
     also_named,

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from tallow.driver.device import Device
-from tallow.driver.resident import DeviceArray
-from tallow.ir.errors import InputError, ShapeError
+from tallow.driver.device_arrays import DeviceArray
+from tallow.errors import InputError, ShapeError
 from tallow.ir.program import Program, TensorInfo
 from tallow.runtime.values import listed, unknown_name
 

@@ -7,15 +7,16 @@ import operator
 import time
 from typing import Any
 
-from tallow import onnx
-from tallow.driver import parallel, registry, settings, system, trace
+from tallow.driver import registry, trace
 from tallow.driver.device import Device
-from tallow.hub import local_source
+from tallow.frontends import onnx
+from tallow.frontends.onnx.files import Source
+from tallow.frontends.onnx.hub import local_source
 from tallow.model.model import Model
-from tallow.onnx.files import Source
 from tallow.runtime.function import Function
 from tallow.runtime.plan_cache import PlanSlot
 from tallow.runtime.planned import plan_options
+from tallow.support import parallel, settings, system
 
 
 def load(

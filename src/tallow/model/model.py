@@ -10,10 +10,10 @@ import numpy as np
 
 from tallow.driver import trace
 from tallow.driver.device import Device
+from tallow.driver.device_arrays import DeviceArray
 from tallow.driver.interrupt import Interrupt
 from tallow.driver.pending import Pending
-from tallow.driver.resident import DeviceArray
-from tallow.ir.errors import InputError
+from tallow.errors import InputError
 from tallow.ir.program import Program, TensorInfo
 from tallow.model.feeds import FeedChecker
 from tallow.runtime.calls import Call

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import ClassVar
 
-from tallow.ir.errors import InputError
+from tallow.errors import InputError
 from tallow.lazy import layers
 from tallow.lazy.arguments import one_of, per_axis, positive
 from tallow.lazy.creation import Where

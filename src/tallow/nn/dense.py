@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from tallow.ir.errors import InputError, ShapeError
+from tallow.errors import InputError, ShapeError
 from tallow.lazy import layers
 from tallow.lazy.arguments import positive
 from tallow.lazy.creation import Where

@@ -10,13 +10,13 @@ import numpy as np
 
 from tallow.driver import registry
 from tallow.driver.device import Device
-from tallow.ir.errors import InputError, ModelError
+from tallow.errors import InputError, ModelError
+from tallow.formats import safetensors_files
 from tallow.lazy import evaluation, trees
 from tallow.lazy.cells import current_tracing
 from tallow.lazy.creation import tensor
 from tallow.lazy.sites import Scope, running_scope, warn
 from tallow.lazy.tensors import Tensor
-from tallow.nn import safetensors_files
 from tallow.nn.weights import Parameter, Weights, is_needed
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import ClassVar
 
-from tallow.ir.errors import InputError, ShapeError
+from tallow.errors import InputError, ShapeError
 from tallow.lazy import layers
 from tallow.lazy.arguments import positive, shape_of
 from tallow.lazy.creation import Where, as_tensor

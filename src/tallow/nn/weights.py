@@ -14,15 +14,15 @@ import numpy as np
 
 from tallow.driver import pool, registry, trace
 from tallow.driver.device import Device
-from tallow.ir.errors import InputError, ModelError
+from tallow.errors import InputError, ModelError
+from tallow.formats import pytorch_files, safetensors_files
+from tallow.formats.mapped_files import BFLOAT16, Contents, Malformed, MappedFile
 from tallow.ir.types import FLOAT32
 from tallow.lazy import dtypes
 from tallow.lazy.arguments import shape_of
 from tallow.lazy.creation import Where, holding, tensor
 from tallow.lazy.evaluation import freeze
 from tallow.lazy.tensors import Tensor
-from tallow.nn import pytorch_files, safetensors_files
-from tallow.nn.mapped_files import BFLOAT16, Contents, Malformed, MappedFile
 
 # A number to fill with, or a function of a random generator and a shape.
 Initial: TypeAlias = float | Callable[[np.random.Generator, tuple[int, ...]], np.ndarray]
@@ -196,7 +196,7 @@ class Weights:
         return self._taken[key].to(self.device)
 
     def _value(self, array: np.ndarray) -> np.ndarray:
-        return self._file.detached(array, _computable) if self._file else _computable(array)
+        return self._file.detached(array, _computable, pool.copy_of) if self._file else _computable(array)
 
     def unused(self) -> list[str]:
         """The keys that nothing has asked for: a sign that a network is not the checkpoint's."""

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from types import ModuleType
 
-from tallow import standin
 from tallow.onnxruntime import capi as capi
 from tallow.onnxruntime.binding import IOBinding
 from tallow.onnxruntime.environment import (
@@ -38,10 +37,11 @@ from tallow.onnxruntime.options import (
 from tallow.onnxruntime.providers import get_all_providers, get_available_providers, get_device
 from tallow.onnxruntime.session import InferenceSession
 from tallow.onnxruntime.values import OrtDevice, OrtValue
-from tallow.standin import VERSION, install
+from tallow.support import onnxruntime_hook
+from tallow.support.onnxruntime_hook import VERSION, install
 
 __version__ = version = VERSION
-package_name, cuda_version = standin.NAME, ""
+package_name, cuda_version = onnxruntime_hook.NAME, ""
 __all__ = [
     "ExecutionMode",
     "ExecutionOrder",
@@ -78,4 +78,6 @@ __all__ = [
 
 
 def __getattr__(name: str) -> ModuleType:
-    return standin.borrowed(__name__, name, ("backend", "datasets", "quantization", "tools", "transformers"))
+    return onnxruntime_hook.borrowed(
+        __name__, name, ("backend", "datasets", "quantization", "tools", "transformers")
+    )

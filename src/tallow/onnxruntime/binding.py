@@ -5,16 +5,13 @@ from __future__ import annotations
 import ctypes
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from tallow.onnxruntime.errors import InvalidArgument
 from tallow.onnxruntime.values import OrtValue, as_dtype, unwrapped
 from tallow.runtime.values import copied
-
-if TYPE_CHECKING:
-    from tallow.onnxruntime.session import InferenceSession
 
 
 def _array_at(address: int, device_type: str, element_type: Any, shape: Sequence[int] | None) -> np.ndarray:
@@ -32,7 +29,7 @@ def _array_at(address: int, device_type: str, element_type: Any, shape: Sequence
 
 
 class IOBinding:
-    def __init__(self, session: InferenceSession) -> None:
+    def __init__(self, session: Any) -> None:
         self._input_names = [
             each.name for each in (*session._inputs_meta, *session._overridable_initializers)
         ]

@@ -11,12 +11,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from tallow.driver.replacing import replacing
-from tallow.ir.errors import InputError
-from tallow.onnx.files import Source, not_a_model, open_source
+from tallow.errors import InputError
+from tallow.frontends.onnx.files import Source, not_a_model, open_source
 from tallow.onnxruntime.environment import DEFAULTS
 from tallow.onnxruntime.options import GraphOptimizationLevel, SessionOptions
 from tallow.onnxruntime.values import unwrapped
+from tallow.support.atomic_files import replacing
 
 if TYPE_CHECKING:
     import onnx

@@ -6,7 +6,7 @@ import operator
 from dataclasses import dataclass
 
 import tallow
-from tallow.standin import VERSION
+from tallow.support.onnxruntime_hook import VERSION
 
 
 @dataclass

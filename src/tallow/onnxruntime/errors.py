@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from tallow.ir.errors import InputError, ModelError, TallowError
+from tallow.errors import InputError, ModelError, TallowError
 
 
 class Fail(TallowError):

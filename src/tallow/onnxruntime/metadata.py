@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from tallow.frontends.onnx import Metadata
 from tallow.ir.program import TensorInfo
-from tallow.onnx import Metadata
 
 _TYPE_NAMES = {"float32": "float", "float64": "double", "object": "string"}
 _NO_VERSION = 2**63 - 1

@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from tallow.driver.replacing import replacing
+from tallow.support.atomic_files import replacing
 from tallow.timing.report import explained
 
 MAX_EVENTS = 1_000_000

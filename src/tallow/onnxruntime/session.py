@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 import tallow
-from tallow.onnx.files import Source
+from tallow.frontends.onnx.files import Source
 from tallow.onnxruntime import editing, errors
 from tallow.onnxruntime.binding import IOBinding
 from tallow.onnxruntime.environment import DEFAULTS

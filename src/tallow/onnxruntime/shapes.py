@@ -6,12 +6,12 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 
-from tallow.ir.forks import cached_property
+from tallow.frontends.onnx.files import Source
 from tallow.ir.program import TensorInfo
-from tallow.onnx.files import Source
 from tallow.onnxruntime.editing import parsed
 from tallow.onnxruntime.metadata import NodeArg, Shape, node_arg
 from tallow.onnxruntime.options import SessionOptions
+from tallow.support.forks import cached_property
 
 _MAX_SHAPE_ELEMENTS = 1024  # No larger tensor decides a size.
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tallow.onnx.dtypes import code_of, dtype_of
+from tallow.frontends.onnx.dtypes import code_of, dtype_of
 from tallow.onnxruntime.errors import InvalidArgument
 from tallow.onnxruntime.metadata import type_name
 

@@ -7,9 +7,9 @@ from typing import Literal
 
 import numpy as np
 
-from tallow.ir.facts import SizeFacts, equal
 from tallow.ir.formula import Formula, where
 from tallow.ir.graph import Value
+from tallow.ir.guards import SizeFacts, equal
 from tallow.ir.sizes import Dim, product
 from tallow.ir.types import INT32, TensorType
 from tallow.ops.builder import GraphBuilder

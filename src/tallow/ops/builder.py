@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from tallow.ir.facts import SizeFacts, equal
 from tallow.ir.formula import Formula, Term
 from tallow.ir.graph import Graph, Node, Op, Stored, Value
+from tallow.ir.guards import SizeFacts, equal
 from tallow.ir.sizes import Dim, Shape, Sym, is_static, static
 from tallow.ir.types import INT64, TensorType, replaced
 from tallow.ops.host import Table

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from tallow.ir.facts import SizeFacts, equal
 from tallow.ir.graph import Value
+from tallow.ir.guards import SizeFacts, equal
 from tallow.ir.sizes import Dim, ceil_div
 from tallow.ir.types import TensorType, replaced
 from tallow.ops.builder import GraphBuilder, constant

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from tallow.ir.facts import SizeFacts
 from tallow.ir.graph import Node, Op, Value
+from tallow.ir.guards import SizeFacts
 from tallow.ir.types import FLOAT32, TensorType, is_half
 
 

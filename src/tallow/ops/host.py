@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from tallow.ir.facts import SizeFacts
 from tallow.ir.graph import Op
+from tallow.ir.guards import SizeFacts
 from tallow.ir.sizes import Dim, Shape, static
 from tallow.ir.types import FLOAT64, TensorType
 from tallow.ops.views import require_sizes

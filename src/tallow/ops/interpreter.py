@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tallow.ir.errors import DeviceError, Origin, ShapeError, TallowError
+from tallow.errors import DeviceError, Origin, ShapeError, TallowError
 from tallow.ir.graph import Graph, Op, Value
 from tallow.ir.program import Program, StageBuilder
 from tallow.ir.sizes import Sym, evaluator

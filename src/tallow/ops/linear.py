@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import numpy as np
 
-from tallow.ir.checkpoints import stoppable
-from tallow.ir.facts import SizeFacts, at_least, equal
 from tallow.ir.graph import Op
+from tallow.ir.guards import SizeFacts, at_least, equal
 from tallow.ir.sizes import Dim, minimum
 from tallow.ir.types import FLOAT32, INT64, TensorType, replaced
 from tallow.ops.pointwise import common_shape
+from tallow.support.checkpoints import stoppable
 
 
 class MatMul(Op):

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import numpy as np
 
-from tallow.ir.errors import InputError
-from tallow.ir.facts import SizeFacts, at_least, equal
+from tallow.errors import InputError
 from tallow.ir.graph import Op
+from tallow.ir.guards import SizeFacts, at_least, equal
 from tallow.ir.sizes import Dim, Shape, static
 from tallow.ir.types import TensorType, replaced
 

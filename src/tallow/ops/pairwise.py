@@ -6,11 +6,11 @@ from typing import Literal
 
 import numpy as np
 
-from tallow.ir.checkpoints import stoppable
-from tallow.ir.facts import SizeFacts, equal
 from tallow.ir.graph import Op
+from tallow.ir.guards import SizeFacts, equal
 from tallow.ir.sizes import Dim
 from tallow.ir.types import FLOAT32, FLOAT64, TensorType
+from tallow.support.checkpoints import stoppable
 
 Measure = Literal["squared distance", "product"]
 

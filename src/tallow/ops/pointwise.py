@@ -6,9 +6,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tallow.ir.facts import SizeFacts, equal
 from tallow.ir.formula import Formula
 from tallow.ir.graph import Op
+from tallow.ir.guards import SizeFacts, equal
 from tallow.ir.sizes import Dim, Shape, Sym
 from tallow.ir.types import TensorType
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import numpy as np
 
-from tallow.ir.facts import SizeFacts
 from tallow.ir.formula import Term, scalar, where
 from tallow.ir.graph import Op, Value
+from tallow.ir.guards import SizeFacts
 from tallow.ir.sizes import Dim
 from tallow.ir.types import FLOAT32, INT32, TensorType
 from tallow.ops.builder import GraphBuilder

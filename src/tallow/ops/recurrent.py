@@ -7,9 +7,9 @@ from typing import Any, Literal
 
 import numpy as np
 
-from tallow.ir.facts import SizeFacts, equal
 from tallow.ir.formula import Formula
 from tallow.ir.graph import Op
+from tallow.ir.guards import SizeFacts, equal
 from tallow.ir.sizes import Dim, Shape
 from tallow.ir.types import INT32, TensorType
 from tallow.ops.movement import index_error

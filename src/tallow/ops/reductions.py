@@ -7,8 +7,8 @@ from typing import Any, Literal
 
 import numpy as np
 
-from tallow.ir.facts import SizeFacts, at_least
 from tallow.ir.graph import Op
+from tallow.ir.guards import SizeFacts, at_least
 from tallow.ir.scalar_ops import SCALAR_OPS
 from tallow.ir.sizes import Dim
 from tallow.ir.types import INT64, TensorType, replaced

@@ -6,8 +6,8 @@ from typing import Literal
 
 import numpy as np
 
-from tallow.ir.facts import SizeFacts, equal
 from tallow.ir.graph import Op
+from tallow.ir.guards import SizeFacts, equal
 from tallow.ir.sizes import Dim
 from tallow.ir.types import FLOAT32, FLOAT64, INT64, TensorType
 from tallow.ops.movement import check_indices

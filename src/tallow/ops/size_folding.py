@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from tallow.ir import sizes
-from tallow.ir.facts import SizeFacts, at_least, differ, equal
 from tallow.ir.formula import Formula, Instruction
 from tallow.ir.graph import Op, Value
+from tallow.ir.guards import SizeFacts, at_least, differ, equal
 from tallow.ir.sizes import Dim, Sym
 from tallow.ir.types import TensorType
 from tallow.ops.halves import Widen

@@ -8,8 +8,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from tallow.ir.facts import SizeFacts, equal
 from tallow.ir.graph import Graph, Node, Value
+from tallow.ir.guards import SizeFacts, equal
 from tallow.ir.types import INT64, TensorType, replaced
 from tallow.ops.movement import MoveOp, index_error
 from tallow.ops.views import Reshape

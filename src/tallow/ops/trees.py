@@ -6,12 +6,12 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from tallow.ir.checkpoints import checkpoint, stoppable
-from tallow.ir.errors import ModelError
-from tallow.ir.facts import SizeFacts, at_least
+from tallow.errors import ModelError
 from tallow.ir.graph import Op
+from tallow.ir.guards import SizeFacts, at_least
 from tallow.ir.sizes import Dim
 from tallow.ir.types import TensorType
+from tallow.support.checkpoints import checkpoint, stoppable
 
 Aggregate = Literal["sum", "mean", "min", "max"]
 MAX_TREE_DEPTH = 2**16

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from tallow.ir.facts import SizeFacts, at_least, equal
 from tallow.ir.graph import Op
+from tallow.ir.guards import SizeFacts, at_least, equal
 from tallow.ir.sizes import Dim, Shape, minimum, product, static
 from tallow.ir.types import TensorType
 

@@ -9,11 +9,11 @@ from typing import Literal
 
 import numpy as np
 
-from tallow.ir.checkpoints import stoppable
-from tallow.ir.facts import SizeFacts, at_least, equal
 from tallow.ir.graph import Op
+from tallow.ir.guards import SizeFacts, at_least, equal
 from tallow.ir.sizes import Dim, Shape, is_static, product, static
 from tallow.ir.types import TensorType
+from tallow.support.checkpoints import stoppable
 
 
 class WindowOp(Op):

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from tallow.driver import pool, trace
-from tallow.ir.errors import InputError, ShapeError
+from tallow.errors import InputError, ShapeError
 from tallow.runtime.values import arrays_in, listed
 
 

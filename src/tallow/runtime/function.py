@@ -10,15 +10,15 @@ import numpy as np
 
 from tallow.driver import trace
 from tallow.driver.device import MOST_BINDINGS, Device, PlanOptions
+from tallow.driver.device_arrays import DeviceArray
 from tallow.driver.interrupt import Interrupt
-from tallow.driver.lru import Fifo
-from tallow.driver.resident import DeviceArray
-from tallow.ir.checkpoints import checking
-from tallow.ir.errors import DeviceError, TallowError
+from tallow.errors import DeviceError, TallowError
 from tallow.ir.program import Program, Stage, StageBuilder
 from tallow.runtime.calls import Call, Place
 from tallow.runtime.values import Feeds, copied, on_host
 from tallow.runtime.variants import Variant, Variants
+from tallow.support.checkpoints import checking
+from tallow.support.lru import Fifo
 
 _MAX_SHAPE_LENGTH = 16  # A shorter vector may be a shape or a list of axes, which planning reads.
 _UNCHECKED = contextlib.nullcontext()

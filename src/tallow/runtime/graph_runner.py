@@ -9,7 +9,7 @@ import numpy as np
 from tallow.driver import registry
 from tallow.driver.device import Device
 from tallow.driver.pending import Pending
-from tallow.ir.errors import InputError
+from tallow.errors import InputError
 from tallow.ir.graph import Graph
 from tallow.ir.program import Stage
 from tallow.runtime.function import Function

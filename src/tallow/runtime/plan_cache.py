@@ -16,10 +16,11 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from tallow.driver import kernel_cache, snapshots, sources, trace
+from tallow.driver import kernel_cache, snapshots, trace
 from tallow.driver.device import Device, Executable, PlanOptions
 from tallow.ir.program import Program, Stage, StageBuilder, TensorInfo
 from tallow.runtime import plan_pickling
+from tallow.support import fingerprints
 
 FEWEST_NODES = 32  # A smaller graph is planned as quickly as it is read back.
 
@@ -76,7 +77,7 @@ class PlanSlot:
         self.plan: Any = None  # What `Device.restore` takes, once `read` has found it.
         self._identify = functools.partial(device.plan_identity, options)
         self._identity = identity = self._identify()
-        if identity is not None and (code := sources.package_digest()):
+        if identity is not None and (code := fingerprints.package_digest()):
             parts = (snapshots.digest_of(files.data), code, identity, options, sys.version, np.__version__)
             self._key = hashlib.sha256(repr(parts).encode()).hexdigest()[:40]
 
@@ -104,7 +105,7 @@ class PlanSlot:
         if self._key is None or stage.host or stage.following or len(stage.graph.nodes) < FEWEST_NODES:
             return
         began = time.perf_counter()
-        if not sources.is_package_unchanged() or self._identify() != self._identity:
+        if not fingerprints.is_package_unchanged() or self._identify() != self._identity:
             return  # What made this plan is no longer what the key stands for.
         declared = program.inputs, program.overridable, program.outputs, getattr(program, "metadata", None)
         try:

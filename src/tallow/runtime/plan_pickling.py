@@ -17,7 +17,7 @@ import numpy as np
 
 from tallow.driver.pool import address_of
 from tallow.ir import size_program
-from tallow.ir.facts import SizeFacts
+from tallow.ir.guards import SizeFacts
 
 MOST_ARRAY_BYTES = 16 << 20  # Of the arrays that are not part of the model's bytes.
 

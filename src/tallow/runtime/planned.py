@@ -7,16 +7,17 @@ from typing import Any
 
 import numpy as np
 
-from tallow.driver import counters, pool, settings, system, trace
+from tallow.driver import counters, pool, trace
 from tallow.driver.device import Binding, Device, Executable, PlanOptions, variables_of
+from tallow.driver.device_arrays import DeviceArray
 from tallow.driver.interrupt import Interrupt
-from tallow.driver.lru import Lru
-from tallow.driver.resident import DeviceArray
-from tallow.ir.checkpoints import checking
-from tallow.ir.errors import DeviceError, InputError
+from tallow.errors import DeviceError, InputError
 from tallow.ir.graph import Graph, Value
 from tallow.ir.size_program import compile_sizes
 from tallow.ir.sizes import Sym, is_natural
+from tallow.support import settings, system
+from tallow.support.checkpoints import checking
+from tallow.support.lru import Lru
 
 PRECISIONS = ("f32", "bf16")
 _MOST_OUTPUT_CHOICES = 8

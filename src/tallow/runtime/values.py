@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from tallow.driver import pool
-from tallow.driver.resident import DeviceArray
-from tallow.ir.errors import InputError
+from tallow.driver.device_arrays import DeviceArray
+from tallow.errors import InputError
 
 Feeds = Mapping[str, Any]
 

@@ -7,11 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from tallow.driver import system, trace
+from tallow.driver import trace
 from tallow.driver.device import Device, PlanOptions
-from tallow.ir.errors import ModelError
+from tallow.errors import ModelError
 from tallow.ir.program import Program, Stage, StageBuilder
 from tallow.runtime.planned import PlannedGraph
+from tallow.support import system
 
 MAX_VARIANTS = 32  # Of each stage.
 _UNKNOWN = object()

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from tallow.ir.errors import InputError, ModelError, TallowError
+from tallow.errors import InputError, ModelError, TallowError
 from tallow.ir.program import TensorInfo
 
 Feeds = dict[str, Any]

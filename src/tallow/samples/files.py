@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from pathlib import Path
 
-from tallow.ir.errors import InputError
+from tallow.errors import InputError
 
 
 def check_readable(path: Path) -> None:

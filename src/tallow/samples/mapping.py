@@ -12,12 +12,12 @@ from typing import Any
 
 import numpy as np
 
-from tallow.driver import settings
-from tallow.ir.errors import InputError, TallowError
+from tallow.errors import InputError, TallowError
 from tallow.runtime.values import unknown_name
 from tallow.samples.batching import BATCH_SIZE, Batcher, Feeds, Result, Runnable
 from tallow.samples.preprocessing import Preprocessing
 from tallow.samples.reading import feeds_of, ignored_options, is_picture
+from tallow.support import settings
 
 
 class Mapper:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tallow.ir.errors import InputError
+from tallow.errors import InputError
 from tallow.ir.program import TensorInfo
 
 

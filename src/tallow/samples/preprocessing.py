@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from tallow.ir.errors import InputError
-from tallow.ir.forks import cached_property
+from tallow.errors import InputError
 from tallow.samples.picture_input import PictureInput
+from tallow.support.forks import cached_property
 
 if TYPE_CHECKING:
     from tallow.samples.pictures.picture import Picture

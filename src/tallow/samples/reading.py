@@ -11,13 +11,13 @@ from typing import Any
 
 import numpy as np
 
-from tallow.driver import settings
-from tallow.ir.errors import InputError
+from tallow.errors import InputError
 from tallow.ir.program import TensorInfo
 from tallow.samples import suffixes
 from tallow.samples.files import check_readable
 from tallow.samples.picture_input import picture_input
 from tallow.samples.preprocessing import Preprocessing
+from tallow.support import settings
 
 
 def is_array_file(path: Path) -> bool:

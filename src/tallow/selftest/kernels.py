@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tallow.driver import trace
-from tallow.ir.facts import SizeFacts
 from tallow.ir.formula import Term, scalar, where
 from tallow.ir.graph import Value
+from tallow.ir.guards import SizeFacts
 from tallow.ir.types import FLOAT16, FLOAT32, INT32, INT64, TensorType
 from tallow.ops.builder import GraphBuilder, constant
 from tallow.ops.compose import norms, windows

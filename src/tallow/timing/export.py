@@ -7,14 +7,15 @@ import json
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from tallow.driver.replacing import replacing
 from tallow.driver.trace import Site
+from tallow.support.atomic_files import replacing
 from tallow.timing import text
-from tallow.timing.ledger import Step
+from tallow.timing.accounts import Step
+from tallow.timing.findings import find
 from tallow.timing.timeline import HOST, QUEUE_LANE, Lane, lay_out
 
 if TYPE_CHECKING:
-    from tallow.timing.report import Report
+    from tallow.timing.measurements import Measurements
 
 VERSION = 1
 _PAGE_FOLDER = Path(__file__).parent / "page"
@@ -46,7 +47,7 @@ def _step_data(step: Step) -> dict[str, Any]:
     }
 
 
-def report_data(report: Report) -> dict[str, Any]:
+def report_data(report: Measurements) -> dict[str, Any]:
     return {
         "version": VERSION,
         "title": report.title,
@@ -60,11 +61,11 @@ def report_data(report: Report) -> dict[str, Any]:
             wait._asdict() | {"site": _site(wait.site), "charged": list(map(_site, wait.charged))}
             for wait in report.waits
         ],
-        "findings": report.findings,
+        "findings": find(report),
     }
 
 
-def chrome_trace(report: Report) -> dict[str, Any]:
+def chrome_trace(report: Measurements) -> dict[str, Any]:
     timeline = lay_out(report)
     events: list[dict[str, Any]] = [{"ph": "M", "pid": 1, "name": "process_name", "args": {"name": "tallow"}}]
     tracks: dict[tuple[Lane, int], int] = {}
@@ -99,7 +100,7 @@ def chrome_trace(report: Report) -> dict[str, Any]:
     return {"traceEvents": events, "displayTimeUnit": "ms", "otherData": {"version": VERSION}}
 
 
-def page(report: Report) -> str:
+def page(report: Measurements) -> str:
     timeline = lay_out(report)
     lanes = {lane: number for number, lane in enumerate(timeline.lanes)}
     words: dict[str, int] = {}
@@ -147,7 +148,7 @@ def page(report: Report) -> str:
     return template.replace("/*STYLE*/", style).replace("/*SCRIPT*/", script).replace("/*DATA*/", escaped)
 
 
-def framed_page(report: Report) -> str:
+def framed_page(report: Measurements) -> str:
     """For a notebook, whose own page the report's style and script must not touch."""
     style = "width: 100%; height: 720px; border: 0"
     return f'<iframe sandbox="allow-scripts" style="{style}" srcdoc="{html.escape(page(report))}"></iframe>'

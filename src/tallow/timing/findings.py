@@ -9,11 +9,11 @@ from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
 
 from tallow.driver.trace import Retrace, Site, Span
-from tallow.timing.ledger import NANOSECOND, UNACCOUNTED, Step, Wait
+from tallow.timing.accounts import NANOSECOND, UNACCOUNTED, Step, Wait
 from tallow.timing.wording import counted, duration, lines, place, rate
 
 if TYPE_CHECKING:
-    from tallow.timing.report import Report
+    from tallow.timing.measurements import Measurements
 
 Finding = tuple[float, str]  # The seconds that it concerns, and what to say.
 
@@ -22,7 +22,7 @@ _NOTABLE_SHARE, _MOST_FINDINGS, _MOST_NAMES, _FEWEST_PASSES = 0.1, 8, 3, 3
 _SLOW_SHARE_OF_PEAK, _SHORTEST_JUDGED_SECONDS = 0.25, 20e-6
 
 
-def find(report: Report) -> list[str]:
+def find(report: Measurements) -> list[str]:
     """The weightiest first."""
     rules = (
         _one_off_costs,
@@ -42,19 +42,19 @@ def find(report: Report) -> list[str]:
     return [text for _, text in found[:_MOST_FINDINGS]]
 
 
-def _is_notable(report: Report, seconds: float, share: float = _NOTABLE_SHARE) -> bool:
+def _is_notable(report: Measurements, seconds: float, share: float = _NOTABLE_SHARE) -> bool:
     return seconds > 0 and seconds >= share * report.wall
 
 
-def _share(report: Report, seconds: float) -> str:
+def _share(report: Measurements, seconds: float) -> str:
     return f"{seconds / report.wall:.0%} of this {'block' if report.outputs is None else 'call'}"
 
 
-def _count(report: Report, phase: str) -> int:
+def _count(report: Measurements, phase: str) -> int:
     return sum(span.phase == phase for span in report._spans)
 
 
-def _one_off_costs(report: Report) -> Iterator[Finding]:
+def _one_off_costs(report: Measurements) -> Iterator[Finding]:
     phases = report.phases
     if _is_notable(report, seconds := phases["compile"]):
         kernels = counted(_count(report, "compile"), "kernel")
@@ -72,11 +72,11 @@ def _one_off_costs(report: Report) -> Iterator[Finding]:
         yield seconds, f"{_share(report, seconds)} was allocating memory, which later calls reuse."
 
 
-def _retraces(report: Report) -> list[Span]:
+def _retraces(report: Measurements) -> list[Span]:
     return [span for span in report._spans if isinstance(span.detail, Retrace) and span.detail.reason]
 
 
-def _retracing(report: Report) -> Iterator[Finding]:
+def _retracing(report: Measurements) -> Iterator[Finding]:
     """Said however little it took, as the program expects a compiled function's Python not to run."""
     by_cause: dict[tuple[str, str], list[float]] = defaultdict(list)
     for span in _retraces(report):
@@ -86,7 +86,7 @@ def _retracing(report: Report) -> Iterator[Finding]:
         yield sum(times), f"tallow.compile had to trace {function} again ({cost}), because {reason}."
 
 
-def _reloading(report: Report) -> Iterator[Finding]:
+def _reloading(report: Measurements) -> Iterator[Finding]:
     seconds, loads = report.phases["load"], _count(report, "load")
     if loads >= _FEWEST_PASSES:
         seconds += report.phases["plan"] + report.phases["pack"]
@@ -96,7 +96,7 @@ def _reloading(report: Report) -> Iterator[Finding]:
         yield seconds, f"{_share(report, seconds)} was tallow.load."
 
 
-def _waits(report: Report) -> Iterator[Finding]:
+def _waits(report: Measurements) -> Iterator[Finding]:
     if report.outputs is not None:  # A blocking call waits for its own work by design.
         if _is_notable(report, seconds := report.phases["queue wait"]):
             yield seconds, f"{_share(report, seconds)} was spent in the queue, not on its own steps."
@@ -118,7 +118,7 @@ def _waits(report: Report) -> Iterator[Finding]:
         yield seconds, f"{waited} for work queued {whose}{full}."
 
 
-def _loops_that_read(report: Report) -> Iterator[Finding]:
+def _loops_that_read(report: Measurements) -> Iterator[Finding]:
     """A line that again and again leaves the device with nothing to do, just after it was given more."""
     calls = sorted(report.calls, key=lambda call: call.made)
     made = [call.made for call in calls]
@@ -148,13 +148,13 @@ def _names(steps: Iterable[Step]) -> str:
     return ", ".join(names[:_MOST_NAMES]) + more
 
 
-def _host_steps(report: Report) -> Iterator[Finding]:
+def _host_steps(report: Measurements) -> Iterator[Finding]:
     if _is_notable(report, seconds := report.phases["host steps"]):
         steps = [step for step in report.steps if step.on_host]
         yield seconds, f"{_share(report, seconds)} ran in NumPy on the host: {_names(steps)}."
 
 
-def _copies(report: Report) -> Iterator[Finding]:
+def _copies(report: Measurements) -> Iterator[Finding]:
     phases = report.phases
     if _is_notable(report, seconds := phases["upload"]):
         yield seconds, f"{_share(report, seconds)} was checking, converting or copying inputs."
@@ -165,19 +165,19 @@ def _copies(report: Report) -> Iterator[Finding]:
         yield seconds, f"{_share(report, seconds)} was Python handing work to the device: {advice}."
 
 
-def _outside(report: Report) -> Iterator[Finding]:
+def _outside(report: Measurements) -> Iterator[Finding]:
     if report.outputs is None and _is_notable(report, seconds := report.phases[UNACCOUNTED], 0.3):
         what = "the program's own Python, which includes recording lazy operations"
         yield seconds, f"For {_share(report, seconds)} no device had work: that is {what}."
 
 
-def _stalls(report: Report) -> Iterator[Finding]:
+def _stalls(report: Measurements) -> Iterator[Finding]:
     if _is_notable(report, seconds := sum(step.stalled for step in report.steps), 0.03):
         cause = "another thread or program had their cores, or they were asleep"
         yield seconds, f"{_share(report, seconds)} was lost to workers that came late to a step: {cause}."
 
 
-def _kernels(report: Report) -> Iterator[Finding]:
+def _kernels(report: Measurements) -> Iterator[Finding]:
     if not _is_notable(report, report.phases["kernels"], 0.3):
         return
     kernels = [step for step in report.steps if not step.on_host and step.device in report.peaks]
@@ -208,7 +208,7 @@ def _seconds(steps: Iterable[Step]) -> float:
     return sum(step.seconds for step in steps)
 
 
-def _is_slow(report: Report, step: Step) -> bool:
+def _is_slow(report: Measurements, step: Step) -> bool:
     peaks = report.peaks[step.device]
     is_far = max(step.gflops / peaks.gflops, step.gbytes / peaks.gbytes) < _SLOW_SHARE_OF_PEAK
     return is_far and step.seconds / step.calls >= _SHORTEST_JUDGED_SECONDS

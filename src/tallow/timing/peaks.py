@@ -10,8 +10,8 @@ import numpy as np
 
 from tallow.driver import registry, trace
 from tallow.driver.device import PlanOptions
-from tallow.ir.facts import SizeFacts
 from tallow.ir.graph import Graph, Value
+from tallow.ir.guards import SizeFacts
 from tallow.ir.memory import Buffer, View
 from tallow.ir.types import FLOAT32, TensorType
 from tallow.ops.builder import GraphBuilder

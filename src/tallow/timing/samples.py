@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from tallow.ir.forks import cached_property
+from tallow.support.forks import cached_property
 from tallow.timing.text import printable, table
 from tallow.timing.wording import counted, duration
 

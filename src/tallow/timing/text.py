@@ -6,11 +6,12 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING
 
-from tallow.timing.ledger import UNACCOUNTED, Step
+from tallow.timing.accounts import UNACCOUNTED, Step
+from tallow.timing.findings import find
 from tallow.timing.wording import counted, duration, place, rate
 
 if TYPE_CHECKING:
-    from tallow.timing.report import Report
+    from tallow.timing.measurements import Measurements
 
 _WIDEST_NAME, _MOST_LINES, _BAR = 40, 12, 30
 
@@ -31,7 +32,7 @@ def table(rows: Iterable[Sequence[object]], alignments: str) -> list[str]:
     ]
 
 
-def report_text(report: Report, most_steps: int | None) -> str:
+def report_text(report: Measurements, most_steps: int | None) -> str:
     sections = [phase_lines(report)]
     if report.steps:
         sections += [
@@ -40,11 +41,11 @@ def report_text(report: Report, most_steps: int | None) -> str:
             _grouped(report, "line", lambda step: place(step.site)),
             _peaks(report),
         ]
-    sections.append([f"* {printable(finding)}" for finding in report.findings])
+    sections.append([f"* {printable(finding)}" for finding in find(report)])
     return "\n\n".join("\n".join(section) for section in sections if section)
 
 
-def phase_lines(report: Report) -> list[str]:
+def phase_lines(report: Measurements) -> list[str]:
     loading = "" if report.load is None else f" (loading it took {duration(report.load)} before that)"
     rows = [
         (
@@ -76,7 +77,7 @@ def operations(step: Step) -> str:
     return "+".join(kinds)
 
 
-def _steps(report: Report, most: int | None) -> list[str]:
+def _steps(report: Measurements, most: int | None) -> list[str]:
     steps, names = list(enumerate(report.steps)), askers(report.steps)
     shown = sorted(sorted(steps, key=lambda pair: -pair[1].seconds)[:most], key=lambda pair: pair[0])
     total = sum(step.seconds for _, step in steps) or 1
@@ -110,7 +111,7 @@ def _steps(report: Report, most: int | None) -> list[str]:
     return text + [f"[{number}] {printable(reason)}" for reason, number in reasons.items()]
 
 
-def _grouped(report: Report, heading: str, account: Callable[[Step], str]) -> list[str]:
+def _grouped(report: Measurements, heading: str, account: Callable[[Step], str]) -> list[str]:
     groups: dict[str, list[Step]] = defaultdict(list)
     for step in report.steps:
         groups[account(step)].append(step)
@@ -127,7 +128,7 @@ def _grouped(report: Report, heading: str, account: Callable[[Step], str]) -> li
     return table(rows, "<>>>>>")
 
 
-def peak_notes(report: Report) -> list[str]:
+def peak_notes(report: Measurements) -> list[str]:
     notes = []
     for device, peaks in report.peaks.items():
         threads = f" on {counted(peaks.threads, 'thread')}" if device == "cpu" else ""
@@ -139,7 +140,7 @@ def peak_notes(report: Report) -> list[str]:
     return notes + [f"Steps on {device} were timed by {clock}." for device, clock in clocks]
 
 
-def _peaks(report: Report) -> list[str]:
+def _peaks(report: Measurements) -> list[str]:
     notes = peak_notes(report)
     caveat = (
         "Winograd can pass the first, as operations are counted by the textbook; work in cache, the second."

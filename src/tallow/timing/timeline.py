@@ -5,11 +5,11 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, NamedTuple
 
 from tallow.driver.trace import Span
-from tallow.timing import ledger
+from tallow.timing import accounts
 from tallow.timing.wording import duration, place
 
 if TYPE_CHECKING:
-    from tallow.timing.report import Report
+    from tallow.timing.measurements import Measurements
 
 HOST, QUEUE, WORKER = range(3)
 _SHORTEST_DISPATCH = 2000  # Nanoseconds. Shorter ones are the gaps between steps.
@@ -28,7 +28,7 @@ class Bar(NamedTuple):
     phase: str  # Or "call".
     label: str
     note: str = ""
-    step: int = -1  # Its place in `Report.steps`.
+    step: int = -1  # Its place in `Measurements.steps`.
     row: int = 0  # Bars of a lane that overlap are stacked.
 
 
@@ -49,7 +49,7 @@ class Timeline(NamedTuple):
 QUEUE_LANE = Lane(QUEUE, 0, "queue")
 
 
-def lay_out(report: Report) -> Timeline:
+def lay_out(report: Measurements) -> Timeline:
     spans, zero = report._spans, report._begin
     queue_threads = {span.thread for span in spans if span.phase == "queued"}
     hosts: dict[int, Lane] = {}
@@ -59,11 +59,11 @@ def lay_out(report: Report) -> Timeline:
             return QUEUE_LANE
         return hosts.setdefault(thread, Lane(HOST, len(hosts), f"host {len(hosts) + 1}" if hosts else "host"))
 
-    numbers = {key: number for number, key in enumerate(ledger.sum_steps(spans))}
+    numbers = {key: number for number, key in enumerate(accounts.sum_steps(spans))}
     bars, arrows = [], []
     for span in spans:
-        if ledger.is_step(span):
-            bars += _step_bars(span, zero, numbers[ledger.step_key(span)])
+        if accounts.is_step(span):
+            bars += _step_bars(span, zero, numbers[accounts.step_key(span)])
         elif span.phase not in ("queued", "dispatch"):
             label = (
                 f"{span.phase} at {place(span.site)}" if span.site else f"{span.phase} {span.name}".strip()
@@ -72,11 +72,11 @@ def lay_out(report: Report) -> Timeline:
                 Bar(lane_of(span.thread), span.begin - zero, span.end - zero, span.phase, label, span.name)
             )
     # Dispatch encloses most other work, so only what is left of it is drawn.
-    for begin, end, span in ledger.innermost(spans, lambda span: span.thread):
+    for begin, end, span in accounts.innermost(spans, lambda span: span.thread):
         if span.phase == "dispatch" and end - begin >= _SHORTEST_DISPATCH:
             bars.append(Bar(lane_of(span.thread), begin - zero, end - zero, span.phase, span.phase))
     for call in report.calls:
-        made, begin, end = (round(time / ledger.NANOSECOND) for time in (call.made, call.begin, call.end))
+        made, begin, end = (round(time / accounts.NANOSECOND) for time in (call.made, call.begin, call.end))
         host, where = lane_of(call.thread), place(call.site)
         if call.queued:
             note = f"started {duration(call.begin - call.made)} after it was submitted"

@@ -11,8 +11,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 from tallow.driver import counters, registry, trace
-from tallow.ir.errors import InputError
-from tallow.timing import forcing
+from tallow.errors import InputError
+from tallow.timing import waiting
 from tallow.timing.samples import FEWEST_ROUNDS, ROUNDS, Comparison, Timing, in_rounds
 from tallow.timing.wording import counted
 
@@ -41,7 +41,7 @@ class Subject:
         if not callable(function):
             cause = f"an object of type {type(function).__name__} can't be called"
             raise InputError(cause, remedy="pass a function of no arguments, like lambda: model.run(feeds)")
-        self._function, self._finish = function, None if blocking else forcing.finish
+        self._function, self._finish = function, None if blocking else waiting.finish
         self.first, self.warmed = 0.0, 0
         self.rounds: list[list[float]] = []
         self._compiled = self._planned = 0
@@ -59,11 +59,11 @@ class Subject:
     def _watched_call(self) -> tuple[float, set[str], list[Any]]:
         with trace.Recording() as recording:
             seconds, result = self._call()
-        lazy = list(filter(forcing.is_lazy, forcing.unfinished_in(result)))
+        lazy = list(filter(waiting.is_lazy, waiting.unfinished_in(result)))
         return seconds, {span.phase for span in recording.spans()}, lazy
 
     def start(self) -> None:
-        forcing.synchronize()  # Earlier work is not this function's.
+        waiting.synchronize()  # Earlier work is not this function's.
         self.first, phases, lazy = self._watched_call()
         self._precedent = "kernels" in phases, lazy
 
@@ -76,7 +76,7 @@ class Subject:
         is_suspect = first_worked or bool(phases & {"dispatch", "readback"} or (lazy and repeated))
         if registry.recorded_ops() > recorded:
             self._idleness = _NEVER_EVALUATED
-        elif "upload" not in phases and (is_suspect or any(map(forcing.is_tensor, lazy))):
+        elif "upload" not in phases and (is_suspect or any(map(waiting.is_tensor, lazy))):
             self._idleness = _ALREADY_EVALUATED
         return seconds
 

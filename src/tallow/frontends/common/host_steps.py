@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from tallow.errors import InputError, ModelError, TallowError
 from tallow.frontends.common.lowering import Lowering, OnHost, misfits_as_errors
 from tallow.frontends.common.slots import Carried, fetch, is_text
 from tallow.frontends.common.steps import Step
-from tallow.ir.errors import InputError, ModelError, TallowError
-from tallow.ir.facts import SizeFacts
 from tallow.ir.graph import Value
+from tallow.ir.guards import SizeFacts
 from tallow.ir.program import HostStage, Program, Runner, TensorInfo
 from tallow.ir.types import STRING, TensorType, is_half
 from tallow.ops.builder import constant

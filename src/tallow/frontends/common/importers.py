@@ -17,7 +17,7 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from tallow.ir.forks import cached_property
+from tallow.support.forks import cached_property
 
 Flag = Literal[0, 1]
 Ints = tuple[int, ...]

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from tallow.ir.errors import ModelError
+from tallow.errors import over_limit
 from tallow.ir.sizes import Shape
 
 MOST_NODES = 500_000  # With subgraphs, and with every call of a function expanded.
-MOST_REPEATS = 1_000_000  # Entries in one list of the file, such as strings. Packed numbers are one entry.
 MOST_NESTING = 48  # Subgraphs and function calls inside one another.
 MOST_RANK = 32
 MOST_ELEMENTS = 2**34  # In one tensor.
@@ -15,13 +14,6 @@ MOST_WINDOW = 2**24  # Cells in a window; also any stride, dilation or padding o
 MOST_FILTER = 2**22  # Elements in one Fourier transform, generated window or mel matrix.
 MOST_PARTS = 2**16  # Tensors that one node splits its input into, while the graph is built.
 MAX_COLUMNS = 2**24  # Targets of a tree ensemble, or columns that a map is spread over.
-
-
-def over_limit(what: str, limit: int) -> ModelError:
-    return ModelError(
-        f"{what}, over tallow's limit of {limit:,}",
-        remedy="check that the file is not damaged, or split the model",
-    )
 
 
 def check_shape(shape: Shape, what: str = "a tensor") -> None:

@@ -9,12 +9,12 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from tallow.frontends.common.limits import MOST_ELEMENTS, MOST_PARTS, check_shape, over_limit
+from tallow.errors import InputError, ModelError, Origin, TallowError, over_limit
+from tallow.frontends.common.limits import MOST_ELEMENTS, MOST_PARTS, check_shape
 from tallow.frontends.common.steps import Body, Step
 from tallow.frontends.common.type_rules import misfit
-from tallow.ir.errors import InputError, ModelError, Origin, TallowError
-from tallow.ir.facts import NeedsSizes, SizeFacts, at_least
 from tallow.ir.graph import Graph, Op, Value
+from tallow.ir.guards import NeedsSizes, SizeFacts, at_least
 from tallow.ir.sizes import Dim, Shape, Sym, call, product, variable
 from tallow.ir.types import FLOAT32, TensorType, is_half
 from tallow.ops.builder import GraphBuilder

@@ -9,8 +9,8 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from tallow.frontends.common.lowering import Lowering, Pattern
-from tallow.ir.facts import NeedsSizes
 from tallow.ir.graph import Value
+from tallow.ir.guards import NeedsSizes
 from tallow.ir.sizes import Dim, Sym, is_natural, variable
 from tallow.ir.types import TensorType
 

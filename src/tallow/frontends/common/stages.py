@@ -8,6 +8,7 @@ from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from tallow.errors import InputError
 from tallow.frontends.common.agenda import Agenda, Entry, extended
 from tallow.frontends.common.host_steps import Action, eagerly, folded, host_stage, node_action, output_action
 from tallow.frontends.common.lowering import (
@@ -20,13 +21,12 @@ from tallow.frontends.common.lowering import (
 )
 from tallow.frontends.common.slots import Carried, Constant, Slot, SlotOpener, slots_in
 from tallow.frontends.common.steps import Body, Step, identity, unique_name
-from tallow.ir.checkpoints import checkpoint
-from tallow.ir.errors import InputError
-from tallow.ir.facts import NeedsSizes, SizeFacts
 from tallow.ir.graph import Value
+from tallow.ir.guards import NeedsSizes, SizeFacts
 from tallow.ir.program import Stage, TensorInfo
 from tallow.ir.sizes import TooIntricate
 from tallow.ir.types import FLOAT32, STRING, is_half
+from tallow.support.checkpoints import checkpoint
 
 
 def carried_constants(constants: Mapping[str, Value]) -> dict[str, Carried]:

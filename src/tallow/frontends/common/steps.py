@@ -7,8 +7,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from tallow.errors import Origin
 from tallow.frontends.common.importers import Importer
-from tallow.ir.errors import Origin
 from tallow.ir.graph import Value
 from tallow.ir.program import TensorInfo
 

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tallow.ir.facts import at_least
 from tallow.ir.formula import Term, scalar
 from tallow.ir.formula import where as choose
 from tallow.ir.graph import Value
+from tallow.ir.guards import at_least
 from tallow.ir.sizes import maximum, product
 from tallow.ir.types import BOOL, FLOAT16, FLOAT64, INT64
 from tallow.lazy import dtypes

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from tallow.ir.facts import at_least, equal
 from tallow.ir.graph import Value
+from tallow.ir.guards import at_least, equal
 from tallow.ir.sizes import Dim, call, product
 from tallow.ir.types import FLOAT16, FLOAT32, INT64
 from tallow.lazy.recipes.arithmetic import widened

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from tallow.ir.errors import ShapeError
-from tallow.ir.facts import at_least, equal
+from tallow.errors import ShapeError
 from tallow.ir.graph import Value
+from tallow.ir.guards import at_least, equal
 from tallow.ir.sizes import Dim, ceil_div, divide_exactly, is_static, product
 from tallow.ir.types import INT64
 from tallow.lazy.cells import fill, view

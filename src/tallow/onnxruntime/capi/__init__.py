@@ -2,11 +2,11 @@
 
 from types import ModuleType
 
-from tallow import standin
 from tallow.onnxruntime.capi import _pybind_state as _pybind_state
 from tallow.onnxruntime.capi import onnxruntime_inference_collection as onnxruntime_inference_collection
 from tallow.onnxruntime.capi import onnxruntime_pybind11_state as onnxruntime_pybind11_state
+from tallow.support import onnxruntime_hook
 
 
 def __getattr__(name: str) -> ModuleType:
-    return standin.borrowed(__name__, name, ("build_and_package_info", "onnxruntime_validation"))
+    return onnxruntime_hook.borrowed(__name__, name, ("build_and_package_info", "onnxruntime_validation"))

@@ -12,7 +12,7 @@ def _start() -> None:
     try:
         # A child may be another Python, which has no tallow.
         if importlib.util.find_spec("tallow"):
-            importlib.import_module("tallow.standin").install()
+            importlib.import_module("tallow.support.onnxruntime_hook").install()
     finally:
         hidden = importlib.machinery.PathFinder.find_spec("sitecustomize")
         if hidden and hidden.loader:

@@ -1,1 +1,1 @@
-"""Stand-ins for the tool packages, which `tallow.standin` finds here."""
+"""Stand-ins for the tool packages, which `tallow.support.onnxruntime_hook` finds here."""

@@ -6,9 +6,9 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 
-from tallow.ir.facts import equal
 from tallow.ir.formula import Term, scalar, where
 from tallow.ir.graph import Op, Value
+from tallow.ir.guards import equal
 from tallow.ir.sizes import Dim
 from tallow.ir.types import FLOAT64
 from tallow.ops.builder import GraphBuilder, constant

@@ -6,9 +6,9 @@ import math
 from collections.abc import Sequence
 from typing import Literal
 
-from tallow.ir.facts import equal
 from tallow.ir.formula import Formula, Term, scalar, where
 from tallow.ir.graph import Value
+from tallow.ir.guards import equal
 from tallow.ir.sizes import Dim
 from tallow.ir.types import BOOL, FLOAT32
 from tallow.ops.attention import Attention

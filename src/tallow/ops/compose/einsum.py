@@ -7,8 +7,8 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-from tallow.ir.facts import equal
 from tallow.ir.graph import Value
+from tallow.ir.guards import equal
 from tallow.ir.sizes import Dim, product
 from tallow.ops.builder import GraphBuilder
 from tallow.ops.compose.arithmetic import drop_axes, elementwise, matmul, reduce

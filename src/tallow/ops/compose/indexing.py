@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from tallow.ir.facts import at_least, equal
 from tallow.ir.graph import Value
+from tallow.ir.guards import at_least, equal
 from tallow.ir.sizes import Dim, Shape, product
 from tallow.ir.types import INT64
 from tallow.ops.builder import GraphBuilder

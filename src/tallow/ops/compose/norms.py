@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from tallow.ir.facts import equal
 from tallow.ir.formula import scalar
 from tallow.ir.graph import Value
+from tallow.ir.guards import equal
 from tallow.ir.sizes import product
 from tallow.ops.builder import GraphBuilder, constant
 from tallow.ops.compose.arithmetic import add, along, elementwise

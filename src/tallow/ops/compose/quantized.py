@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tallow.ir.facts import at_least, equal
 from tallow.ir.graph import Value
+from tallow.ir.guards import at_least, equal
 from tallow.ir.sizes import Shape, product, static
 from tallow.ir.types import FLOAT32, INT32, replaced
 from tallow.ops.builder import GraphBuilder, constant

@@ -9,9 +9,9 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from tallow.ir.facts import at_least
 from tallow.ir.formula import scalar, where
 from tallow.ir.graph import Value
+from tallow.ir.guards import at_least
 from tallow.ir.sizes import Dim, Sym, call, divide_exactly, minimum
 from tallow.ir.types import BOOL, FLOAT32, INT64
 from tallow.ops.builder import GraphBuilder, constant

@@ -8,9 +8,9 @@ import operator
 from collections.abc import Sequence
 from typing import Literal
 
-from tallow.ir.facts import at_least
 from tallow.ir.formula import Term, scalar, where
 from tallow.ir.graph import Value
+from tallow.ir.guards import at_least
 from tallow.ir.types import INT64
 from tallow.ops.builder import GraphBuilder, constant
 from tallow.ops.compose.activations import like

@@ -7,9 +7,9 @@ from typing import Any, Literal
 
 import numpy as np
 
-from tallow.ir.facts import at_least, equal
 from tallow.ir.formula import where
 from tallow.ir.graph import Value
+from tallow.ir.guards import at_least, equal
 from tallow.ir.sizes import Dim, ceil_div, minimum
 from tallow.ir.types import INT64
 from tallow.ops.builder import GraphBuilder, constant

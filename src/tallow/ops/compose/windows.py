@@ -7,8 +7,8 @@ import operator
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
-from tallow.ir.facts import equal
 from tallow.ir.graph import Value
+from tallow.ir.guards import equal
 from tallow.ir.sizes import Dim, Shape, ceil_div, maximum, product
 from tallow.ir.types import replaced
 from tallow.ops.builder import GraphBuilder

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 from PIL import Image, ImageCms
 
-from tallow.ir.errors import InputError
+from tallow.errors import InputError
 
 MODES = {1: "L", 3: "RGB", 4: "CMYK"}
 

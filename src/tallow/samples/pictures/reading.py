@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
 
-from tallow.ir.errors import InputError, TallowError
+from tallow.errors import InputError, TallowError
 from tallow.samples import suffixes
 from tallow.samples.files import check_readable
 from tallow.samples.pictures.exif import without_geometry

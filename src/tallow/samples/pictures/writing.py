@@ -5,10 +5,10 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any, BinaryIO, NamedTuple
 
-from tallow.extras import needs
-from tallow.ir.errors import InputError
+from tallow.errors import InputError
 from tallow.samples.pictures.picture import Picture, as_image, in_srgb
 from tallow.samples.pictures.png import write_png
+from tallow.support.extras import needs
 
 MAX_JPEG_EXIF = 65_533  # Bytes in a segment.
 

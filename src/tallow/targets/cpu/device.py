@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from tallow.driver import system
 from tallow.driver.device import Device, Executable, PlanOptions
 from tallow.driver.interrupt import Interrupt
 from tallow.driver.pending import Ticket
 from tallow.driver.weights import WeightStore
-from tallow.ir.errors import DeviceError
+from tallow.errors import DeviceError
 from tallow.ir.graph import Graph
+from tallow.support import system
 from tallow.targets.cpu.executor import compiler
 from tallow.targets.cpu.executor.executable import CpuExecutable, GuardedOnBothSides, Lowered
 from tallow.targets.cpu.executor.queue import Queue

@@ -6,8 +6,8 @@ import functools
 import os
 from typing import NamedTuple
 
-from tallow.driver import system
-from tallow.ir.errors import DeviceError
+from tallow.errors import DeviceError
+from tallow.support import system
 
 
 class Isa(NamedTuple):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from tallow.ir.frozen import Frozen
+from tallow.support.records import Frozen
 from tallow.targets.cpu.codegen.builder import I64, PTR, Builder, Val
 from tallow.targets.cpu.isa import Isa
 from tallow.targets.cpu.parameters import Address, Arguments, Fields, Parameters, Size, flattened

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tallow.ir.errors import Origin
+from tallow.errors import Origin
 from tallow.ir.graph import Op
 from tallow.ir.memory import Buffer, View
 from tallow.ir.sizes import Dim, Sym

@@ -12,9 +12,9 @@ import numpy as np
 
 from tallow.driver import kernel_cache
 from tallow.driver.device import PlanOptions
-from tallow.ir.facts import SizeFacts
 from tallow.ir.formula import Term
 from tallow.ir.graph import Graph, Value
+from tallow.ir.guards import SizeFacts
 from tallow.ir.sizes import static, variable
 from tallow.ir.types import FLOAT32, TensorType
 from tallow.ops.builder import GraphBuilder, constant

@@ -9,17 +9,17 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tallow.ir.errors import Origin
+from tallow.errors import Origin
 from tallow.ir.formula import Formula, identity
 from tallow.ir.graph import Graph, Node, Op, Value
 from tallow.ir.memory import Buffer, View
 from tallow.ir.types import FLOAT32, TensorType
 from tallow.ops.pointwise import Fused
 from tallow.ops.state import writes_to_state
-from tallow.passes import strides
-from tallow.passes.layout import Layout, constant_view, temporary
 from tallow.passes.order_writes import overwritten_by
 from tallow.passes.rewriting import Readers
+from tallow.targets.shared import strides
+from tallow.targets.shared.layout import Layout, constant_view, temporary
 from tallow.targets.shared.steps import Work, is_packable
 
 

@@ -11,8 +11,8 @@ from tallow.ir.sizes import Dim
 from tallow.ops.host import Table
 from tallow.ops.movement import Concat, Pad, Repeat
 from tallow.ops.views import Expand, Reshape, Slice, Transpose
-from tallow.passes import strides
-from tallow.passes.layout import dense_view
+from tallow.targets.shared import strides
+from tallow.targets.shared.layout import dense_view
 from tallow.targets.shared.lowering import Lowering, Task, copy
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from tallow.driver.weights import Packed as Packed
-from tallow.ir.errors import Origin
+from tallow.errors import Origin
 from tallow.ir.memory import View
 from tallow.ir.sizes import Dim, is_static
 

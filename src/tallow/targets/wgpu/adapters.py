@@ -6,8 +6,8 @@ import contextlib
 import sys
 from typing import Any
 
-from tallow import extras
-from tallow.ir.errors import DeviceError, TallowError
+from tallow.errors import DeviceError, TallowError
+from tallow.support import extras
 from tallow.targets.gpu.profiles import PROFILES, Limits, Profile
 
 _BACKENDS = ("Metal", "Vulkan", "D3D12")  # Best first. OpenGL's compute shaders are not enough.

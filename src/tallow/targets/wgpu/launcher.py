@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tallow.driver import trace
-from tallow.driver.lru import Lru
+from tallow.support.lru import Lru
 from tallow.targets.gpu.executor.memory import DeviceMemory, Lease, Slab
 from tallow.targets.gpu.executor.template import BoundLayout, Launch, Template
 from tallow.targets.wgpu import native

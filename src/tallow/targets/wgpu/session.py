@@ -9,7 +9,7 @@ from typing import Any
 import wgpu
 
 from tallow.driver import counters, kernel_cache
-from tallow.ir.errors import DeviceError
+from tallow.errors import DeviceError
 from tallow.targets.gpu.codegen.program import KernelCode
 from tallow.targets.gpu.executor.memory import out_of_memory
 from tallow.targets.gpu.executor.session import Session

@@ -7,14 +7,16 @@ import functools
 import threading
 import time
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
-from tallow.driver import pool, system, trace
+from tallow.driver import pool, trace
 from tallow.driver.interrupt import Interrupt, cancelled_error
-from tallow.ir.checkpoints import checking
 from tallow.ops.movement import index_error
+from tallow.support import system
+from tallow.support.checkpoints import checking
+from tallow.targets.cpu.executor.bound_steps import BoundSteps
 from tallow.targets.cpu.executor.records import (
     FOREVER,
     PATIENCE_NANOSECONDS,
@@ -28,16 +30,13 @@ from tallow.targets.cpu.executor.records import (
 from tallow.targets.cpu.executor.teams import Crew
 from tallow.targets.cpu.kernel import FAULT_INDEX, FAULT_LIMIT
 
-if TYPE_CHECKING:
-    from tallow.targets.cpu.executor.binding import CpuBinding
-
 _Controls = ctypes.c_int64 * Controls.SIZE
 _cpu_count = functools.cache(system.cpu_count)
 
 
 class Call:
     def __init__(
-        self, binding: CpuBinding, arrays: tuple[np.ndarray, ...], interrupt: Interrupt | None = None
+        self, binding: BoundSteps, arrays: tuple[np.ndarray, ...], interrupt: Interrupt | None = None
     ) -> None:
         self.binding, self.arrays, self.interrupt = binding, arrays, interrupt
         self.handle = id(arrays)
@@ -152,7 +151,7 @@ class Call:
             trace.report_later(_step_spans, self.binding, self._times, thread, tag)
 
 
-def _step_spans(binding: CpuBinding, times: Any, thread: int, tag: object) -> Iterator[trace.Span]:
+def _step_spans(binding: BoundSteps, times: Any, thread: int, tag: object) -> Iterator[trace.Span]:
     team = min(int(binding.layout.words[Table.THREADS]), _cpu_count())
     for (phase, name, detail), (begin, end, *rest) in zip(binding.step_reports(), times, strict=True):
         if end:

@@ -13,8 +13,8 @@ from typing import Any
 
 import llvmlite.binding as llvm
 
-from tallow.driver import system
-from tallow.ir.errors import DeviceError
+from tallow.errors import DeviceError
+from tallow.support import system
 from tallow.targets.cpu.isa import Isa, host_features
 
 TRIPLE = llvm.get_process_triple()

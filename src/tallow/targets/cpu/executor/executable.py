@@ -11,11 +11,12 @@ import numpy as np
 from tallow.driver import pool
 from tallow.driver.device import Executable, PlanOptions
 from tallow.driver.weights import WeightStore
-from tallow.ir.errors import ShapeError
+from tallow.errors import ShapeError
 from tallow.ir.sizes import evaluator
 from tallow.ops.interpreter import run_reference
 from tallow.targets.cpu.executor import jit
-from tallow.targets.cpu.executor.binding import CpuBinding, GuardedBinding, Layout, Plan
+from tallow.targets.cpu.executor.binding import CpuBinding, GuardedBinding
+from tallow.targets.cpu.executor.bound_steps import Layout, Plan
 from tallow.targets.cpu.executor.queue import Queue
 from tallow.targets.cpu.executor.records import FIRST_ARRAY_BASE, Step, Table
 from tallow.targets.cpu.executor.teams import Teams
@@ -50,7 +51,8 @@ class CpuExecutable(Executable):
         kernels = [step.kernel for step in schedule.steps if isinstance(step, KernelStep)]
         self._functions = np.array(jit.addresses_of(kernels, isa, options.threads), np.int64)
         constants = Constants(store, self._guarded)
-        self.plan = Plan(schedule, template, store, constants, teams, queue, self._guarded)
+        self.plan = Plan(schedule, template, store, constants, teams, self._guarded)
+        self._queue = queue
         self._threads = options.threads
         self._addresses = np.zeros(len(template.constants.listed), np.int64)
         bases_size = 8 * (FIRST_ARRAY_BASE + template.array_count)
@@ -88,7 +90,7 @@ class CpuExecutable(Executable):
         self._place_constants(words, jobs)
         tables = self._place_tables(words, sizes)
         layout = Layout(sizes, words, jobs, offsets, outputs, separate_sizes, scratch_sizes, tables)
-        return (GuardedBinding if self._guarded else CpuBinding)(self.plan, layout)
+        return (GuardedBinding if self._guarded else CpuBinding)(self.plan, layout, self._queue)
 
     def saved_form(self) -> Lowered:
         return self._lowered

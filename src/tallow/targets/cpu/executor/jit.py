@@ -10,8 +10,9 @@ import time
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from tallow.driver import counters, kernel_cache, parallel, sources, system, trace
-from tallow.ir.checkpoints import checkpoint
+from tallow.driver import counters, kernel_cache, trace
+from tallow.support import fingerprints, parallel, system
+from tallow.support.checkpoints import checkpoint
 from tallow.targets.cpu.executor import compiler
 from tallow.targets.cpu.isa import Isa
 from tallow.targets.cpu.kernel import Kernel
@@ -52,7 +53,7 @@ def _key(content: object, isa: Isa) -> str:
 def _quick_key(kernel: Kernel, spec: str, isa: Isa) -> str | None:
     """Code is cached under its IR's key. This one, an alias of that, is known without generating any."""
     own_file = getattr(sys.modules.get(type(kernel).__module__), "__file__", None)
-    digests = [sources.package_digest(), sources.digest(own_file or "")]
+    digests = [fingerprints.package_digest(), fingerprints.digest(own_file or "")]
     if None in digests or " at 0x" in spec:  # An address means nothing to another process.
         return None
     return _key((spec, digests, isa, system.cache_sizes()), isa)
@@ -108,7 +109,7 @@ def _compile(missing: _Missing, isa: Isa) -> None:
 
 def _store(aliases: list[_Alias]) -> None:
     with trace.span("cache load", "aliases"):
-        if sources.is_package_unchanged():
+        if fingerprints.is_package_unchanged():
             for quick_key, description, key in aliases:
                 kernel_cache.write(quick_key, description, key.encode(), kernel_cache.ALIAS)
 

@@ -12,11 +12,12 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from tallow.driver import system, trace
+from tallow.driver import trace
 from tallow.driver.device import MOST_QUEUED_BYTES, MOST_QUEUED_CALLS
 from tallow.driver.interrupt import Interrupt, cancelled_error
 from tallow.driver.pending import WAIT_SLICE_SECONDS, Ticket
-from tallow.ir.errors import DeviceError
+from tallow.errors import DeviceError
+from tallow.support import system
 from tallow.targets.cpu.executor import ring
 from tallow.targets.cpu.executor.call import Call
 from tallow.targets.cpu.executor.records import FOREVER, Controls, Entry, Ring, Sleeper, new_record

@@ -8,7 +8,7 @@ from __future__ import annotations
 import ctypes
 from typing import Any
 
-from tallow.driver.system import NativeCalls
+from tallow.support.system import NativeCalls
 from tallow.targets.cpu.kernel import FIRST_BASE
 
 LINE = 16

@@ -7,7 +7,8 @@ import threading
 
 import numpy as np
 
-from tallow.driver import pool, settings, system, trace
+from tallow.driver import pool, trace
+from tallow.support import settings, system
 from tallow.targets.cpu.executor import array_layout, walker
 from tallow.targets.cpu.executor.records import Seat, Shared, Sleeper, Team, new_record
 

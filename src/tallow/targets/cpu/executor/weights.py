@@ -6,10 +6,11 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from tallow.driver import pool, snapshots, system
+from tallow.driver import pool, snapshots
 from tallow.driver.weights import Packed, WeightStore, elements_of, value_of
 from tallow.ir.graph import Stored
 from tallow.ir.memory import Buffer
+from tallow.support import system
 from tallow.targets.cpu.steps import Zeros
 
 Fixed = Buffer | Packed | Zeros

@@ -6,7 +6,6 @@ from tallow.ir import sizes
 from tallow.ir.memory import View
 from tallow.ir.types import replaced
 from tallow.ops.attention import Attention
-from tallow.passes import strides
 from tallow.targets.cpu.codegen.formulas import can_render
 from tallow.targets.cpu.kernels.attention import QUERY_VECTORS, AttendBlocks, AttendRows
 from tallow.targets.cpu.kernels.operands import Epilogue, Mode
@@ -15,6 +14,7 @@ from tallow.targets.cpu.lowering.context import Context, NoKernel, Task, require
 from tallow.targets.cpu.lowering.epilogues import with_dense_rows
 from tallow.targets.cpu.lowering.splits import grid
 from tallow.targets.cpu.parameters import Arguments
+from tallow.targets.shared import strides
 
 
 def _operand(context: Context, view: View, keys: sizes.Dim) -> tuple[View, Mode]:

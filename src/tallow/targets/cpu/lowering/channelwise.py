@@ -8,7 +8,6 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from tallow.driver import system
 from tallow.ir import sizes
 from tallow.ir.formula import Formula, Term, identity
 from tallow.ir.memory import Buffer, View
@@ -16,8 +15,7 @@ from tallow.ir.sizes import Dim
 from tallow.ir.types import FLOAT32, TensorType, replaced
 from tallow.ops.host import Table
 from tallow.ops.windows import Conv, Pool
-from tallow.passes import strides
-from tallow.passes.layout import dense_view, temporary
+from tallow.support import system
 from tallow.targets.cpu.kernels.channelwise import Channelwise
 from tallow.targets.cpu.kernels.summation import MAX_RUN, Summation
 from tallow.targets.cpu.lowering.context import Context, Task, require_dtype, strided
@@ -34,6 +32,8 @@ from tallow.targets.cpu.lowering.matmul import panels
 from tallow.targets.cpu.lowering.splits import ceil_div, grid, round_up
 from tallow.targets.cpu.parameters import Arguments
 from tallow.targets.cpu.steps import Packed
+from tallow.targets.shared import strides
+from tallow.targets.shared.layout import dense_view, temporary
 
 WIDEST_FILTER, WIDEST_POOL = 128, 31  # The kernel is unrolled along x.
 RUN_PIXELS, BAND_ROWS = 7, 8

@@ -52,11 +52,6 @@ class Context(Lowering):
         # The Winograd steps that transform the same pixels in the same way.
         self.transformed: dict[Hashable, list[Draft]] = defaultdict(list)
 
-    def add_copy(self, source: View, result: View) -> None:
-        from tallow.targets.cpu.lowering.elementwise import add_copy  # It imports this module.
-
-        add_copy(self, source, result)
-
     def step(
         self,
         algorithm: str,

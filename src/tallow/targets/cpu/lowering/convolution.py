@@ -11,8 +11,6 @@ from tallow.ir.memory import View
 from tallow.ir.sizes import Dim
 from tallow.ir.types import FLOAT32, TensorType
 from tallow.ops.windows import Conv
-from tallow.passes import strides
-from tallow.passes.layout import temporary
 from tallow.targets.cpu.kernels.bfloat import Narrow
 from tallow.targets.cpu.kernels.block import LINE
 from tallow.targets.cpu.kernels.few_outputs import pack_filters
@@ -31,6 +29,8 @@ from tallow.targets.cpu.lowering.matmul import (
 from tallow.targets.cpu.lowering.splits import ceil_div, grid, round_up
 from tallow.targets.cpu.parameters import Arguments
 from tallow.targets.cpu.steps import Packed, Zeros
+from tallow.targets.shared import strides
+from tallow.targets.shared.layout import temporary
 from tallow.targets.shared.steps import is_packable
 
 

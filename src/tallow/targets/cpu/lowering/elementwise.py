@@ -8,12 +8,12 @@ from tallow.ir import sizes
 from tallow.ir.formula import Formula, identity
 from tallow.ir.memory import View
 from tallow.ops.pointwise import Pointwise
-from tallow.passes import strides
 from tallow.targets.cpu.codegen.formulas import can_render
 from tallow.targets.cpu.kernel import Kernel
 from tallow.targets.cpu.kernels.elementwise import Access, Map, TransposingCopy, Weave
 from tallow.targets.cpu.lowering.context import Context, NoKernel, Task, strided
 from tallow.targets.cpu.lowering.splits import ceil_div, decide, job_count, round_up
+from tallow.targets.shared import strides
 from tallow.targets.shared.lowering import rearranged
 
 MOST_WOVEN_COST = 100  # The formula is written out for each row.

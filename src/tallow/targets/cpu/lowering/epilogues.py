@@ -8,10 +8,10 @@ from typing import NamedTuple
 from tallow.ir.formula import Formula
 from tallow.ir.graph import Value
 from tallow.ir.memory import View
-from tallow.passes import strides
 from tallow.targets.cpu.kernels.operands import Epilogue, Mode
 from tallow.targets.cpu.lowering.context import Context, Task, strided
 from tallow.targets.cpu.parameters import Arguments
+from tallow.targets.shared import strides
 from tallow.targets.shared.lowering import rearranged
 
 # From a tensor's own axes to a kernel's, or None if its strides don't allow that.

@@ -8,7 +8,6 @@ from tallow.ir import sizes
 from tallow.ir.memory import View
 from tallow.ir.sizes import Dim
 from tallow.ops.windows import Conv
-from tallow.passes import strides
 from tallow.targets.cpu.kernels.few_inputs import SPILL_FLOATS, FewInputs, FewInputsPlanar
 from tallow.targets.cpu.kernels.summation import Summation
 from tallow.targets.cpu.lowering.context import Context, Task, strided
@@ -17,6 +16,7 @@ from tallow.targets.cpu.lowering.images import pair, picture
 from tallow.targets.cpu.lowering.matmul import best_block, panels
 from tallow.targets.cpu.lowering.splits import ceil_div, decide, job_count, round_up
 from tallow.targets.cpu.lowering.winograd import FEWEST_INPUTS
+from tallow.targets.shared import strides
 
 BAND_BYTES = 24 << 10  # A staged band stays in L1.
 MOST_STRIP_PIXELS = 512

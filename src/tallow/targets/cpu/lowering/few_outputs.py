@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from tallow.ir import sizes
 from tallow.ir.memory import View
 from tallow.ir.sizes import Dim
-from tallow.passes import strides
 from tallow.targets.cpu.kernels.few_outputs import FewOutputs
 from tallow.targets.cpu.kernels.summation import MAX_RUN, Summation
 from tallow.targets.cpu.kernels.taps import table_bytes
@@ -17,6 +16,7 @@ from tallow.targets.cpu.lowering.epilogues import Destination, destination, with
 from tallow.targets.cpu.lowering.splits import ceil_div, decide, job_count
 from tallow.targets.cpu.parameters import Arguments
 from tallow.targets.cpu.steps import Packed
+from tallow.targets.shared import strides
 from tallow.targets.shared.steps import is_packable
 
 FEW_OUTPUTS = 4

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import TypeVar
 
 from tallow.ir.memory import View
-from tallow.passes import strides
+from tallow.targets.shared import strides
 from tallow.targets.shared.lowering import Task
 
 T = TypeVar("T")

@@ -6,15 +6,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from tallow.driver import system
 from tallow.ir import sizes
 from tallow.ir.formula import identity
 from tallow.ir.memory import View, dense_strides
 from tallow.ir.sizes import Dim
 from tallow.ir.types import FLOAT32, TensorType
 from tallow.ops.linear import MatMul
-from tallow.passes import strides
-from tallow.passes.layout import temporary
+from tallow.support import system
 from tallow.targets.cpu.kernels import bfloat
 from tallow.targets.cpu.kernels.block import LINE
 from tallow.targets.cpu.kernels.gemm import PARTIAL_FLOATS, Gemm, pack_paired_panels, pack_panels
@@ -27,6 +25,8 @@ from tallow.targets.cpu.lowering.few_outputs import lower_matrix_by_vector, matr
 from tallow.targets.cpu.lowering.splits import MEMORY_BYTES_PER_CYCLE, ceil_div, decide, job_count, round_up
 from tallow.targets.cpu.parameters import Arguments
 from tallow.targets.cpu.steps import Packed
+from tallow.targets.shared import strides
+from tallow.targets.shared.layout import temporary
 from tallow.targets.shared.lowering import copy
 from tallow.targets.shared.steps import is_packable
 

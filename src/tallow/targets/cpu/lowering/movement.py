@@ -8,7 +8,6 @@ from tallow.ir import sizes
 from tallow.ir.sizes import Dim
 from tallow.ops.linear import Resample
 from tallow.ops.movement import Gather
-from tallow.passes import strides
 from tallow.targets.cpu.kernels.lookup import RUN, Interpolate, Take
 from tallow.targets.cpu.kernels.summation import MAX_RUN, Summation
 from tallow.targets.cpu.lowering.context import Context, NoKernel, Task, require_dtype
@@ -16,6 +15,7 @@ from tallow.targets.cpu.lowering.elementwise import is_plain_data
 from tallow.targets.cpu.lowering.epilogues import dense_result
 from tallow.targets.cpu.lowering.splits import grid
 from tallow.targets.cpu.parameters import Arguments
+from tallow.targets.shared import strides
 from tallow.targets.shared.lowering import dense
 
 

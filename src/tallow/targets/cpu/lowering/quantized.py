@@ -8,8 +8,6 @@ from tallow.ir.memory import View
 from tallow.ir.sizes import Dim
 from tallow.ir.types import FLOAT32, INT32, TensorType, replaced
 from tallow.ops.quantized import DynamicQuantize, IntegerMatMul
-from tallow.passes import strides
-from tallow.passes.layout import temporary
 from tallow.targets.cpu.isa import Isa
 from tallow.targets.cpu.kernels import integer_gemm, quantize
 from tallow.targets.cpu.kernels.integer_gemm import Dot, IntegerGemm, steps_per_word
@@ -19,6 +17,8 @@ from tallow.targets.cpu.lowering.matmul import ProductAxes, best_block
 from tallow.targets.cpu.lowering.splits import MEMORY_BYTES_PER_CYCLE, ceil_div, decide, grid, job_count
 from tallow.targets.cpu.parameters import Arguments
 from tallow.targets.cpu.steps import Packed
+from tallow.targets.shared import strides
+from tallow.targets.shared.layout import temporary
 from tallow.targets.shared.lowering import dense
 from tallow.targets.shared.steps import is_packable
 

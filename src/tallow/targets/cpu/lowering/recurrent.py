@@ -7,12 +7,12 @@ import functools
 
 from tallow.ir import sizes
 from tallow.ops.recurrent import Recurrence
-from tallow.passes import strides
 from tallow.targets.cpu.kernels.recurrent import Recur
 from tallow.targets.cpu.lowering.context import Context, Task, require_dtype, strided
 from tallow.targets.cpu.lowering.epilogues import with_dense_rows
 from tallow.targets.cpu.lowering.matmul import best_block, panels
 from tallow.targets.cpu.lowering.splits import ceil_div, grid
+from tallow.targets.shared import strides
 
 
 def _tile_rows(batch: int, directions: int, most: int, threads: int) -> int:

@@ -13,13 +13,13 @@ from tallow.ir.sizes import Dim
 from tallow.ir.types import BOOL, FLOAT32, FLOAT64
 from tallow.ops.builder import constant
 from tallow.ops.reductions import ArgReduce, Normalize, Reduce, Softmax
-from tallow.passes import strides
-from tallow.passes.layout import constant_view
 from tallow.targets.cpu.kernels.reductions import ArgReduceLines, NormalizeLines, ReduceLines, SoftmaxLines
 from tallow.targets.cpu.lowering.context import Context, Task, require_dtype, strided
 from tallow.targets.cpu.lowering.epilogues import destination, fits
 from tallow.targets.cpu.lowering.splits import grid
 from tallow.targets.cpu.parameters import Arguments
+from tallow.targets.shared import strides
+from tallow.targets.shared.layout import constant_view
 from tallow.targets.shared.lowering import rearranged
 
 FLOATS: tuple[np.dtype, ...] = (FLOAT32, FLOAT64)

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from tallow.ir.graph import Graph, Node, Op, Value
+from tallow.ir.memory import View
 from tallow.ir.types import TensorType
 from tallow.ops.attention import Attention
 from tallow.ops.linear import MatMul, Resample
@@ -63,10 +64,15 @@ RULES: dict[type[Op], Callable[[Context, Task, Any], None]] = {
 }
 
 
+class _ContextWithCopies(Context):
+    def add_copy(self, source: View, result: View) -> None:
+        elementwise.add_copy(self, source, result)
+
+
 def lower(graph: Graph, isa: Isa, *, threads: int, winograd: bool = True, precision: str = "f32") -> Schedule:
     graph.nodes = [part for node in graph.nodes for part in _renderable_parts(node, isa)]
     order_writes(graph)
-    context = Context(graph, isa, threads, winograd, precision)
+    context = _ContextWithCopies(graph, isa, threads, winograd, precision)
     tasks = absorb_neighbours(context, [Task.of(node) for node in graph.nodes])
     chains, lowered = find_chains(context, tasks), {}
     for task in tasks:

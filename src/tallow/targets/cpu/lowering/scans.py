@@ -6,7 +6,6 @@ import numpy as np
 
 from tallow.ir import sizes
 from tallow.ops.scans import Accumulate, Scatter, drifts
-from tallow.passes import strides
 from tallow.targets.cpu.kernels.scans import COLUMNS, Carries, RunningTotals, UpdateRows
 from tallow.targets.cpu.kernels.summation import MAX_RUN
 from tallow.targets.cpu.lowering.context import Context, Task, require_dtype
@@ -15,6 +14,7 @@ from tallow.targets.cpu.lowering.epilogues import dense_result
 from tallow.targets.cpu.lowering.reductions import NUMBERS
 from tallow.targets.cpu.lowering.splits import grid
 from tallow.targets.cpu.parameters import Arguments
+from tallow.targets.shared import strides
 from tallow.targets.shared.lowering import copy, dense
 
 

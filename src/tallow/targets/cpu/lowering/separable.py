@@ -9,12 +9,11 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from tallow.driver import system
 from tallow.ir import sizes
 from tallow.ir.graph import Node, Value
 from tallow.ir.memory import View
 from tallow.ops.windows import Conv
-from tallow.passes import strides
+from tallow.support import system
 from tallow.targets.cpu.kernels.block import LINE
 from tallow.targets.cpu.kernels.channelwise import Channelwise
 from tallow.targets.cpu.kernels.gemm import PARTIAL_FLOATS, Gemm
@@ -28,6 +27,7 @@ from tallow.targets.cpu.lowering.matmul import chunk_size
 from tallow.targets.cpu.lowering.splits import JOBS_PER_THREAD, ceil_div, decide, round_up
 from tallow.targets.cpu.parameters import Arguments
 from tallow.targets.cpu.steps import Packed, Work
+from tallow.targets.shared import strides
 
 KERNEL_SCRATCH_FLOATS = 512 * PARTIAL_FLOATS  # Room for a product's register block.
 

@@ -9,7 +9,6 @@ import numpy as np
 from tallow.ir import sizes
 from tallow.ops.builder import constant
 from tallow.ops.trees import Forest, Leaves, TreeEnsemble
-from tallow.passes.layout import constant_view
 from tallow.targets.cpu.kernels.trees import (
     LINK_BYTES,
     WALKS,
@@ -21,6 +20,7 @@ from tallow.targets.cpu.kernels.trees import (
 from tallow.targets.cpu.lowering import splits
 from tallow.targets.cpu.lowering.context import Context, NoKernel, Task
 from tallow.targets.cpu.lowering.epilogues import dense_result
+from tallow.targets.shared.layout import constant_view
 from tallow.targets.shared.lowering import dense
 
 # A block of rows goes through one tree after another, so its keys should stay in cache beside a tree.

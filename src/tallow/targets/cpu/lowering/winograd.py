@@ -5,11 +5,10 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from tallow.driver import system
 from tallow.ir import sizes
 from tallow.ir.sizes import Dim
 from tallow.ops.windows import Conv
-from tallow.passes import strides
+from tallow.support import system
 from tallow.targets.cpu.kernels.block import LINE
 from tallow.targets.cpu.kernels.summation import Summation
 from tallow.targets.cpu.kernels.winograd import STEP, Winograd, scratch_bytes, tile_quantum
@@ -20,6 +19,7 @@ from tallow.targets.cpu.lowering.images import pair, picture, pixel_rows
 from tallow.targets.cpu.lowering.matmul import best_block, uses_bfloat
 from tallow.targets.cpu.lowering.splits import MEMORY_BYTES_PER_CYCLE, ceil_div, decide, job_count, round_up
 from tallow.targets.cpu.steps import Packed, Zeros
+from tallow.targets.shared import strides
 from tallow.targets.shared.winograd import Tiling
 
 FEWEST_INPUTS, WIDEST_WINDOW = 12, 7

@@ -11,10 +11,10 @@ from tallow.ir.formula import Formula, identity
 from tallow.ir.memory import View
 from tallow.ir.sizes import Dim, Sym, ceil_div, product
 from tallow.ir.types import INT64
-from tallow.passes import strides
 from tallow.targets.gpu.codegen import formulas
 from tallow.targets.gpu.codegen.builder import Builder, Val
 from tallow.targets.gpu.codegen.types import QUAD
+from tallow.targets.shared import strides
 
 LANES = range(4)
 

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from tallow.driver import pool, trace
-from tallow.driver.resident import DeviceArray
-from tallow.ir.errors import DeviceError, InputError
+from tallow.driver.device_arrays import DeviceArray
+from tallow.errors import DeviceError, InputError
 from tallow.targets.gpu.codegen.types import STORED
 from tallow.targets.gpu.executor.memory import Lease, Slab
 from tallow.targets.gpu.executor.queued_device import QueuedDevice

@@ -10,10 +10,10 @@ import numpy as np
 
 from tallow.driver import pool, trace
 from tallow.driver.device import Arrays, Binding, Executable, PlanOptions, variables_of
+from tallow.driver.device_arrays import DeviceArray
 from tallow.driver.interrupt import Interrupt, cancelled_error
 from tallow.driver.pending import Ticket
-from tallow.driver.resident import DeviceArray
-from tallow.ir.errors import TallowError
+from tallow.errors import TallowError
 from tallow.ir.graph import Graph
 from tallow.ir.size_program import compile_sizes
 from tallow.ir.types import TensorType

@@ -14,7 +14,7 @@ from typing import Any, Literal
 from tallow.driver import trace
 from tallow.driver.pool import Block, Memory, OutOfMemory, Pool
 from tallow.driver.pool import Lease as Lease
-from tallow.ir.errors import DeviceError
+from tallow.errors import DeviceError
 
 Slab = Block
 Usage = Literal["storage", "staging", "uniform", "queries"]  # The host can read a staging buffer.

@@ -7,13 +7,13 @@ from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from tallow.driver import system
 from tallow.driver.device import Device
 from tallow.driver.interrupt import Interrupt
 from tallow.driver.pending import Ticket
 from tallow.driver.pool import Memory
-from tallow.ir.errors import DeviceError
-from tallow.ir.forks import cached_property
+from tallow.errors import DeviceError
+from tallow.support import system
+from tallow.support.forks import cached_property
 from tallow.targets.gpu.executor.clocks import Clock
 from tallow.targets.gpu.executor.queue import Queue
 from tallow.targets.gpu.executor.session import Session

@@ -11,7 +11,6 @@ import numpy as np
 from tallow.driver import registry, trace
 from tallow.driver.device import PlanOptions, variables_of
 from tallow.driver.interrupt import Interrupt
-from tallow.driver.lru import Lru
 from tallow.driver.weights import elements_of
 from tallow.ir.graph import Graph, Value
 from tallow.ir.memory import Buffer
@@ -20,6 +19,7 @@ from tallow.ir.sizes import Sym, evaluator
 from tallow.ir.types import INT64, TensorType
 from tallow.ops.interpreter import run_reference
 from tallow.ops.movement import index_error
+from tallow.support.lru import Lru
 from tallow.targets.gpu.codegen.types import UINT32
 from tallow.targets.gpu.executor.arrays import GpuArray
 from tallow.targets.gpu.executor.clocks import TimedStep

@@ -9,10 +9,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
-from tallow.driver import counters, parallel, system, trace
+from tallow.driver import counters, trace
 from tallow.driver.interrupt import Interrupt
 from tallow.driver.pending import WAIT_SLICE_SECONDS
-from tallow.ir.errors import DeviceError
+from tallow.errors import DeviceError
+from tallow.support import parallel, system
 from tallow.targets.gpu.codegen.program import KernelCode
 from tallow.targets.gpu.executor.clocks import Timestamps
 from tallow.targets.gpu.executor.memory import DeviceMemory, Slab

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tallow.driver.arena import Lifetime, assign_slots
-from tallow.ir.errors import DeviceError, Origin, TallowError
+from tallow.errors import DeviceError, Origin, TallowError
 from tallow.ir.graph import Graph
 from tallow.ir.size_program import compile_sizes
 from tallow.ir.sizes import Dim, Sym, evaluator

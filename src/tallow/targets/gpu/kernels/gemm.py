@@ -8,12 +8,12 @@ from typing import NamedTuple
 from tallow.ir import sizes
 from tallow.ir.memory import View
 from tallow.ir.sizes import Dim, ceil_div, product, round_up
-from tallow.passes import strides
 from tallow.targets.gpu.codegen.builder import Builder, Kernel, SharedMemory, Val, Variable
 from tallow.targets.gpu.codegen.tensors import LANES, Output, OutputQuad, Quads, Writer, each_quad
 from tallow.targets.gpu.codegen.types import QUAD
 from tallow.targets.gpu.kernels.patches import Patches, Window
 from tallow.targets.gpu.tiles import Tile
+from tallow.targets.shared import strides
 
 _CELLS_AT_ONCE = 4  # Whose epilogues' operands are held in registers together.
 _PARTS_AT_ONCE, _PARTS_IN_A_RUN = 4, 128

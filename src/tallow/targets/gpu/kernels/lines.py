@@ -14,11 +14,11 @@ from tallow.ir.memory import View
 from tallow.ir.sizes import Dim, ceil_div, product
 from tallow.ir.types import FLOAT32
 from tallow.ops.reductions import ReduceKind, neutral_element
-from tallow.passes import strides
 from tallow.targets.gpu.codegen import elementary, formulas
 from tallow.targets.gpu.codegen.builder import THREADS, Builder, Kernel, Val
 from tallow.targets.gpu.codegen.tensors import Elements
 from tallow.targets.gpu.codegen.types import F32, I64, U32
+from tallow.targets.shared import strides
 
 _COMBINE = {"sum": "add", "mean": "add", "prod": "mul", "max": "max", "min": "min"}
 _SHORT_RUN, _LONG_RUN = 128, 4096  # Elements for one thread.

@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 from tallow.ir.memory import View
 from tallow.ir.sizes import Shape
-from tallow.passes import strides
 from tallow.targets.gpu.codegen.builder import Builder, Val
 from tallow.targets.gpu.codegen.tensors import Quads
+from tallow.targets.shared import strides
 
 
 class Window(NamedTuple):

@@ -14,13 +14,13 @@ from tallow.ir.memory import Buffer, View
 from tallow.ir.sizes import Dim, Shape
 from tallow.ir.types import FLOAT32, TensorType
 from tallow.ops.builder import constant
-from tallow.passes import strides
-from tallow.passes.layout import constant_view, dense_view, temporary
 from tallow.targets.gpu.codegen.builder import Kernel
 from tallow.targets.gpu.codegen.tensors import Output, in_memory_order, lone_number
 from tallow.targets.gpu.kernels import elementwise
 from tallow.targets.gpu.kernels.lookup import FAULT_WORDS
 from tallow.targets.gpu.profiles import Profile
+from tallow.targets.shared import strides
+from tallow.targets.shared.layout import constant_view, dense_view, temporary
 from tallow.targets.shared.lowering import Lowering, Task, copy
 from tallow.targets.shared.steps import Packed, Work, is_packable
 

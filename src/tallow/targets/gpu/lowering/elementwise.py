@@ -9,10 +9,10 @@ from tallow.ir.sizes import Shape
 from tallow.ops.linear import Resample
 from tallow.ops.movement import Gather
 from tallow.ops.pointwise import Pointwise
-from tallow.passes import strides
 from tallow.targets.gpu.codegen.tensors import in_memory_order, with_unit_axis
 from tallow.targets.gpu.kernels import lookup
 from tallow.targets.gpu.lowering.context import Context
+from tallow.targets.shared import strides
 from tallow.targets.shared.lowering import Task, dense
 
 

@@ -11,14 +11,14 @@ from tallow.ir.sizes import Dim, ceil_div, product
 from tallow.ir.types import FLOAT32, TensorType
 from tallow.ops.attention import Attention
 from tallow.ops.linear import MatMul
-from tallow.passes import strides
-from tallow.passes.layout import temporary
 from tallow.targets.gpu import costs
 from tallow.targets.gpu.codegen.tensors import Output, is_aligned
 from tallow.targets.gpu.kernels import attention, gemm
 from tallow.targets.gpu.kernels.patches import Window
 from tallow.targets.gpu.lowering.context import Context
 from tallow.targets.gpu.profiles import Limits, Profile
+from tallow.targets.shared import strides
+from tallow.targets.shared.layout import temporary
 from tallow.targets.shared.lowering import Task
 from tallow.targets.shared.steps import is_packable
 

@@ -10,11 +10,11 @@ from tallow.ir.memory import View
 from tallow.ir.sizes import Dim
 from tallow.ir.types import FLOAT32, TensorType
 from tallow.ops.reductions import ArgReduce, Normalize, Reduce, ReduceKind, Softmax
-from tallow.passes import strides
-from tallow.passes.layout import temporary
 from tallow.targets.gpu.kernels import lines
 from tallow.targets.gpu.kernels.lines import Lines
 from tallow.targets.gpu.lowering.context import Context, number
+from tallow.targets.shared import strides
+from tallow.targets.shared.layout import temporary
 from tallow.targets.shared.lowering import Task
 
 _SQUARED_DEVIATION = Formula.trace(lambda x, mean: (x - mean) * (x - mean), [FLOAT32] * 2)

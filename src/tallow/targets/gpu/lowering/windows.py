@@ -8,8 +8,6 @@ from tallow.ir.sizes import Dim, product, static
 from tallow.ir.types import FLOAT32, TensorType, replaced
 from tallow.ops.movement import Repeat
 from tallow.ops.windows import Conv, Pool, WindowOp
-from tallow.passes import strides
-from tallow.passes.layout import temporary
 from tallow.targets.gpu.codegen.tensors import Output
 from tallow.targets.gpu.kernels import channelwise, winograd
 from tallow.targets.gpu.kernels.gemm import Product
@@ -17,6 +15,8 @@ from tallow.targets.gpu.kernels.patches import Window
 from tallow.targets.gpu.lowering.context import Context
 from tallow.targets.gpu.lowering.products import choice_for, multiply
 from tallow.targets.gpu.profiles import Profile
+from tallow.targets.shared import strides
+from tallow.targets.shared.layout import temporary
 from tallow.targets.shared.lowering import Task, core_of
 from tallow.targets.shared.steps import is_packable
 

@@ -1,0 +1,136 @@
+"""Attention and rotary embeddings."""
+
+from __future__ import annotations
+
+import functools
+import math
+
+import numpy as np
+
+from tallow.frontends.common.importers import Flag
+from tallow.frontends.common.lowering import Lowering
+from tallow.frontends.onnx.registry import importer
+from tallow.ir.graph import Value
+from tallow.ir.guards import at_least, equal
+from tallow.ir.sizes import Dim
+from tallow.ir.types import BOOL, FLOAT64, INT64
+from tallow.ops.builder import constant
+from tallow.ops.compose import attention as compose
+from tallow.ops.compose import indexing
+from tallow.ops.compose.arithmetic import add, along
+from tallow.ops.compose.slicing import pad, take
+
+
+def _in_heads(g: Lowering, x: Value, heads: int | None, attribute: str) -> Value:
+    g.expect_rank(x, 3, 4)
+    if x.rank == 4:
+        if heads and heads > 0:
+            g.facts.require(
+                equal(x.shape[1], heads), attribute + " is {}, but the input is {}", heads, x.shape
+            )
+        return x
+    if heads is None or heads < 1:
+        raise g.invalid(f"inputs of 3 axes need a positive {attribute}")
+    return compose.split_heads(g, x, heads)
+
+
+def _padded_mask(g: Lowering, mask: Value, keys: Dim) -> Value:
+    """A mask that is too short hides the remaining keys."""
+    if mask.rank == 0 or g.facts.decide(equal(mask.shape[-1], keys), guess=True):
+        return mask
+    g.facts.require(
+        at_least(keys, mask.shape[-1]), "the mask {} is longer than the {} keys", mask.shape, keys
+    )
+    fill = constant(False) if mask.dtype == BOOL else constant(-math.inf, mask.dtype)
+    return pad(g, mask, [0] * mask.rank, [0] * (mask.rank - 1) + [keys - mask.shape[-1]], fill=fill)
+
+
+def window_mask(g: Lowering, queries: Dim, keys: Dim, offset: Value, left: int, right: int) -> Value:
+    """Query i is at `offset + i`, and sees so many keys to either side. A negative reach has no limit."""
+    places = add(g, indexing.positions(g, queries, 2, 4), offset)
+    ahead = g.pointwise(lambda key, place: key - place, indexing.positions(g, keys, 3, 4), places)
+    limits = [constant(reach if reach >= 0 else np.iinfo(INT64).max, INT64) for reach in (left, right)]
+    return g.pointwise(lambda ahead, left, right: (ahead <= right) & (-ahead <= left), ahead, *limits)
+
+
+@importer("Attention")
+def attention(
+    g: Lowering,
+    query: Value,
+    key: Value,
+    value: Value,
+    mask: Value | None = None,
+    past_key: Value | None = None,
+    past_value: Value | None = None,
+    lengths: Value | None = None,
+    *,
+    is_causal: Flag = 0,
+    q_num_heads: int | None = None,
+    kv_num_heads: int | None = None,
+    scale: float | None = None,
+    softcap: float = 0.0,
+    softmax_precision: int = 1,
+    qk_matmul_output_mode: int = 0,
+    left_window_size: int = -1,
+    right_window_size: int = -1,
+) -> tuple[Value | None, ...]:
+    if (past_key is None) != (past_value is None) or (past_key and lengths):
+        raise g.invalid("past_key and past_value go together, and not with nonpad_kv_seqlen")
+    if min(left_window_size, right_window_size) < -1:
+        raise g.invalid(f"the window sizes {left_window_size} and {right_window_size} must be -1 or more")
+    q = _in_heads(g, query, q_num_heads, "q_num_heads")
+    k, v = (_in_heads(g, x, kv_num_heads, "kv_num_heads") for x in (key, value))
+    past: Dim = 0
+    if past_key and past_value:
+        k, v, past = g.concat([past_key, k], 2), g.concat([past_value, v], 2), past_key.shape[2]
+    queries, keys = q.shape[2], k.shape[2]
+    masks = [_padded_mask(g, mask, keys)] if mask else []
+    if lengths:
+        lengths = along(g, g.cast(lengths, INT64), 0, 4)
+        masks.append(
+            g.pointwise(lambda key, length: key < length, indexing.positions(g, keys, 3, 4), lengths)
+        )
+    diagonal = past if is_causal and not lengths else None
+    right = 0 if is_causal and lengths else right_window_size
+    if max(left_window_size, right) >= 0:
+        offset = add(g, g.sizes(-queries), lengths) if lengths else g.sizes(past)
+        masks.append(window_mask(g, queries, keys, offset, left_window_size, right))
+    # The softmax is computed in float32 unless float64 is asked for.
+    wide_q, wide_k, wide_v = (g.cast(x, FLOAT64 if softmax_precision == 11 else q.dtype) for x in (q, k, v))
+    attend = functools.partial(compose.attention, g, wide_q, wide_k, wide_v, scale=scale)
+    softcap, mode = max(softcap, 0.0), qk_matmul_output_mode
+    y = g.cast(attend(masks, softcap=softcap, diagonal=diagonal), q.dtype)
+    results = compose.join_heads(g, y) if query.rank == 3 else y, k, v
+    if not g.wants(3):
+        return *results, None
+    if mode not in range(4):
+        raise g.invalid(f"the value qk_matmul_output_mode={mode} is not supported")
+    if mode < 2:
+        seen = attend(softcap=softcap if mode else 0.0, result="scores")
+    else:
+        seen = attend(masks, softcap=softcap, diagonal=diagonal, result="scores" if mode == 2 else "weights")
+    return *results, g.cast(seen, q.dtype)
+
+
+@importer("RotaryEmbedding")
+def rotary_embedding(
+    g: Lowering,
+    x: Value,
+    cos: Value,
+    sin: Value,
+    positions: Value | None = None,
+    *,
+    interleaved: Flag = 0,
+    num_heads: int = 0,
+    rotary_embedding_dim: int = 0,
+) -> Value:
+    heads = _in_heads(g, x, num_heads if x.rank == 3 else None, "num_heads")
+    if positions:
+        cos, sin = take(g, cos, positions, 0), take(g, sin, positions, 0)
+    turned = rotary_embedding_dim or heads.shape[3]
+    g.facts.require(
+        equal(2 * cos.shape[-1], turned), "the cache {} does not turn {} features", cos.shape, turned
+    )
+    cos, sin = (g.transpose(g.with_rank(table, 4), (1, 0, 2, 3)) for table in (cos, sin))
+    y = compose.rotate(g, heads, cos, sin, interleaved=bool(interleaved))
+    return compose.join_heads(g, y) if x.rank == 3 else y

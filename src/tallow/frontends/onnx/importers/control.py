@@ -1,0 +1,173 @@
+"""Ops with subgraphs. An If becomes the branch that it takes; a loop's body is a program of its own."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from tallow.errors import InputError
+from tallow.frontends.common.host_steps import BodyFunction
+from tallow.frontends.common.importers import Flag, Ints
+from tallow.frontends.common.lowering import Inline, Item, Lowering, OnHost
+from tallow.frontends.common.steps import Body, alias
+from tallow.frontends.onnx.registry import importer
+from tallow.ir.graph import Value
+from tallow.ir.program import TensorInfo
+from tallow.ir.sizes import static
+
+Flags = tuple[Flag, ...]
+_BODY_NOTE = "the body is native"
+
+
+def _expect_arity(g: Lowering, body: Body, inputs: int, outputs: int) -> None:
+    """`outputs` is the least number that the body must have."""
+    own = [info for info in body.inputs if info.name not in body.constants]
+    if not len(own) <= inputs <= len(body.inputs) or len(body.outputs) < outputs:
+        raise g.invalid(
+            f"its subgraph has {len(body.inputs)} inputs and {len(body.outputs)} outputs, "
+            f"where it needs {inputs} and {outputs}"
+        )
+
+
+@importer("If", runs="plan", note="ends a stage if its condition depends on data", takes_containers=True)
+def branch(g: Lowering, condition: Value, *, then_branch: Body, else_branch: Body) -> Inline:
+    for body in (then_branch, else_branch):
+        _expect_arity(g, body, 0, len(g.step.outputs))
+    truth = g.array(condition)
+    if truth.size != 1:
+        raise g.facts.error(f"its condition is {condition.type}, and not a single truth value")
+    body = then_branch if truth.item() else else_branch
+    pairs = zip(body.outputs, g.step.outputs, strict=False)
+    results = [alias(info.name, name, g.step.origin) for info, name in pairs if name]
+    return Inline([*body.steps, *results], body.constants)
+
+
+def _is_complete(info: TensorInfo) -> bool:
+    return info.dtype is not None and info.shape is not None and all(type(n) is int for n in info.shape)
+
+
+def _empty_stacks(step: BodyFunction, declared: Sequence[TensorInfo], *first: Any) -> list[np.ndarray]:
+    """The scan outputs of a loop that never ran, shaped as if it had on its `first` inputs."""
+    found = [None] * len(declared) if all(map(_is_complete, declared)) else step.output_types(*first)
+    stacks = []
+    for info, type_ in zip(declared, found[len(found) - len(declared) :], strict=True):
+        shape = static(type_.shape) if type_ else [n if type(n) is int else 0 for n in info.shape or ()]
+        dtype = info.dtype if info.dtype is not None else type_.dtype if type_ else np.float32
+        stacks.append(np.empty((0, *shape), dtype))
+    return stacks
+
+
+@importer("Loop", runs="host", note=_BODY_NOTE, takes_containers=True)
+def loop(
+    g: Lowering, count: Value | None = None, condition: Value | None = None, *initial: Item, body: Body
+) -> OnHost:
+    carried = len(initial)
+    _expect_arity(g, body, 2 + carried, 1 + max(carried, len(g.step.outputs)))
+    counter_shape, truth_shape = ((1,) * len(info.shape or ()) for info in body.inputs[:2])
+    declared = body.outputs[1 + carried :]
+
+    def run(step: BodyFunction, count: Any = None, condition: Any = None, *state: Any) -> tuple[Any, ...]:
+        goes_on, true, history = condition is None or condition.item(), np.ones(truth_shape, bool), []
+        for index in itertools.count() if count is None else range(count.item()):
+            if not goes_on:
+                break
+            condition, *results = step(np.full(counter_shape, index, np.int64), true, *state)
+            goes_on, state = condition.item(), tuple(results[:carried])
+            if declared:
+                history.append(results[carried:])
+        if not history:
+            return *state, *_empty_stacks(step, declared, np.zeros(counter_shape, np.int64), true, *state)
+        return *state, *map(np.stack, zip(*history, strict=True))
+
+    return OnHost(run, body=body, arity=2 + carried)
+
+
+def _per_tensor(g: Lowering, given: Ints, count: int) -> Ints:
+    if given and len(given) != count:
+        raise g.invalid(f"it has {len(given)} axes or directions for {count} tensors")
+    return given or (0,) * count
+
+
+@importer("Scan", runs="host", note=_BODY_NOTE, takes_containers=True)
+def scan(
+    g: Lowering,
+    first: Value | None = None,
+    *others: Value,
+    body: Body,
+    num_scan_inputs: int,
+    directions: Flags = (),
+    scan_input_axes: Ints = (),
+    scan_input_directions: Flags = (),
+    scan_output_axes: Ints = (),
+    scan_output_directions: Flags = (),
+) -> OnHost:
+    arity = len(others) + (g.opset >= 9)  # Before, the first input was the lengths of a batch.
+    carried = arity - num_scan_inputs
+    if carried < 0 or num_scan_inputs < 1 or (first is None and g.opset >= 9):
+        raise g.invalid(f"it can't scan {num_scan_inputs} of its {arity} inputs")
+    _expect_arity(g, body, arity, max(carried, len(g.step.outputs)))
+    declared = body.outputs[carried:]
+    reads = [
+        _per_tensor(g, each, num_scan_inputs)
+        for each in (scan_input_axes, scan_input_directions or directions)
+    ]
+    writes = [_per_tensor(g, each, len(declared)) for each in (scan_output_axes, scan_output_directions)]
+
+    def run(step: BodyFunction, *inputs: np.ndarray) -> tuple[np.ndarray, ...]:
+        state, history = inputs[:carried], []
+        scanned = [
+            np.moveaxis(x, axis, 0)[:: -1 if backward else 1]
+            for x, axis, backward in zip(inputs[carried:], *reads, strict=True)
+        ]
+        if len(lengths := {len(x) for x in scanned}) > 1:
+            raise InputError(f"its inputs have the lengths {sorted(lengths)}", remedy="give them one length")
+        for index in range(len(scanned[0])):
+            results = step(*state, *(x[index, ...] for x in scanned))
+            state = tuple(results[:carried])
+            history.append(results[carried:])
+        if not history:
+            stacks = _empty_stacks(step, declared, *state, *(np.zeros(x.shape[1:], x.dtype) for x in scanned))
+            return *state, *(np.moveaxis(y, 0, axis) for y, axis in zip(stacks, writes[0], strict=True))
+        return *state, *(
+            np.stack(parts[:: -1 if backward else 1], axis)
+            for parts, axis, backward in zip(zip(*history, strict=True), *writes, strict=True)
+        )
+
+    def run_batch(
+        step: BodyFunction, lengths: np.ndarray | None, *inputs: np.ndarray
+    ) -> tuple[np.ndarray, ...]:
+        batch, longest = inputs[-1].shape[:2]
+        rows = []
+        for row in range(batch):
+            length = longest if lengths is None else lengths[row]
+            if not 0 < length <= longest:
+                raise InputError(
+                    f"a sequence has the length {length}", remedy=f"give one from 1 to {longest}"
+                )
+            results = run(
+                step, *(x[row, ...] for x in inputs[:carried]), *(x[row, :length] for x in inputs[carried:])
+            )
+            padded = (np.pad(y, [(0, longest - length)] + [(0, 0)] * (y.ndim - 1)) for y in results[carried:])
+            rows.append([*results[:carried], *padded])
+        return tuple(map(np.stack, zip(*rows, strict=True)))
+
+    return OnHost(run if g.opset >= 9 else run_batch, body=body, arity=arity)
+
+
+@importer("SequenceMap", runs="host", note=_BODY_NOTE, takes_containers=True)
+def sequence_map(g: Lowering, first: Item, *others: Item, body: Body) -> OnHost:
+    _expect_arity(g, body, 1 + len(others), len(g.step.outputs))
+
+    def run(step: BodyFunction, *inputs: Any) -> tuple[list[np.ndarray], ...]:
+        lengths = {len(each) for each in inputs if isinstance(each, list)}
+        if len(lengths) != 1 or not isinstance(inputs[0], list):
+            raise InputError(
+                f"its sequences have the lengths {sorted(lengths)}", remedy="give them one length"
+            )
+        results = [step(*(x[i] if isinstance(x, list) else x for x in inputs)) for i in range(len(inputs[0]))]
+        return tuple([each[i] for each in results] for i in range(len(body.outputs)))
+
+    return OnHost(run, body=body, arity=1 + len(others))

@@ -1,0 +1,195 @@
+"""Gathers and scatters beyond the plain Gather, running totals, and sorting."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Literal
+
+import numpy as np
+
+from tallow.frontends.common.importers import Flag
+from tallow.frontends.common.lowering import Lowering
+from tallow.frontends.onnx.registry import MICROSOFT, importer
+from tallow.ir.formula import Term, scalar, where
+from tallow.ir.graph import Value
+from tallow.ir.guards import at_least
+from tallow.ir.sizes import Dim
+from tallow.ir.types import INT64, TensorType, replaced
+from tallow.ops.builder import constant
+from tallow.ops.compose import indexing, slicing
+from tallow.ops.compose.arithmetic import along, elementwise
+from tallow.ops.compose.indexing import checked, positions, require_shape
+from tallow.ops.scans import Accumulate, Combine
+
+Reduction = Literal["none", "add", "mul", "max", "min", "mean"]
+
+
+@importer("GatherElements")
+def gather_elements(g: Lowering, x: Value, indices: Value, *, axis: int = 0) -> Value:
+    return indexing.gather_elements(g, x, indices, g.axis(axis, x.rank))
+
+
+@importer("GatherND", domain=MICROSOFT)
+@importer("GatherND")
+def gather_nd(g: Lowering, x: Value, indices: Value, *, batch_dims: int = 0) -> Value:
+    return indexing.gather_tuples(g, x, indices, batch_dims)
+
+
+def _floor_mean(total: Term, count: Term) -> Term:
+    return total / count if total.dtype.kind == "f" else (total - scalar("mod", total, count)) / count
+
+
+def _scattered(g: Lowering, scatter: Callable[..., Value], x: Value, updates: Value, how: Reduction) -> Value:
+    if how != "mean":
+        return scatter(x=x, updates=updates, combine=None if how == "none" else how)
+    if x.dtype.kind not in "iuf":
+        raise g.invalid(f"it can't take the mean of {x.dtype} tensors")
+    wide = np.dtype(x.dtype.kind + "8")  # A mean that fits must not overflow on the way.
+    total = scatter(x=g.cast(x, wide), updates=g.cast(updates, wide), combine="add")
+    ones = [slicing.full(g, each.shape, 1, wide) for each in (x, updates)]
+    return g.cast(
+        g.pointwise(_floor_mean, total, scatter(x=ones[0], updates=ones[1], combine="add")), x.dtype
+    )
+
+
+@importer("ScatterElements", "Scatter")
+def scatter_elements(
+    g: Lowering, x: Value, indices: Value, updates: Value, *, axis: int = 0, reduction: Reduction = "none"
+) -> Value:
+    scatter = functools.partial(indexing.scatter_elements, g, indices=indices, axis=g.axis(axis, x.rank))
+    return _scattered(g, scatter, x, updates, reduction)
+
+
+@importer("ScatterND")
+def scatter_nd(
+    g: Lowering, x: Value, indices: Value, updates: Value, *, reduction: Reduction = "none"
+) -> Value:
+    return _scattered(
+        g, functools.partial(indexing.scatter_tuples, g, indices=indices), x, updates, reduction
+    )
+
+
+def in_range(g: Lowering, numbers: Value, limit: Dim) -> Value:
+    """`numbers` as int64. The call fails unless they all lie in `range(limit)`."""
+
+    def unwrapped(number: Term, size: Term) -> Term:
+        return where(
+            (number < 0) & (number >= -size), number - size, number
+        )  # Else it would count from the end.
+
+    return checked(g, g.pointwise(unwrapped, g.cast(numbers, INT64), g.sizes(limit)), limit)
+
+
+@importer("TensorScatter")
+def tensor_scatter(
+    g: Lowering,
+    cache: Value,
+    update: Value,
+    starts: Value | None = None,
+    *,
+    axis: int = -2,
+    mode: Literal["linear", "circular"] = "linear",
+) -> Value:
+    axis = g.axis(axis, cache.rank)
+    if axis == 0:
+        raise g.invalid("its axis is the batch axis")
+    size, count = cache.shape[axis], update.shape[axis]
+    g.facts.require(at_least(size, count), "the update {} is longer than {}", update.shape, cache.shape)
+    places = positions(g, count, axis, axis + 1)
+    if starts is not None:
+        require_shape(g, starts, cache.shape[:1], "the write indices")
+        places = elementwise(g, "add", places, along(g, starts, 0, axis + 1))
+    places = elementwise(g, "mod", places, g.sizes(size)) if mode == "circular" else places
+    outer = [positions(g, each, other, axis + 1) for other, each in enumerate(cache.shape[:axis])]
+    rows = indexing.flat_positions(g, [*outer, in_range(g, places, size)], cache.shape[: axis + 1])
+    return indexing.scatter_rows(g, cache, rows, axis + 1, update)
+
+
+@importer("ReverseSequence")
+def reverse_sequence(
+    g: Lowering, x: Value, lengths: Value, *, batch_axis: Flag = 1, time_axis: Flag = 0
+) -> Value:
+    if batch_axis == time_axis or x.rank < 2:
+        raise g.invalid(f"it needs a batch axis and a time axis, and is given {x.type}")
+    require_shape(g, lengths, (x.shape[batch_axis],), "the lengths")
+    lengths = along(g, in_range(g, lengths, x.shape[time_axis] + 1), batch_axis, 2)
+    coordinates = [positions(g, x.shape[axis], axis, 2) for axis in (0, 1)]
+    coordinates[time_axis] = g.pointwise(
+        lambda t, n: where(t < n, n - 1 - t, t), coordinates[time_axis], lengths
+    )
+    return indexing.gather_rows(g, x, indexing.flat_positions(g, coordinates, x.shape[:2]), 2)
+
+
+@importer("OneHot")
+def one_hot(g: Lowering, indices: Value, depth: Value, values: Value, *, axis: int = -1) -> Value:
+    axis, size, wraps = g.axis(axis, indices.rank + 1), g.dim(depth), g.opset >= 11
+    require_shape(g, values, (2,), "the values")
+    indices = g.reshape(g.cast(indices, INT64), (*indices.shape[:axis], 1, *indices.shape[axis:]))
+
+    def is_hot(index: Term, position: Term, size: Term) -> Term:
+        return position.equals(where(index < 0, index + size, index) if wraps else index)
+
+    hot = g.pointwise(is_hot, indices, positions(g, size, axis, indices.rank), g.sizes(size))
+    result = g.pointwise(where, hot, g.slice(values, 0, 1, 1), g.slice(values, 0, 0, 1))
+    return g.convert(result, g.declared_dtype(values))
+
+
+@importer("CumSum", "CumProd")
+def cumulate(g: Lowering, x: Value, along: Value, *, exclusive: Flag = 0, reverse: Flag = 0) -> Value:
+    (given,) = g.ints(along)
+    axis = g.axis(given, x.rank)
+    combine: Combine = "add" if g.step.origin.kind == "CumSum" else "mul"
+    x = slicing.flip(g, x, axis) if reverse else x
+    if exclusive:
+        none, neutral = (0,) * x.rank, constant(combine == "mul", x.dtype)
+        x = g.slice(slicing.pad(g, x, replaced(none, axis, 1), none, fill=neutral), axis, 0, x.shape[axis])
+    totals = g.apply(Accumulate(combine, axis), x)
+    return slicing.flip(g, totals, axis) if reverse else totals
+
+
+def _log_cumulative_sum(x: np.ndarray, axis: int) -> np.ndarray:
+    return np.logaddexp.accumulate(x, axis, np.float64)
+
+
+@importer("LogCumSumExp", runs="host")
+def log_cum_sum_exp(g: Lowering, x: Value, *, axis: int = 0) -> tuple[Value, ...]:
+    return g.host(_log_cumulative_sum, [x], [x.type], g.axis(axis, x.rank))
+
+
+def _top(x: np.ndarray, count: int, axis: int, largest: int) -> tuple[np.ndarray, np.ndarray]:
+    keys = np.moveaxis(x, axis, -1)
+    if x.dtype.kind == "f":
+        keys = np.where(np.isnan(keys), np.inf, keys)
+    if largest:
+        keys = -keys if x.dtype.kind == "f" else ~keys
+    if 0 < 4 * count < keys.shape[-1] and keys.size > 512:
+        bound = np.partition(keys, count - 1)[..., count - 1 : count]
+        chosen = keys <= bound
+        if np.count_nonzero(chosen) > bound.size * count:  # Among ties, the first ones win.
+            ties = keys == bound
+            chosen &= ~ties | (ties.cumsum(-1) <= count - (keys < bound).sum(-1, keepdims=True))
+        found = (np.flatnonzero(chosen) % keys.shape[-1]).reshape(*keys.shape[:-1], count)
+        order = np.take_along_axis(found, np.take_along_axis(keys, found, -1).argsort(kind="stable"), -1)
+    else:
+        order = keys.argsort(kind="stable")[..., :count]
+    order = np.moveaxis(order, -1, axis)
+    return np.take_along_axis(x, order, axis), order
+
+
+@importer("TopK", runs="host")
+def top_k(
+    g: Lowering,
+    x: Value,
+    wanted: Value | None = None,
+    *,
+    axis: int = -1,
+    k: int = -1,
+    largest: Flag = 1,
+    sorted: int = 1,
+) -> tuple[Value, ...]:
+    axis, count = g.axis(axis, x.rank), k if wanted is None else g.dim(wanted)
+    cause = "can't take the top {} along axis {} of {}"
+    g.facts.require(at_least(x.shape[axis], count), cause, count, axis, x.shape)
+    shape = replaced(x.shape, axis, count)
+    return g.host(_top, [x], [x.type.with_shape(shape), TensorType(INT64, shape)], count, axis, largest)

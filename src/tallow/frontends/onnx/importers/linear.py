@@ -1,0 +1,58 @@
+"""Matrix products."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from tallow.frontends.common.lowering import Lowering
+from tallow.frontends.onnx.registry import importer
+from tallow.ir.graph import Value
+from tallow.ir.guards import equal
+from tallow.ir.types import FLOAT64
+from tallow.ops.compose import arithmetic
+from tallow.ops.compose.arithmetic import add, broadcast_to, scaled, swap_last
+
+
+@importer("MatMul")
+def matmul(g: Lowering, a: Value, b: Value) -> Value:
+    return arithmetic.matmul(g, a, b)
+
+
+@importer("Gemm")
+def gemm(
+    g: Lowering,
+    a: Value,
+    b: Value,
+    c: Value | None = None,
+    *,
+    alpha: float = 1.0,
+    beta: float = 1.0,
+    transA: int = 0,
+    transB: int = 0,
+    broadcast: int = 0,
+) -> Value:
+    if g.opset < 29:
+        g.expect_rank(a, 2)
+    g.expect_rank(b, 2)
+    y = arithmetic.matmul(
+        g, swap_last(g, a) if transA and a.rank > 1 else a, swap_last(g, b) if transB else b
+    )
+    exact = a.dtype.kind == "f" or (float(alpha).is_integer() and float(beta).is_integer())
+    dtype = a.dtype if exact else FLOAT64
+    if c is not None:
+        broadcast_to(g, c, y.shape)  # Only to check that it can be.
+    term = None if c is None or beta == 0 else scaled(g, g.cast(c, dtype), beta)
+    return g.cast(add(g, scaled(g, g.cast(y, dtype), alpha), term), a.dtype)
+
+
+@importer("Einsum")
+def einsum(g: Lowering, first: Value, *others: Value, equation: str) -> Value:
+    from tallow.ops.compose.einsum import einsum
+
+    return einsum(g, equation, [first, *others])
+
+
+@importer("Det", runs="host")
+def det(g: Lowering, x: Value) -> tuple[Value, ...]:
+    g.facts.require(equal(x.shape[-1], x.shape[-2]), "the matrices of {} are not square", x.shape)
+    return g.host(np.linalg.det, [x], [x.type.with_shape(x.shape[:-2])], pure=False)

@@ -1,0 +1,243 @@
+"""Ops that read an image at places which are data: flow fields, offsets and regions of interest."""
+
+from __future__ import annotations
+
+import math
+from typing import Literal
+
+import numpy as np
+
+from tallow.errors import InputError, over_limit
+from tallow.frontends.common.importers import Flag, Ints
+from tallow.frontends.common.lowering import Lowering
+from tallow.frontends.onnx.importers.windows import kernel_sizes, read_window
+from tallow.frontends.onnx.registry import MICROSOFT, importer
+from tallow.ir.formula import Term
+from tallow.ir.graph import Value
+from tallow.ir.sizes import product
+from tallow.ir.types import FLOAT32
+from tallow.ops.compose import sampling
+from tallow.ops.compose.arithmetic import add, along, drop_axes, elementwise, matmul, swap_last
+from tallow.ops.compose.indexing import require_shape
+from tallow.ops.compose.resize import Mode
+from tallow.ops.compose.slicing import arange
+from tallow.ops.compose.windows import add_bias
+from tallow.ops.host import Table
+from tallow.support.checkpoints import checkpoint
+
+_MODES: dict[str, Mode] = {"bilinear": "linear", "linear": "linear", "bicubic": "cubic", "cubic": "cubic"}
+_MOST_SAMPLES = 2**14  # Along one side of a region.
+
+
+@importer("GridSample", domain=MICROSOFT)
+@importer("GridSample")
+def grid_sample(
+    g: Lowering,
+    x: Value,
+    grid: Value,
+    *,
+    align_corners: Flag = 0,
+    mode: Literal["nearest", "linear", "bilinear", "cubic", "bicubic"] = "linear",
+    padding_mode: sampling.Border = "zeros",
+) -> Value:
+    last = x.rank - 1
+    require_shape(g, grid, (x.shape[0], *grid.shape[1:last], x.rank - 2), "the grid")
+    if x.rank < 3 or grid.dtype.kind != "f" or x.dtype.kind not in "iufb":
+        raise g.facts.error(f"can't sample {x.type} at {grid.type}")
+
+    def in_cells(at: Term, size: Term) -> Term:
+        return (at + 1) / 2 * (size - 1) if align_corners else ((at + 1) * size - 1) / 2
+
+    coordinates = [
+        g.pointwise(
+            in_cells, drop_axes(g, g.slice(grid, last, last - axis, 1), [last]), g.sizes(size, grid.dtype)
+        )
+        for axis, size in enumerate(x.shape[2:], 2)
+    ]
+    real, how = x if x.dtype.kind == "f" else g.cast(x, grid.dtype), _MODES.get(mode, "nearest")
+    y = sampling.sample(g, real, coordinates, how, padding_mode, align_corners=bool(align_corners))
+    return g.cast(g.transpose(y, (0, last, *range(1, last))), x.dtype)
+
+
+def _unit_grid(align_corners: int, *space: int) -> np.ndarray:
+    """Each cell's (x, y, ..., 1), with the image from -1 to 1."""
+    axes = [np.linspace(-1, 1, n) if align_corners else (2 * np.arange(n) + 1) / max(n, 1) - 1 for n in space]
+    return np.stack([*np.meshgrid(*axes, indexing="ij")[::-1], np.ones(space)], -1)
+
+
+@importer("AffineGrid")
+def affine_grid(g: Lowering, theta: Value, size: Value, *, align_corners: Flag = 0) -> Value:
+    batch, _, *space = g.dims(size)
+    require_shape(g, theta, (batch, len(space), len(space) + 1), "the matrices")
+    cells = g.apply(Table(_unit_grid, (align_corners, *space), theta.dtype, (product(space), len(space) + 1)))
+    return g.reshape(matmul(g, cells, swap_last(g, theta)), (batch, *space, len(space)))
+
+
+def _tap_offsets(axis: int, dilation: int, *window: int) -> np.ndarray:
+    return np.indices(window)[axis] * dilation
+
+
+@importer("DeformConv")
+def deform_conv(
+    g: Lowering,
+    x: Value,
+    weight: Value,
+    offsets: Value,
+    bias: Value | None = None,
+    mask: Value | None = None,
+    *,
+    dilations: Ints = (),
+    group: int = 1,
+    kernel_shape: Ints = (),
+    offset_group: int = 1,
+    pads: Ints = (),
+    strides: Ints = (),
+) -> Value:
+    window = read_window(g, x, kernel_sizes(g, weight, kernel_shape), strides, dilations, pads)
+    (batch, channels, *space), taps, rank = x.shape, math.prod(window.sizes), x.rank - 2
+    sides = zip(space, window.before, window.after, window.spans, window.strides, strict=True)
+    cells = [(size + before + after - span) // stride + 1 for size, before, after, span, stride in sides]
+    require_shape(g, offsets, (batch, offset_group * taps * rank, *cells), "the offsets")
+    images, coordinates = batch * offset_group, []
+    offsets = g.reshape(offsets, (images, taps, rank, *cells))
+    for axis, count in enumerate(cells):
+        starts = along(
+            g, arange(g, count, -window.before[axis], window.strides[axis], x.dtype), axis + 2, rank + 2
+        )
+        reach = Table(
+            _tap_offsets, (axis, window.dilations[axis], *window.sizes), x.dtype, (taps, *[1] * rank)
+        )
+        coordinates.append(
+            add(g, drop_axes(g, g.slice(offsets, 2, axis, 1), [2]), add(g, starts, g.apply(reach)))
+        )
+    seen = sampling.sample(g, g.reshape(x, (images, channels // offset_group, *space)), coordinates)
+    if mask is not None:
+        require_shape(g, mask, (batch, offset_group * taps, *cells), "the mask")
+        seen = elementwise(g, "mul", seen, g.reshape(mask, (images, taps, *cells, 1)))
+    seen = g.transpose(
+        g.reshape(seen, (batch, offset_group, taps, product(cells), seen.shape[-1])), (0, 3, 1, 4, 2)
+    )
+    outputs, depth = weight.shape[0], weight.shape[1] * taps
+    columns = g.transpose(g.reshape(seen, (batch, product(cells), group, depth)), (0, 2, 1, 3))
+    y = matmul(g, columns, swap_last(g, g.reshape(weight, (group, outputs // group, depth))))
+    return add_bias(g, g.reshape(swap_last(g, y), (batch, outputs, *cells)), bias)
+
+
+def _image(x: np.ndarray, index: float) -> np.ndarray:
+    if not 0 <= index < len(x):
+        raise InputError(f"a region lies in image {index} of {len(x)}", remedy="check the batch indices")
+    return x[int(index)]
+
+
+def _region_taps(
+    start: float, length: float, bins: int, ratio: int, size: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """Along one axis, the cells and weights of each bin's samples, as [bins, samples, 2]."""
+    samples = ratio if ratio > 0 else np.ceil(length / bins)
+    if not (math.isfinite(start + length) and samples * bins <= _MOST_SAMPLES):
+        raise InputError(f"a region starts at {start} and is {length} long", remedy="check the regions")
+    at = start + (np.arange(bins)[:, None] + (np.arange(max(samples, 0)) + 0.5) / samples) * (length / bins)
+    inside, at = (at >= -1) & (at <= size), at.clip(0, size - 1)
+    low = at.astype(np.int64)
+    weights = np.stack([1 - (at - low), at - low], -1) * inside[..., None]
+    return np.stack([low, np.minimum(low + 1, size - 1)], -1), weights
+
+
+def _averaging(cells: np.ndarray, weights: np.ndarray) -> tuple[slice, np.ndarray]:
+    """The cells that a region covers, and the matrix that turns them into its bins."""
+    first, (bins, samples, _) = cells.min(), cells.shape
+    matrix = np.zeros((bins, cells.max() + 1 - first))
+    np.add.at(matrix, (np.arange(bins)[:, None, None], cells - first), weights / samples)
+    return slice(first, first + matrix.shape[1]), matrix
+
+
+def _largest(x: np.ndarray, cells: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """Each bin's largest weighted cell along the last axis. No weight is negative, so axes can go in turn."""
+    return (x[..., cells] * weights).max((-2, -1))
+
+
+def _align(
+    x: np.ndarray,
+    regions: np.ndarray,
+    images: np.ndarray,
+    bins: tuple,
+    scale: float,
+    ratio: int,
+    centered: bool,
+    mode: str,
+) -> np.ndarray:
+    result = np.zeros((len(regions), x.shape[1], *bins), x.dtype)
+    corners = (regions * scale - 0.5 * centered)[:, [1, 0, 3, 2]]
+    starts, lengths = corners[:, :2], corners[:, 2:] - corners[:, :2]
+    for out, index, start, length in zip(
+        result, images, starts, lengths if centered else lengths.clip(1), strict=True
+    ):
+        checkpoint()
+        image = _image(x, index)
+        down, across = (_region_taps(start[i], length[i], bins[i], ratio, x.shape[2 + i]) for i in (0, 1))
+        if not down[0].size or not across[0].size:
+            continue
+        if mode == "avg":
+            (rows, left), (columns, right) = _averaging(*down), _averaging(*across)
+            out[...] = left.astype(x.dtype) @ image[:, rows, columns] @ right.T.astype(x.dtype)
+        else:
+            out[...] = _largest(_largest(image, *across).swapaxes(1, 2), *down).swapaxes(1, 2)
+    return result
+
+
+@importer("RoiAlign", runs="host")
+def roi_align(
+    g: Lowering,
+    x: Value,
+    regions: Value,
+    images: Value,
+    *,
+    coordinate_transformation_mode: Literal["half_pixel", "output_half_pixel"] | None = None,
+    mode: Literal["avg", "max"] = "avg",
+    output_height: int = 1,
+    output_width: int = 1,
+    sampling_ratio: int = 0,
+    spatial_scale: float = 1.0,
+) -> tuple[Value, ...]:
+    g.expect_rank(x, 4)
+    g.expect_rank(images, 1)
+    require_shape(g, regions, (images.shape[0], 4), "the regions")
+    given, bins = coordinate_transformation_mode, (output_height, output_width)
+    centered = given == "half_pixel" if given else g.opset >= 16
+    types = [x.type.with_shape((regions.shape[0], x.shape[1], *bins))]
+    return g.host(
+        _align, [x, regions, images], types, bins, spatial_scale, sampling_ratio, centered, mode, pure=False
+    )
+
+
+def _bin_cuts(first: int, last: int, bins: int, size: int) -> list[slice]:
+    each = FLOAT32.type(max(last - first + 1, 1)) / bins
+    ends = [(math.floor(i * each), math.ceil((i + 1) * each)) for i in range(bins)]
+    return [slice(*(min(max(first + end, 0), size) for end in pair)) for pair in ends]
+
+
+def _pool_regions(x: np.ndarray, regions: np.ndarray, bins: tuple, scale: float) -> np.ndarray:
+    result = np.zeros((len(regions), x.shape[1], *bins), x.dtype)
+    for out, region in zip(result, regions, strict=True):
+        checkpoint()
+        scaled = region[1:] * scale
+        image, (left, top, right, bottom) = _image(x, region[0]), map(int, scaled + np.copysign(0.5, scaled))
+        across = _bin_cuts(left, right, bins[1], x.shape[3])
+        for row, rows in enumerate(_bin_cuts(top, bottom, bins[0], x.shape[2])):
+            for column, columns in enumerate(across):
+                if (seen := image[:, rows, columns]).size:
+                    out[:, row, column] = seen.max((1, 2))
+    return result
+
+
+@importer("MaxRoiPool", runs="host")
+def max_roi_pool(
+    g: Lowering, x: Value, regions: Value, *, pooled_shape: Ints, spatial_scale: float = 1.0
+) -> tuple[Value, ...]:
+    g.expect_rank(x, 4)
+    require_shape(g, regions, (regions.shape[0], 5), "the regions")
+    height, width = pooled_shape
+    if max(height * width, height, width) > _MOST_SAMPLES:
+        raise over_limit(f"a region is pooled to {list(pooled_shape)}", _MOST_SAMPLES)
+    types = [x.type.with_shape((regions.shape[0], x.shape[1], height, width))]
+    return g.host(_pool_regions, [x, regions], types, pooled_shape, spatial_scale, pure=False)

@@ -1,0 +1,165 @@
+"""Sequences and optionals.
+
+A sequence whose length the graph knows is a list of values, and costs nothing when it runs. Any other
+is a `Slot`: a list of arrays that only the call holds, and that Python works on.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from tallow.errors import InputError, over_limit
+from tallow.frontends.common.importers import Flag
+from tallow.frontends.common.limits import MOST_PARTS
+from tallow.frontends.common.lowering import Lowering, OnHost
+from tallow.frontends.common.slots import Slot
+from tallow.frontends.onnx.registry import importer
+from tallow.ir.graph import Value
+from tallow.ir.program import TensorInfo
+from tallow.ir.sizes import is_static, static
+from tallow.ops.builder import constant
+from tallow.ops.compose import slicing
+from tallow.ops.compose.arithmetic import drop_axes
+
+Tensors = list[Value] | Slot
+_NOTE = "a host step where the length or position depends on data"
+_MOST_PLANNED_PARTS = 1024
+
+
+def _listed(items: Any) -> list[Any]:
+    if not isinstance(items, list):
+        raise InputError("its first input is not a sequence", remedy="give it a list of arrays")
+    return items
+
+
+def _place(items: list[Any], position: np.ndarray | None, *, inserting: bool = False) -> int:
+    count, last = len(_listed(items)), len(items) - (not inserting)
+    index = last if position is None else position.item()
+    if not -count <= index <= last:
+        raise InputError(f"position {index} is outside a sequence of {count}", remedy="check the position")
+    return index + count if index < 0 else index
+
+
+def _at(items: list[Any], position: np.ndarray) -> Any:
+    return items[_place(items, position)]
+
+
+def _inserted(items: list[Any], item: Any, position: np.ndarray | None = None) -> list[Any]:
+    if item is None or isinstance(item, list):
+        raise InputError("a sequence can only hold tensors", remedy="insert a tensor")
+    index = _place(items, position, inserting=True)
+    return [*items[:index], item, *items[index:]]
+
+
+def _erased(items: list[Any], position: np.ndarray | None = None) -> list[Any]:
+    index = _place(items, position)
+    return items[:index] + items[index + 1 :]
+
+
+def _now_or_later(g: Lowering, edit: Callable[..., Any], *inputs: Any, position: Value | None) -> Any:
+    if isinstance(inputs[0], Slot) or not (position is None or position.is_constant):
+        return OnHost(edit)
+    result = edit(*inputs, position and position.data)
+    if isinstance(result, list) and len(result) > MOST_PARTS:
+        raise over_limit("a sequence is too long", MOST_PARTS)
+    return result
+
+
+@importer("SequenceEmpty", runs="plan")
+def sequence_empty(g: Lowering, *, dtype: int = 1) -> list[Value]:
+    return []
+
+
+@importer("SequenceConstruct", runs="plan")
+def sequence_construct(g: Lowering, first: Value, *others: Value) -> list[Value]:
+    return [first, *others]
+
+
+@importer("SequenceAt", runs="plan", note=_NOTE, takes_containers=True)
+def sequence_at(g: Lowering, items: Tensors, position: Value) -> Any:
+    return _now_or_later(g, _at, items, position=position)
+
+
+@importer("SequenceInsert", runs="plan", note=_NOTE, takes_containers=True)
+def sequence_insert(g: Lowering, items: Tensors, item: Value, position: Value | None = None) -> Any:
+    return _now_or_later(g, _inserted, items, item, position=position)
+
+
+@importer("SequenceErase", runs="plan", note=_NOTE, takes_containers=True)
+def sequence_erase(g: Lowering, items: Tensors, position: Value | None = None) -> Any:
+    return _now_or_later(g, _erased, items, position=position)
+
+
+@importer("SequenceLength", runs="plan", note=_NOTE, takes_containers=True)
+def sequence_length(g: Lowering, items: Tensors) -> Value | OnHost:
+    if isinstance(items, Slot):
+        return OnHost(lambda items: np.array(len(_listed(items)), np.int64), [()])
+    return g.sizes(len(_listed(items)))
+
+
+@importer("ConcatFromSequence", note=_NOTE, takes_containers=True)
+def concat_from_sequence(g: Lowering, items: Tensors, *, axis: int, new_axis: Flag = 0) -> Value | OnHost:
+    if isinstance(items, Slot) or not all(isinstance(item, Value) for item in _listed(items)):
+        return OnHost(lambda items: (np.stack if new_axis else np.concatenate)(_listed(items), axis))
+    if not items:
+        raise g.facts.error("the sequence is empty", "give it at least one tensor")
+    axis = g.axis(axis, items[0].rank + new_axis)
+    parts = [g.reshape(x, (*x.shape[:axis], 1, *x.shape[axis:])) if new_axis else x for x in items]
+    return g.concat(parts, axis)
+
+
+def _lengths(size: int, split: np.ndarray | None) -> list[int]:
+    if split is not None and split.ndim:
+        lengths = split.tolist()
+    else:
+        each = 1 if split is None else int(split)
+        if each > 0 and size // each > 16 * MOST_PARTS:
+            raise over_limit("a sequence is too long", 16 * MOST_PARTS)
+        lengths = [each] * (size // each) + [size % each] * bool(size % each) if each > 0 else [-1]
+    if min(lengths, default=0) < 0 or sum(lengths) != size:
+        raise InputError(f"can't split an axis of size {size} by {split}", remedy="check the lengths")
+    return lengths
+
+
+@importer("SplitToSequence", note=_NOTE)
+def split_to_sequence(
+    g: Lowering, x: Value, split: Value | None = None, *, axis: int = 0, keepdims: Flag = 1
+) -> list[Value] | OnHost:
+    axis = g.axis(axis, x.rank)
+    # The standard ignores `keepdims` beside a `split`, but PyTorch exports `unbind` with a split of 1.
+    drops = not keepdims and (split is None or (not split.rank and g.ints(split) == [1]))
+
+    def run(x: np.ndarray, split: np.ndarray | None = None) -> list[np.ndarray]:
+        lengths = _lengths(x.shape[axis], split)
+        parts = np.split(x, np.cumsum(lengths, dtype=np.int64), axis)[:-1]
+        return [part.squeeze(axis) for part in parts] if drops else parts
+
+    if split is not None and split.rank and g.is_known(split):
+        lengths = g.dims(split)
+    elif is_static([x.shape[axis]]) and (split is None or split.is_constant):
+        lengths = list(_lengths(static([x.shape[axis]])[0], None if split is None else split.data))
+    else:
+        return OnHost(run)
+    if len(lengths) > _MOST_PLANNED_PARTS:
+        return OnHost(run)
+    return [drop_axes(g, part, [axis] * drops) for part in slicing.split(g, x, axis, lengths)]
+
+
+@importer("Optional", runs="plan", takes_containers=True)
+def optional(g: Lowering, x: Any = None, *, type: TensorInfo | None = None) -> Any:
+    return x
+
+
+@importer("OptionalHasElement", runs="plan", takes_containers=True)
+def optional_has_element(g: Lowering, x: Any = None) -> Value:
+    return constant(x is not None)
+
+
+@importer("OptionalGetElement", runs="plan", takes_containers=True)
+def optional_get_element(g: Lowering, x: Any) -> Any:
+    if x is None:
+        raise InputError("the optional is empty", remedy="feed a value for it")
+    return x

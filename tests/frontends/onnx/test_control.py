@@ -1,0 +1,256 @@
+"""If, Loop, Scan, functions and sequences."""
+
+import itertools
+import signal
+
+import numpy as np
+import pytest
+
+import tallow
+from frontends.onnx.models import assert_same, floats, ints, load, on_onnxruntime, parsed
+
+
+def agree_on(model, *calls):
+    """One loaded model serves all the calls, in turn and then again."""
+    loaded, wanted = load(model), [on_onnxruntime(model, feeds) for feeds in calls]
+    for feeds, outputs in zip(calls * 2, wanted * 2, strict=True):
+        assert_same(list(loaded.run(feeds).values()), outputs)
+
+
+def test_nested_branches_read_outer_values():
+    model = parsed(
+        """(float[n] x, bool a) => (float[m] y) {
+            only_inner = Mul(x, w)
+            total = ReduceSum <keepdims = 0> (x)
+            b = Greater(total, w)
+            y = If(a) <
+                then_branch = t () => (float[m] p) {
+                    local = Neg(x)
+                    p = If(b) <
+                        then_branch = tt () => (float[m] q) { q = Concat <axis = 0> (local, only_inner) },
+                        else_branch = tf () => (float[m] q) <float own = {3}> { q = Add(local, own) }>
+                },
+                else_branch = f () => (float[m] p) { local = Abs(x) p = Add(local, w) }>
+        }""",
+        w=np.float32(2),
+    )
+    agree_on(
+        model,
+        *(
+            {"x": floats(n) + shift, "a": np.array(a)}
+            for n, shift, a in itertools.product([3, 5], [-9, 9], [True, False])
+        ),
+    )
+
+
+@pytest.mark.parametrize("condition", ["s = Size(x) c = Equal(s, six)", "c = Equal(rate, six)"])
+def test_a_branch_on_a_size_or_a_small_input_stays_in_one_graph(condition):
+    model = parsed(
+        f"""(float[n] x, int64 rate) => (y) {{ {condition}
+            y = If(c) <then_branch = t () => (p) {{ p = Reshape(x, shape) }},
+                       else_branch = f () => (p) {{ p = Neg(x) }}>
+        }}""",
+        six=np.int64(6),
+        shape=ints(2, 3),
+    )
+    loaded = load(model)
+    for size in (6, 4, 5):
+        before, x = tallow.stats().plans, floats(size)
+        assert_same(loaded.run({"x": x, "rate": np.array(size)})["y"], x.reshape(2, 3) if size == 6 else -x)
+        assert tallow.stats().plans - before == (size != 5)
+
+
+LOOP = """(int64 most, bool go, float[n] x) => (float[m] grown, float[k, n] history) {
+    scale = Abs(x)
+    grown, history = Loop(most, go, x) <
+        body = b (int64 i, bool c, float[m] s) => (bool more, float[m2] next, float[n] seen) {
+            f = Cast <to = 1> (i)
+            seen = Mul(scale, f)
+            next = Concat <axis = 0> (s, seen)
+            more = Less(i, four)
+        }>
+}"""
+
+
+def test_a_loop_ends_by_count_or_by_condition_while_its_state_grows():
+    calls = [
+        {"most": np.array(most), "go": np.array(True), "x": floats(n)}
+        for most, n in [(3, 2), (99, 3), (1, 1)]
+    ]
+    agree_on(parsed(LOOP, four=np.int64(4)), *calls)
+
+
+@pytest.mark.parametrize("most, go", [(0, True), (-1, True), (5, False)])
+def test_a_loop_that_never_starts(most, go):
+    results = load(parsed(LOOP, four=np.int64(4))).run(
+        {"most": np.array(most), "go": np.array(go), "x": floats(2)}
+    )
+    assert_same(results["grown"], floats(2))
+    assert results["history"].shape == (0, 2)
+
+
+@pytest.mark.parametrize("declared", ["float[] seen", "seen", "float[a, b] seen"])
+def test_the_stack_of_a_loop_that_never_starts_joins_others(declared):
+    model = parsed(
+        f"""(float[n, 3] x, int64 trips) => (joined, counts) {{
+            last, trail, counts = Loop(trips, , x) <
+                body = b (int64 i, bool go, float[] s) => (bool on, float[] next, {declared}, count) {{
+                    on = Identity(go)  next = Add(s, s)  seen = Neg(s)  count = Shape(s)
+                }}>
+            head = Unsqueeze(last, first)
+            joined = Concat <axis = 0> (head, trail)
+        }}""",
+        first=ints(0),
+    )
+    loaded = load(model)
+    for rows, trips in (2, 0), (2, 2), (5, 0):
+        x = floats(rows, 3)
+        wanted = [np.stack([x * 2**trips, *(-x * 2**i for i in range(trips))]), np.tile(x.shape, (trips, 1))]
+        assert_same(list(loaded.run({"x": x, "trips": np.array(trips)}).values()), wanted)
+
+
+def test_a_scan_over_nothing_keeps_the_other_axes():
+    model = parsed(
+        """(float[n] first, float[t, n] x) => (last, trail) {
+            last, trail = Scan(first, x) <num_scan_inputs = 1, scan_output_axes = [-1],
+                body = b (s, row) => (next, seen) { next = Add(s, row)  seen = Greater(s, row) }>
+        }"""
+    )
+    results = load(model).run({"first": floats(3), "x": floats(0, 3)})
+    assert_same(list(results.values()), [floats(3), np.empty((3, 0), bool)])
+
+
+def test_a_body_that_never_runs_need_not_fit_its_inputs():
+    model = parsed(
+        """(float[n] x, int64 trips) => (y) {
+            y = Loop(trips, "") <body = b (int64 i, bool go) => (bool on, float[2, k] seen) {
+                on = Identity(go)  seen = Reshape(x, shape)
+            }>
+        }""",
+        shape=ints(2, 2),
+    )
+    assert load(model).run({"x": floats(3), "trips": np.array(0)})["y"].shape == (0, 2, 0)
+
+
+def test_a_list_that_turns_out_empty_joins_a_tensor_of_any_rank():
+    model = load(parsed("(float[n] none, float[2, 3] x) => (y) { y = Concat <axis = 1> (none, x) }"))
+    assert_same(model.run({"none": floats(0), "x": floats(2, 3)})["y"], floats(2, 3))
+    with pytest.raises(tallow.ShapeError):
+        model.run({"none": floats(2), "x": floats(2, 3)})
+
+
+def test_nested_loops_fill_and_read_a_sequence():
+    model = parsed(
+        """(float[n, 2] x, int64 count) => (float[k, 2] y, seq(float[2]) items) {
+            rows = SplitToSequence <keepdims = 0> (x)
+            none = SequenceEmpty()
+            items = Loop(count, , none) <
+                body = outer (int64 i, bool c, seq(float[2]) s) => (bool c2, seq(float[2]) s2) {
+                row = SequenceAt(rows, i)
+                doubled = Loop(i, , row) <
+                    body = inner (int64 j, bool d, float[2] r) => (bool d2, float[2] r2) {
+                    d2 = Identity(d)  r2 = Add(r, r)
+                }>
+                c2 = Identity(c)
+                s2 = SequenceInsert(s, doubled, zero)
+            }>
+            y = ConcatFromSequence <axis = 0, new_axis = 1> (items)
+        }""",
+        zero=np.int64(0),
+    )
+    agree_on(
+        model, {"x": floats(4, 2), "count": np.array(4)}, {"x": floats(50, 2) / 2**40, "count": np.array(40)}
+    )
+    with pytest.raises(tallow.InputError, match=r"SequenceAt.*position 2 is outside"):
+        load(model).run({"x": floats(2, 2), "count": np.array(3)})
+
+
+ENDLESS = """(float[1] x) => (float[1] y) {
+    y = Loop("", "", x) <body = b (int64 i, bool c, float[1] s) => (bool c, float[1] t) { t = Neg(s) }>
+}"""
+
+
+def test_a_timeout_ends_an_endless_loop():
+    with pytest.raises(tallow.TimedOutError):
+        load(parsed(ENDLESS)).run({"x": floats(1)}, timeout=0.2)
+
+
+@pytest.mark.skipif(not hasattr(signal, "setitimer"), reason="needs a timer signal")
+def test_ctrl_c_ends_an_endless_loop():
+    model, previous = load(parsed(ENDLESS)), signal.signal(signal.SIGALRM, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            signal.setitimer(signal.ITIMER_REAL, 0.2)
+            model.run({"x": floats(1)})
+    finally:
+        signal.signal(signal.SIGALRM, previous)
+
+
+@pytest.mark.parametrize("axes, directions", [([0, 1], [0, 0]), ([-2, 1], [1, 0]), ([1, 0], [0, 1])])
+def test_scan_along_any_axis_in_either_direction(axes, directions):
+    model = parsed(
+        f"""(float[3] start, float[3, 3] a, float[3, 3] b) => (float[3] last, float[3, 3] p, float[3, 3] q) {{
+            last, p, q = Scan(start, a, b) <
+                num_scan_inputs = 2, scan_input_axes = {axes}, scan_input_directions = {directions},
+                scan_output_axes = {axes[::-1]}, scan_output_directions = {directions[::-1]},
+                body = f (float[3] s, float[3] u, float[3] v) => (float[3] t, float[3] m, float[3] n) {{
+                    m = Mul(s, u)  t = Add(m, v)  n = Sub(t, start)
+                }}>
+        }}"""
+    )
+    agree_on(model, {"start": floats(3), "a": floats(3, 3), "b": floats(3, 3, seed=1)})
+
+
+def test_functions_pass_on_attributes_and_absent_inputs():
+    head = '<domain: "local", opset_import: ["": 18, "local": 1]>'
+    model = parsed(
+        f"""(float[n] x) => (a, b) {{ a = local.Outer <slope = 0.5> (x) b = local.Outer(x, top) }}
+        {head} Outer <slope: float = 0.25> (x, high) => (y) {{
+            t = local.Inner <k: float = @slope> (x)  y = Clip(t, , high)
+        }}
+        {head} Inner <k> (x) => (y) {{ y = LeakyRelu <alpha: float = @k> (x) }}""",
+        top=np.float32(0.1),
+    )
+    x = floats(20)
+    assert_same(
+        list(load(model).run({"x": x}).values()), [np.maximum(x, x / 2), np.maximum(x, x / 4).clip(None, 0.1)]
+    )
+
+
+@pytest.mark.parametrize("size", ["6", "n"])
+def test_sequence_edits(size):
+    model = parsed(
+        f"""(float[{size}] x, int64 at) => (float[k] y, int64 length, float[j] picked) {{
+            parts = SplitToSequence(x, four)
+            longer = SequenceInsert(parts, x)
+            shorter = SequenceErase(longer, zero)
+            y = ConcatFromSequence <axis = 0> (shorter)
+            length = SequenceLength(longer)
+            picked = SequenceAt(longer, at)
+        }}""",
+        four=np.int64(4),
+        zero=np.int64(0),
+    )
+    agree_on(model, *({"x": floats(6), "at": np.array(at)} for at in (0, -1, 1)))
+
+
+@pytest.mark.parametrize("size", ["3", "n"])
+@pytest.mark.parametrize("split", [np.int64(1), ints(1, 1, 1)], ids=["scalar", "list"])
+def test_a_scalar_split_of_one_may_drop_its_axis(size, split):
+    text = f"(float[{size}, 2] x) => (seq(float[]) y) {{ y = SplitToSequence <keepdims = 0> (x, split) }}"
+    (parts,) = load(parsed(text, split=split)).run({"x": floats(3, 2)}).values()
+    assert_same(parts, [row[None] if split.ndim else row for row in floats(3, 2)])
+
+
+def test_sizes_that_depend_on_data_flow_on():
+    model = parsed(
+        """(float[n, m] x) => (float[n, m] y, int64 count) {
+            mask = Greater(x, zero)  found = NonZero(mask)  places = Transpose(found)
+            picked = GatherND(x, places)  roots = Sqrt(picked)
+            y = ScatterND(x, places, roots)  count = Size(roots)
+        }""",
+        zero=np.float32(0),
+    )
+    agree_on(
+        model, *({"x": x} for x in (floats(3, 4), floats(5, 2) - 9, np.float32([[4, -1]]), floats(6, 6)))
+    )

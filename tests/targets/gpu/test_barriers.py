@@ -1,0 +1,65 @@
+"""lavapipe runs a workgroup's threads in order from barrier to barrier, which hides half of all races.
+
+With the threads numbered backwards it shows the other half.
+"""
+
+import itertools
+
+import pytest
+from kernel_checks import conv, whole
+
+from tallow.ops.compose.attention import attention
+from tallow.ops.linear import MatMul
+from tallow.ops.reductions import Softmax
+from tallow.targets.gpu.codegen.builder import Builder
+from tallow.targets.gpu.tiles import Tile
+from targets.gpu.checks import Check
+
+SEEDS = itertools.count()
+CASES = {
+    "one stage": (lambda g, a, b: g.apply(MatMul(), a, b), (16, 96), (96, 16)),
+    "two stages": (lambda g, a, b: g.apply(MatMul(), a, b), (16, 96), (96, 16)),
+    "winograd": (lambda g, x: conv(g, x, 16), (1, 16, 16, 16)),
+    "transpose": (lambda g, x: g.transpose(x, (1, 0)), (32, 32)),
+    "softmax": (lambda g, x: g.apply(Softmax(1), g.pointwise(lambda x, y: x * y, x, x)), (1, 1000)),
+    "attention": (attention, (1, 32, 8), (1, 96, 8), (1, 96, 8)),
+}
+
+
+@pytest.fixture
+def run_edited(monkeypatch, pretend):
+    def run(name, *, backwards, without=None):
+        """Returns how many barriers the kernels have."""
+        pretend("software", tile=Tile(16, 16, 16, 4, 4, 4, stages=1 + (name == "two stages")), bandwidth=1e13)
+        start, barrier, numbers = Builder.__init__, Builder.barrier, itertools.count()
+
+        def renumbered(k, *arguments):
+            start(k, *arguments)
+            k.thread = k.threads - 1 - k.thread if backwards else k.thread
+
+        with monkeypatch.context() as patch:
+            patch.setattr(Builder, "__init__", renumbered)
+            patch.setattr(Builder, "barrier", lambda k: next(numbers) == without or barrier(k))
+            # Fresh numbers, since workgroup memory may still hold those of the last run.
+            build, *shapes = CASES[name]
+            check = Check(build, *shapes, atol=3e-4 if name == "winograd" else 1e-5)
+            check.on(*(whole(*shape, seed=next(SEEDS)) for shape in shapes))
+        assert name != "winograd" or "winograd input" in check.algorithms
+        return next(numbers)
+
+    return run
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_results_do_not_depend_on_the_order_of_threads(run_edited, name):
+    assert run_edited(name, backwards=False) == run_edited(name, backwards=True) > 0
+
+
+@pytest.mark.parametrize("name", ["one stage", "transpose"])
+def test_a_missing_barrier_would_show(gpu, run_edited, name):
+    if "llvmpipe" not in gpu.description:
+        pytest.skip("the order of a real GPU's threads is not known")
+    for barrier in range(run_edited(name, backwards=False)):
+        with pytest.raises(AssertionError, match="Not equal"):
+            for backwards in (False, True):
+                run_edited(name, backwards=backwards, without=barrier)
