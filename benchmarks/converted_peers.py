@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from tallow.bench.peers import Run, Runtime, Task, write_for_peers
+from tallow.bench.peers import BenchmarkTask, Run, Runtime, write_for_peers
 
 _CONVERTER_SECONDS, _CONVERTER_BYTES = 90, 8 << 30
 
@@ -37,7 +37,7 @@ def _convert(command: list[str], product: Path) -> None:
         raise RuntimeError("its converter did not manage this model")
 
 
-def _ncnn(task: Task) -> Run:
+def _ncnn(task: BenchmarkTask) -> Run:
     import ncnn
 
     # ncnn has no batch axis: the model is converted for one item, and run on each.
@@ -73,7 +73,7 @@ def _narrowed(array: np.ndarray) -> np.ndarray:
     return array.astype(np.int32) if array.dtype == np.int64 else array
 
 
-def _mnn(task: Task) -> Run:
+def _mnn(task: BenchmarkTask) -> Run:
     import MNN
 
     converted = task.model.with_suffix(".mnn")

@@ -10,8 +10,8 @@ from pathlib import Path
 import numpy as np
 import onnx
 
-from tallow.bench.comparison import Contest
-from tallow.bench.peers import PEERS, Task
+from tallow.bench.comparison import Benchmark
+from tallow.bench.peers import PEERS, BenchmarkTask
 from tallow.frontends.onnx import describe
 from tallow.support.settings import thread_count
 
@@ -73,14 +73,14 @@ def main() -> int:
     arguments.folder.mkdir(parents=True, exist_ok=True)
     print("| Model | Rows | tallow | onnxruntime | Speedup | tallow's error |\n|---|--:|--:|--:|--:|--:|")
     failed = False
-    with Contest([PEERS["onnxruntime"]]) as contest:
+    with Benchmark([PEERS["onnxruntime"]]) as contest:
         for name in arguments.models:
             if not (path := arguments.folder.resolve() / f"{name}-{arguments.trees}.onnx").exists():
                 onnx.save(_build(name, arguments.trees), unfinished := path.with_suffix(".part"), "protobuf")
                 unfinished.replace(path)
             outputs = [info.name for info in describe(path).outputs]
             for rows in BATCHES:
-                task = Task(path, {"X": _data(rows, 1)[0]}, outputs, thread_count(arguments.threads))
+                task = BenchmarkTask(path, {"X": _data(rows, 1)[0]}, outputs, thread_count(arguments.threads))
                 result = contest.run(task, arguments.rounds, arguments.seconds, path)
                 ours, theirs = result.entries.values()
                 if not (ours.timing and theirs.timing and (speedup := result.speedup())):

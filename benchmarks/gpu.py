@@ -14,7 +14,7 @@ import torch_peer
 import workloads
 
 import tallow
-from tallow.bench.peers import Task
+from tallow.bench.peers import BenchmarkTask
 from tallow.selftest import pytorch
 from tallow.selftest.kernels import relative_error
 
@@ -31,7 +31,7 @@ def _row(name: str, path: Path, arguments: argparse.Namespace, peer: str | None)
     ours = {device: _caller(tallow.load(path, device), feeds) for device in arguments.devices}
     theirs, expected = {}, _caller(reference, feeds)()
     if peer and len(feeds) == 1:
-        task = Task(path, feeds, [reference.outputs[0].name], 1, "f32")
+        task = BenchmarkTask(path, feeds, [reference.outputs[0].name], 1, "f32")
         theirs = pytorch.forms(functools.partial(torch_peer.network, task), *feeds.values(), peer)
     reference.close()
     for key, run in (ours | theirs).items():

@@ -15,8 +15,8 @@ from converted_peers import MNN, NCNN
 from torch_peer import TORCH
 
 from tallow import TallowError
-from tallow.bench.comparison import Contest
-from tallow.bench.peers import PEERS, Runtime, Task, write_for_peers
+from tallow.bench.comparison import Benchmark
+from tallow.bench.peers import PEERS, BenchmarkTask, Runtime, write_for_peers
 from tallow.bench.runs import run_data
 from tallow.frontends.onnx import describe
 from tallow.support.settings import thread_count
@@ -67,7 +67,7 @@ def _peers(arguments: argparse.Namespace) -> list[Runtime]:
     return [ALL_PEERS[name] for name in arguments.peers or ([OPENVINO.name] if arguments.bf16 else ALL_PEERS)]
 
 
-def _prepared(name: str, arguments: argparse.Namespace) -> tuple[Task, Path]:
+def _prepared(name: str, arguments: argparse.Namespace) -> tuple[BenchmarkTask, Path]:
     """The task, and the model with its sizes fixed for the peers. Files are kept until a network changes."""
     sources = b"".join((HERE / f"{module}.py").read_bytes() for module in ("layers", "networks", "workloads"))
     folder = arguments.folder.resolve() / hashlib.sha256(sources).hexdigest()[:12]
@@ -75,7 +75,9 @@ def _prepared(name: str, arguments: argparse.Namespace) -> tuple[Task, Path]:
         workloads.write(name, folder)
     feeds = workloads.WORKLOADS[name].feeds(ten_times=arguments.ten_times)
     outputs = [info.name for info in describe(model).outputs]
-    task = Task(model, feeds, outputs, thread_count(arguments.threads), "bf16" if arguments.bf16 else "f32")
+    task = BenchmarkTask(
+        model, feeds, outputs, thread_count(arguments.threads), "bf16" if arguments.bf16 else "f32"
+    )
     if not (fixed := folder / f"{name}-{'large' if arguments.ten_times else 'fixed'}.onnx").exists():
         write_for_peers(task, unfinished := folder / "unfinished.onnx")
         unfinished.replace(fixed)
@@ -94,7 +96,7 @@ def main() -> int:
         "workloads": results,
     }
     skipped = False
-    with Contest(_peers(arguments)) as contest:
+    with Benchmark(_peers(arguments)) as contest:
         for name in arguments.workloads:
             try:
                 task, fixed = _prepared(name, arguments)

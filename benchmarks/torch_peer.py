@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tallow.bench.peers import Run, Runtime, Task
+from tallow.bench.peers import BenchmarkTask, Run, Runtime
 
 
 def _operations() -> dict[str, Callable[..., Any]]:
@@ -78,7 +78,7 @@ def _calls(graph: Any) -> list[tuple[str, list[str], dict[str, Any], str]]:
     return calls[::-1]
 
 
-def network(task: Task, tensor: Callable[[np.ndarray], Any]) -> Callable[..., Any]:
+def network(task: BenchmarkTask, tensor: Callable[[np.ndarray], Any]) -> Callable[..., Any]:
     """The model as a function of its inputs. `tensor` makes each weight."""
     import onnx
 
@@ -101,7 +101,7 @@ def network(task: Task, tensor: Callable[[np.ndarray], Any]) -> Callable[..., An
     return forward
 
 
-def _torch(task: Task) -> Run:
+def _torch(task: BenchmarkTask) -> Run:
     import torch
 
     torch.set_num_threads(task.threads)

@@ -21,7 +21,7 @@ from tallow.targets.cpu.lowering.rules import lower
 from tallow.targets.cpu.steps import KernelStep
 
 TRIPLE = "aarch64-unknown-linux-gnu"
-FEWEST_MULTIPLIES = 8
+MIN_MULTIPLIES = 8
 
 
 def kernels_of(path: Path) -> list[Kernel]:
@@ -68,7 +68,7 @@ def main() -> None:
             (arguments.save / f"{number}-{kernel.name}.s").write_text(f"// {kernel}\n{assembly}")
         print(number, repr(kernel)[:100])
         for counts in inner_loops(assembly):
-            if counts["multiplies"] >= FEWEST_MULTIPLIES:
+            if counts["multiplies"] >= MIN_MULTIPLIES:
                 print("    " + ", ".join(f"{count} {what}" for what, count in counts.items() if count))
 
 

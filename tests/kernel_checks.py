@@ -49,8 +49,8 @@ class Check:
         self.graph = g.finish(outputs if isinstance(outputs, list) else [outputs])
         self.shapes, self.tolerance, self.on_host, self.algorithms = shapes, tolerance, on_host, set()
         self.runners = [
-            GraphRunner(self.graph, threads=1, guard="after", **options),
-            GraphRunner(self.graph, threads=3, guard="before", **options),
+            GraphRunner(self.graph, threads=1, guard_pages="after", **options),
+            GraphRunner(self.graph, threads=3, guard_pages="before", **options),
         ]
 
     def run(self, *inputs):

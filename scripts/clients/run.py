@@ -14,7 +14,7 @@ from clients import CLIENTS, SPEECH_VARIABLE
 from exports import FOLDER
 
 HERE = Path(__file__).parent
-MOST_HOST_SHARE = 0.05
+MAX_HOST_SHARE = 0.05
 HEADER = " " * 22 + " onnxruntime      tallow    speed  first round  host steps  results"
 
 
@@ -72,7 +72,7 @@ def compare(name: str, arguments: argparse.Namespace, folder: Path) -> bool:
         print(f"onnxruntime: {theirs['results']}\ntallow: {ours['results']}")
     if arguments.explain:
         print(ours["profile"])
-    return is_same and (share < MOST_HOST_SHARE or CLIENTS[name].builds_dicts)
+    return is_same and (share < MAX_HOST_SHARE or CLIENTS[name].builds_dicts)
 
 
 def main() -> int:

@@ -12,7 +12,7 @@ from PIL import Image, ImageCms, ImageOps, PngImagePlugin
 from user_files import cli, photo, text_model
 
 from tallow import InputError
-from tallow.batch.upscale import Task, Upscaling
+from tallow.batch.upscale import UpscaleTask, Upscaling
 from tallow.samples.pictures.alpha import enlarged_alpha
 from tallow.samples.pictures.picture import Picture, as_image, in_srgb
 from tallow.samples.pictures.png import write_png
@@ -32,7 +32,7 @@ def upscaler():
 def upscale(source, output=None):
     """The output's path, or the error."""
     output = Path(output or f"out{Path(source).suffix}")
-    (outcome,) = upscaler().work([Task(Path(source), output)], lambda files: None)
+    (outcome,) = upscaler().work([UpscaleTask(Path(source), output)], lambda files: None)
     assert output.exists() != bool(outcome.error)
     return outcome.error or output
 

@@ -9,9 +9,9 @@ from small_models import image
 from user_files import classifier, cli
 
 import tallow
-from tallow.bench.comparison import Contest, relative_error
+from tallow.bench.comparison import Benchmark, relative_error
 from tallow.bench.inputs import make_feeds
-from tallow.bench.peers import PEERS, Task, write_for_peers
+from tallow.bench.peers import PEERS, BenchmarkTask, write_for_peers
 from tallow.bench.runs import judge
 from tallow.ir.program import TensorInfo
 
@@ -19,8 +19,8 @@ QUICK = "--shape", "x=1,3,16,16", "--seconds", "0.01"
 
 
 def test_each_faulty_peer_gets_its_reason_and_the_rest_are_timed(model_file):
-    with Contest([*FAULTY, PEERS["onnxruntime"]]) as contest:
-        result = contest.run(Task(model_file, {"x": image()}, ["y"], 1), 2, 0.001)
+    with Benchmark([*FAULTY, PEERS["onnxruntime"]]) as contest:
+        result = contest.run(BenchmarkTask(model_file, {"x": image()}, ["y"], 1), 2, 0.001)
     assert {name: entry.problem for name, entry in result.entries.items() if not entry.timing} == {
         "wrong": "its outputs differ from onnxruntime's by 1.0e-02 of the largest value",
         "refusing": "failed: no such layer",
@@ -112,7 +112,7 @@ def test_peers_get_fixed_sizes_and_no_weights_as_inputs(tmp_path):
     model.graph.input.append(onnx.helper.make_tensor_value_info("b1", onnx.TensorProto.FLOAT, [16]))
     onnx.save(model, path := tmp_path / "m.onnx")
     before = path.read_bytes()
-    write_for_peers(Task(path, {"x": image(2, 5, 7)}, ["y"], 1), tmp_path / "fixed.onnx")
+    write_for_peers(BenchmarkTask(path, {"x": image(2, 5, 7)}, ["y"], 1), tmp_path / "fixed.onnx")
     (only,) = onnx.load(tmp_path / "fixed.onnx").graph.input
     assert [size.dim_value for size in only.type.tensor_type.shape.dim] == [2, 3, 5, 7]
     assert path.read_bytes() == before

@@ -11,7 +11,7 @@ from tallow.errors import Origin
 from tallow.frontends.common.importers import Importer
 from tallow.frontends.common.lowering import Inline, OnHost
 from tallow.frontends.common.stages import Subprogram
-from tallow.frontends.common.steps import Body, Step, alias
+from tallow.frontends.common.steps import Body, ImportStep, alias
 from tallow.ir.program import TensorInfo
 from tallow.runtime.function import Function
 from tallow.runtime.planned import plan_options
@@ -48,7 +48,7 @@ def until_large(g, x, *, body):
 def step(function, inputs, output, **bodies):
     inputs = tuple(inputs.split())
     reads = (*inputs, *(name for each in bodies.values() for name in each.captures))
-    return Step(
+    return ImportStep(
         Importer(function), Origin(output, function.__name__), 1, inputs, (output,), bodies, reads, {}
     )
 

@@ -107,15 +107,15 @@ def test_a_state_that_is_only_summed_does_not_pile_up():
 
 def test_a_loop_that_never_evaluates_stays_bounded():
     x, early = tallow.tensor(np.zeros(3, np.float32), device=REFERENCE), None
-    for step in range(3 * evaluation.MOST_DEPTH + 2):
+    for step in range(3 * evaluation.MAX_DEPTH + 2):
         x = x + 1
         early = weakref.ref(x) if step == 5 else early
     assert early() is None
-    assert x.tolist() == [3 * evaluation.MOST_DEPTH + 2] * 3
+    assert x.tolist() == [3 * evaluation.MAX_DEPTH + 2] * 3
 
 
 def test_so_does_a_loop_of_modules(monkeypatch):
-    monkeypatch.setattr(evaluation, "MOST_DEPTH", 32)
+    monkeypatch.setattr(evaluation, "MAX_DEPTH", 32)
     layer, x = nn.LeakyReLU(-1), tallow.tensor([-2.0], device=REFERENCE)
     first = weakref.ref(x)
     for _ in range(40):
@@ -124,7 +124,7 @@ def test_so_does_a_loop_of_modules(monkeypatch):
 
 
 def test_so_does_a_short_loop_over_much_data(monkeypatch):
-    monkeypatch.setattr(evaluation, "MOST_PINNED_BYTES", 10_000)
+    monkeypatch.setattr(evaluation, "MAX_PINNED_BYTES", 10_000)
     total, frames = tallow.zeros(256, device=REFERENCE), []
     for _ in range(100):
         frame = tallow.tensor(np.ones(256, np.float32), device=REFERENCE)
@@ -135,7 +135,7 @@ def test_so_does_a_short_loop_over_much_data(monkeypatch):
 
 
 def test_so_does_a_loop_over_a_compiled_function(monkeypatch):
-    monkeypatch.setattr(evaluation, "MOST_PINNED_BYTES", 10_000)
+    monkeypatch.setattr(evaluation, "MAX_PINNED_BYTES", 10_000)
     function, total, frames = tallow.compile(tallow.sum), 0, []
     for _ in range(100):
         frame = tallow.tensor(np.ones(256, np.float32), device=REFERENCE)

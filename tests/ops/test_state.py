@@ -105,7 +105,7 @@ def test_queued_updates_follow_each_other():
 @pytest.mark.parametrize("dtype", ["u1", "f2", "f4", "i8"])
 def test_rows_of_every_width(isa, dtype):
     runner, choose = (
-        GraphRunner(cache_graph(dtype), threads=3, isa=isa, guard="both"),
+        GraphRunner(cache_graph(dtype), threads=3, isa=isa, guard_pages="both"),
         np.random.default_rng(0),
     )
     sizes = [(2, 7, 3, d) for d in (1, 2, 3, 7, 8, 9, 15, 16, 17, 31, 33, 63, 65)]
@@ -195,7 +195,7 @@ def a_product_fused_with_a_later_read(g, x, y):
     ],
 )
 def test_readers_see_their_version_and_get_a_copy_only_if_no_order_serves(build, count):
-    runner = GraphRunner(graph_of(build, ("f4", 4, 4), ("f4", 1, 4)), guard="after")
+    runner = GraphRunner(graph_of(build, ("f4", 4, 4), ("f4", 1, 4)), guard_pages="after")
     state = np.arange(16, dtype="f4").reshape(4, 4)
     assert copies(check(runner, state, np.full((1, 4), 99, "f4"))) == count
 

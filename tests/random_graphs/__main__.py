@@ -15,7 +15,7 @@ from random_graphs.comparing import OracleRefused, Setup, compare
 from random_graphs.generating import generate
 from random_graphs.shrinking import shrink
 
-MOST_REPORTS = 2  # Of one kind of exception.
+MAX_REPORTS = 2  # Of one kind of exception.
 
 
 def _arguments():
@@ -54,7 +54,7 @@ def _search(arguments, seeds, done, failed, skipped):
             if difference := compare(case, setup):
                 failed.value += 1
                 seen[difference.kind] += 1
-                if difference.kind == "wrong output" or seen[difference.kind] <= MOST_REPORTS:
+                if difference.kind == "wrong output" or seen[difference.kind] <= MAX_REPORTS:
                     _report(seed, *shrink(case, difference, setup), arguments.save)
         except OracleRefused:
             skipped.value += 1

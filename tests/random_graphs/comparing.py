@@ -119,9 +119,9 @@ def _mismatch(case, run, name, actual, expected):
 
 
 def _native(case, program, setup):
-    options = plan_options(setup.threads, isa=setup.isa, guard=setup.guard)
+    options = plan_options(setup.threads, isa=setup.isa, guard_pages=setup.guard)
     # These tensors are small, and would otherwise seldom be split between threads.
-    with mock.patch.object(splits, "SMALLEST_JOB", 40 if setup.threads > 1 else splits.SMALLEST_JOB):
+    with mock.patch.object(splits, "MIN_JOB", 40 if setup.threads > 1 else splits.MIN_JOB):
         with tallow.Model(program, Function.of(program, tallow.device(setup.device), options)) as model:
             return [model.run(feeds) for feeds in case.feeds]
 

@@ -12,7 +12,7 @@ FLOAT32, INT64, BOOL = np.dtype("float32"), np.dtype("int64"), np.dtype("bool")
 OTHER_DTYPES = ["float16", "float64", "int8", "uint8", "int16", "int32", "int64", "uint32", "bool"]
 CHANNELS = [1, 2, 3, 4, 5, 7, 8, 12, 15, 16, 17, 24, 31, 32, 33, 48, 64, 65, 96]
 SIZES = [1, 2, 3, 4, 5, 6, 7, 8, 9, 11, 13, 16, 17]
-MOST_ELEMENTS = 200_000
+MAX_ELEMENTS = 200_000
 # Compiling costs more than all the rest, so this many seeds in a row draw on the same few ops, windows
 # and channel counts. They then share most kernels, and each such theme digs deeper than a fair mix would.
 THEME_SEEDS = 50
@@ -72,7 +72,7 @@ class Draft(random.Random):
 
     def _declare(self, prefix, dtype, shape, exact):
         sizes = sizes_of(shape)
-        require(len(sizes) <= 6 and (sizes >= 0).all() and sizes.clip(1).prod(0).max() <= MOST_ELEMENTS)
+        require(len(sizes) <= 6 and (sizes >= 0).all() and sizes.clip(1).prod(0).max() <= MAX_ELEMENTS)
         tensor = Tensor(f"{prefix}{len(self.case.tensors)}", np.dtype(dtype), sizes, exact)
         self.case.tensors[tensor.name] = tensor
         return tensor
@@ -96,7 +96,7 @@ class Draft(random.Random):
     def weights(self, shape, dtype=FLOAT32, scale=1.0):
         """Usually a constant, and now and then an input."""
         sizes = sizes_of(shape)
-        require(sizes.prod(0).max() <= MOST_ELEMENTS)
+        require(sizes.prod(0).max() <= MAX_ELEMENTS)
         if (sizes != sizes[:, :1]).any() or self.chance(0.08):
             return self.input(sizes, dtype, lambda shape, run: self.array(shape, dtype, scale))
         return self.constant(self.array(tuple(sizes[:, 0]), dtype, scale), dtype)

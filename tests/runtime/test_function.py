@@ -9,7 +9,7 @@ import pytest
 from small_models import declared, model_of
 
 import tallow
-from tallow.driver.device import MOST_BINDINGS
+from tallow.driver.device import MAX_BINDINGS
 from tallow.runtime.function import Function
 from tallow.support.lru import Fifo
 
@@ -52,10 +52,10 @@ def test_each_front_searches_once_for_each_size(front, monkeypatch):
 
 
 def test_a_full_cache_of_calls_forgets_only_its_oldest():
-    calls = Fifo(MOST_BINDINGS)
-    for size in range(MOST_BINDINGS + 1):
+    calls = Fifo(MAX_BINDINGS)
+    for size in range(MAX_BINDINGS + 1):
         calls.put(size, size)
-    assert list(calls) == list(range(1, MOST_BINDINGS + 1))
+    assert list(calls) == list(range(1, MAX_BINDINGS + 1))
 
 
 def test_a_pickle_that_names_the_first_release_s_modules_opens():

@@ -52,7 +52,7 @@ def assert_nothing_stays(work):
 
 @pytest.mark.parametrize("kind", ["plain", "saved plan", "external weights", "stages"])
 def test_closing_a_model_frees_its_file_and_its_packed_weights(kind, tmp_path, monkeypatch):
-    monkeypatch.setattr(plan_cache, "FEWEST_NODES", 1 if kind == "saved plan" else 99)
+    monkeypatch.setattr(plan_cache, "MIN_NODES", 1 if kind == "saved plan" else 99)
     source = network(("NonZero", "y", "z", {})) if kind == "stages" else network()
     source = onnx.load_from_string(source) if isinstance(source, bytes) else source
     onnx.save(source, tmp_path / "model.onnx", save_as_external_data=kind == "external weights")

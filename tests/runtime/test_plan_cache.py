@@ -20,7 +20,7 @@ from tallow.targets.cpu.isa import chosen_isa
 def private_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("TALLOW_CACHE_DIR", str(tmp_path))
     monkeypatch.setenv("TALLOW_PLAN_CACHE", "1")
-    monkeypatch.setattr(plan_cache, "FEWEST_NODES", 1)
+    monkeypatch.setattr(plan_cache, "MIN_NODES", 1)
 
 
 def network(scale=2.0):
@@ -116,5 +116,5 @@ def test_a_damaged_plan_is_made_again():
 
 
 def test_a_plan_that_cannot_be_saved_still_runs(monkeypatch):
-    monkeypatch.setattr(plan_pickling, "MOST_ARRAY_BYTES", 0)
+    monkeypatch.setattr(plan_pickling, "MAX_ARRAY_BYTES", 0)
     assert [first_call(network())[2] for _ in range(2)] == [False, False]

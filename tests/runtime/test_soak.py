@@ -15,7 +15,7 @@ from numpy.testing import assert_array_equal
 from small_models import classifier, image, lookup, positives
 
 import tallow
-from tallow.driver.device import MOST_BINDINGS
+from tallow.driver.device import MAX_BINDINGS
 
 
 def quick_and_slow(quick, slow):
@@ -25,7 +25,7 @@ def quick_and_slow(quick, slow):
 def cases():
     """(source, feeds, a lone run's bits or None for an error), at more sizes than a plan keeps bound."""
     rng, net, rows, staged = np.random.default_rng(0), classifier(), lookup(), positives()
-    feeds = [(net, {"x": image(1 + i % 3, 5 + i % 37, 5 + i % 41, i)}) for i in range(MOST_BINDINGS + 30)]
+    feeds = [(net, {"x": image(1 + i % 3, 5 + i % 37, 5 + i % 41, i)}) for i in range(MAX_BINDINGS + 30)]
     feeds += [(net, {"x": image(2, 150, 150)}), (net, {"x": image(1, 3, 3)})]
     feeds += [(rows, {"ids": rng.integers(-10, 11, n)}) for n in range(20)]
     feeds += [(staged, {"x": rng.standard_normal(n, np.float32)}) for n in range(20)]
@@ -92,7 +92,7 @@ def test_every_call_gets_its_own_answer_whatever_the_others_do(turns):
 @pytest.mark.parametrize("turns", quick_and_slow(1000, 50_000))
 def test_ctrl_c_at_any_moment_leaves_everything_usable(turns):
     model, rng, interrupted = tallow.load(classifier(), threads=2), random.Random(0), 0
-    feeds = [{"x": image(1 + i % 2, 5 + i % 50, 5 + i % 61)} for i in range(MOST_BINDINGS + 30)]
+    feeds = [{"x": image(1 + i % 2, 5 + i % 50, 5 + i % 61)} for i in range(MAX_BINDINGS + 30)]
     listed = [(each, outcome(model.run, each)) for each in feeds]
     model.warm()
     handler = signal.signal(signal.SIGALRM, signal.default_int_handler)
@@ -129,8 +129,8 @@ def test_calls_at_ever_new_sizes_leave_memory_flat(calls):
         gc.collect()
         return np.array([sys.getallocatedblocks(), sum(tallow.memory()[:2]), resident_bytes()])
 
-    before = run(range(4 * MOST_BINDINGS))
-    objects, pooled, resident = run(range(calls - calls % MOST_BINDINGS)) - before
+    before = run(range(4 * MAX_BINDINGS))
+    objects, pooled, resident = run(range(calls - calls % MAX_BINDINGS)) - before
     assert objects < 1000 and pooled < 1 << 20 and resident < 8 << 20
 
 

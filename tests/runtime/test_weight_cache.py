@@ -26,7 +26,7 @@ def private_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("TALLOW_CACHE_DIR", str(tmp_path / "cache"))
     monkeypatch.setenv("TALLOW_PLAN_CACHE", "1")
     monkeypatch.delenv("TALLOW_GUARD", raising=False)
-    monkeypatch.setattr(plan_cache, "FEWEST_NODES", 1)
+    monkeypatch.setattr(plan_cache, "MIN_NODES", 1)
 
 
 def save(folder, fill, external=False):

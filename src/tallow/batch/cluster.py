@@ -14,13 +14,13 @@ from typing import Any
 
 import numpy as np
 
-from tallow.batch.work import LOCAL, Advance, Outcome, Plan, Worker
+from tallow.batch.work import LOCAL, Advance, JobPlan, Outcome, Worker
 from tallow.errors import DeviceError, InputError, TallowError
 from tallow.support import settings, system
 from tallow.support.extras import needs
 
 _ACTOR_THREADS = 4
-_MOST_GROUPS = 20_000
+_MAX_GROUPS = 20_000
 _HOME_VARIABLES = ("HOME", "USERPROFILE")
 _QUIETLY: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}
 
@@ -115,7 +115,7 @@ def _actors(nodes: list[dict[str, Any]], threads: int | None) -> tuple[int, int]
 
 
 def work_on_cluster(
-    address: str, start: Callable[[int], Worker], threads: int | None, plan: Plan, advance: Advance
+    address: str, start: Callable[[int], Worker], threads: int | None, plan: JobPlan, advance: Advance
 ) -> Iterator[Outcome]:
     """Every node must see the inputs and the output folder at the same paths."""
     real_home = {
@@ -127,7 +127,7 @@ def work_on_cluster(
         logging.getLogger("ray.data").setLevel(logging.ERROR)
         actors, threads = _actors(ray.nodes(), threads)
         # Several tasks at once let an actor overlap its reading and writing.
-        size = max(1, min(8, len(plan.tasks) // (8 * actors)), len(plan.tasks) // _MOST_GROUPS)
+        size = max(1, min(8, len(plan.tasks) // (8 * actors)), len(plan.tasks) // _MAX_GROUPS)
         groups = [{"tasks": _packed(plan.tasks[at : at + size])} for at in range(0, len(plan.tasks), size)]
         first_actors = min(actors, len(groups))
         results = ray.data.from_items(groups, override_num_blocks=len(groups)).map_batches(

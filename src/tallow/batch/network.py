@@ -17,9 +17,9 @@ from tallow.support.forks import cached_property
 EMBEDDED = Path(__file__).with_name("upscaler_2x.onnx")
 EMBEDDED_REACH = 9
 CHECKPOINTS = (".pth", ".pt", ".safetensors")
-MOST_REACH = 64
+MAX_REACH = 64
 _MULTIPLES = (1, 2, 4, 8, 16, 32, 64)
-_SMALLEST_SIDE = 16
+_MIN_SIDE = 16
 _LEAST_BYTES_PER_PIXEL = 512
 _NOT_AN_UPSCALER = (
     "give a model that takes one picture in 0..1 and gives it back a whole number of times larger"
@@ -60,7 +60,7 @@ class Network:
 
     def _measure_sizes(self) -> tuple[int, int]:
         for multiple in _MULTIPLES:
-            side = max(_SMALLEST_SIDE, 2 * multiple) + multiple  # No larger power of two divides it.
+            side = max(_MIN_SIDE, 2 * multiple) + multiple  # No larger power of two divides it.
             planes = self._noise(side, side)
             try:
                 shape = self(planes).shape
@@ -78,12 +78,12 @@ class Network:
         """How many pixels away a change of the input still shows in the output."""
         if self._known_reach is not None:
             return self._known_reach
-        planes = self._noise(*self.accepts(2 * _SMALLEST_SIDE, 2 * MOST_REACH))
+        planes = self._noise(*self.accepts(2 * _MIN_SIDE, 2 * MAX_REACH))
         changed, edge = planes.copy(), planes.shape[2] // 4
         changed[..., :edge] = 0
         difference = np.abs(self(planes) - self(changed)).max(axis=(0, 1))[edge * self.scale :]
         farthest = np.flatnonzero(difference > 0.1 / 255).max(initial=0) // self.scale + 1
-        return min(MOST_REACH, int(farthest) * 3 // 2 + 2)  # Real pictures can carry farther than noise.
+        return min(MAX_REACH, int(farthest) * 3 // 2 + 2)  # Real pictures can carry farther than noise.
 
     @cached_property
     def bytes_per_pixel(self) -> int:

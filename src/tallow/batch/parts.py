@@ -16,8 +16,8 @@ import numpy as np
 import tallow
 from tallow.batch.files import stamp, whole_file
 from tallow.batch.folder import START_AGAIN, JobFolder, state_folder
-from tallow.batch.sources import Source
-from tallow.batch.work import Advance, Outcome, Plan
+from tallow.batch.sources import InputFile
+from tallow.batch.work import Advance, JobPlan, Outcome
 from tallow.errors import InputError, TallowError
 from tallow.samples.batching import Feeds
 from tallow.samples.mapping import Mapper
@@ -40,8 +40,8 @@ class Part(NamedTuple):
 
 
 def plan_parts(
-    sources: Sequence[Source], out: Path, folder: JobFolder, rows: int, *, overwrite: bool
-) -> Plan:
+    sources: Sequence[InputFile], out: Path, folder: JobFolder, rows: int, *, overwrite: bool
+) -> JobPlan:
     """Parts are cut from the whole listing, so that a resumed run makes those that an unbroken one would.
 
     Rows of files that are no longer given stay, unless the files are gone and `overwrite` is set.
@@ -70,7 +70,7 @@ def plan_parts(
             digest = hashlib.sha256(json.dumps(left).encode()).hexdigest()[:12]
             parts.append(Part(out / f"part-{number:06}-{digest}.parquet", left))
     to_do = sum(len(part.stamps) for part in parts)
-    return Plan(parts, to_do, len(sources) - to_do, sorted(done - stamps.keys()))
+    return JobPlan(parts, to_do, len(sources) - to_do, sorted(done - stamps.keys()))
 
 
 def _held(path: Path) -> dict[str, str]:

@@ -10,13 +10,13 @@ from typing import NamedTuple
 from tallow.errors import InputError
 
 
-class Source(NamedTuple):
+class InputFile(NamedTuple):
     path: str  # Absolute; a job knows a file by it.
     name: str  # Its place inside the folder that it was found in.
 
 
 class Listing(NamedTuple):
-    sources: list[Source]  # In an order that does not depend on the file system.
+    sources: list[InputFile]  # In an order that does not depend on the file system.
     strays: list[str]  # Files of other kinds.
 
 
@@ -42,7 +42,7 @@ def find_sources(given: Sequence[Path], suffixes: Collection[str], out: Path) ->
     if not names:
         where = ", ".join(repr(str(path)) for path in given)
         raise InputError(f"there is nothing to read in {where}", remedy=f"give {', '.join(suffixes)} files")
-    return Listing([Source(*pair) for pair in sorted(names.items())], strays)
+    return Listing([InputFile(*pair) for pair in sorted(names.items())], strays)
 
 
 def _walk(folder: str, seen: set[str]) -> Iterator[str]:

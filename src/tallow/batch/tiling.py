@@ -16,7 +16,7 @@ _ALWAYS_WHOLE = 64  # A picture this small is not worth measuring the network fo
 _ROOMY_SIDE = 384  # Larger tiles leave the CPU's caches, which costs more than their overlap saves.
 
 
-class Span(NamedTuple):
+class TileSpan(NamedTuple):
     """A tile along one axis, in input pixels. It fades in over the tile before it from `start` to `solid`."""
 
     read: slice
@@ -25,17 +25,17 @@ class Span(NamedTuple):
     stop: int
 
 
-Layout = tuple[list[Span], list[Span]]  # Rows and columns.
+Layout = tuple[list[TileSpan], list[TileSpan]]  # Rows and columns.
 
 
 def _pixels_read(layout: Layout) -> int:
     return math.prod(sum(span.read.stop - span.read.start for span in axis) for axis in layout)
 
 
-def spans(length: int, side: int, overlap: int, multiple: int) -> list[Span]:
+def spans(length: int, side: int, overlap: int, multiple: int) -> list[TileSpan]:
     """Tiles of at most `side` that cover `length`, each with `overlap` of context beyond what it writes."""
     if length <= side:
-        return [Span(slice(0, length), 0, 0, length)]
+        return [TileSpan(slice(0, length), 0, 0, length)]
     fade = overlap // 2
     shared = -(-(2 * overlap + fade) // multiple) * multiple
     longest = (side - shared) // multiple * multiple
@@ -50,7 +50,7 @@ def spans(length: int, side: int, overlap: int, multiple: int) -> list[Span]:
     for first in range(0, length - shared, step):
         last = min(length, first + step + shared)
         start, solid = (first + overlap, first + overlap + fade) if first else (0, 0)
-        found.append(Span(slice(first, last), start, solid, last - overlap if last < length else length))
+        found.append(TileSpan(slice(first, last), start, solid, last - overlap if last < length else length))
     return found
 
 
@@ -147,7 +147,7 @@ class Tiler:
         return result
 
 
-def _within(span: Span, scale: int) -> slice:
+def _within(span: TileSpan, scale: int) -> slice:
     return slice((span.start - span.read.start) * scale, (span.stop - span.read.start) * scale)
 
 

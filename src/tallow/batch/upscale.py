@@ -41,7 +41,7 @@ class Upscaling:
         return Upscaler(self, threads)
 
 
-class Task(NamedTuple):
+class UpscaleTask(NamedTuple):
     source: Path
     output: Path
 
@@ -57,7 +57,7 @@ class Task(NamedTuple):
 
 
 class _InFlight(NamedTuple):
-    task: Task
+    task: UpscaleTask
     size: int
     future: Future[Any]
 
@@ -68,7 +68,7 @@ class Upscaler:
         network = open_network(job.model, job.device, threads)
         self.tiler, self._scale = Tiler(network, job.memory // 2, job.tile, job.overlap), network.scale
 
-    def work(self, tasks: Iterable[Task], advance: Advance) -> Iterator[Outcome]:
+    def work(self, tasks: Iterable[UpscaleTask], advance: Advance) -> Iterator[Outcome]:
         reading: deque[_InFlight] = deque()
         writing: deque[_InFlight] = deque()
         room = self._job.memory // 2
@@ -111,7 +111,7 @@ class Upscaler:
         finally:
             pool.shutdown(cancel_futures=True)
 
-    def _size(self, task: Task) -> int:
+    def _size(self, task: UpscaleTask) -> int:
         """The bytes that a picture holds on its way from file to file."""
         size = int(decoded_size(task.source) * (1 + self._scale**2 * _COPIES.get(task.kind, _USUAL_COPIES)))
         if size > (limit := settings.memory_limit()):
@@ -124,7 +124,7 @@ class Upscaler:
             return ""
         return f"the picture and its result took {size >> 20:,} MB, more than their half of --memory"
 
-    def _read(self, task: Task) -> Picture:
+    def _read(self, task: UpscaleTask) -> Picture:
         picture = fitted(read_picture(task.source), task.kind, self._scale)
         return (
             picture if picture.alpha is None else replace(picture, colour=bled(picture.colour, picture.alpha))
@@ -133,7 +133,7 @@ class Upscaler:
     def _enlarge(self, picture: Picture, advance: Advance) -> Picture:
         return replace(picture, colour=self.tiler.enlarge(picture.colour, advance))
 
-    def _write(self, task: Task, picture: Picture) -> str:
+    def _write(self, task: UpscaleTask, picture: Picture) -> str:
         """Returns a warning, or nothing. The colour is large already."""
         scale, alpha, dpi = self._scale, picture.alpha, picture.dpi
         loses_exif = task.kind == "JPEG" and len(picture.exif) > MAX_JPEG_EXIF
@@ -148,7 +148,7 @@ class Upscaler:
         return "its EXIF is left out, as JPEG holds 64 KB; PNG and WebP would keep it" if loses_exif else ""
 
 
-def _failure(task: Task, error: BaseException) -> Outcome:
+def _failure(task: UpscaleTask, error: BaseException) -> Outcome:
     """Raises what would fail the files to come as well."""
     if isinstance(error, DiskFullError | DeviceError) or not isinstance(error, Exception):
         raise error

@@ -9,16 +9,16 @@ from pathlib import Path, PurePath
 
 from tallow.batch.files import refuse_overwriting, stamp
 from tallow.batch.folder import START_AGAIN, JobFolder
-from tallow.batch.sources import Source
-from tallow.batch.upscale import Task
-from tallow.batch.work import Plan
+from tallow.batch.sources import InputFile
+from tallow.batch.upscale import UpscaleTask
+from tallow.batch.work import JobPlan
 from tallow.errors import InputError
 from tallow.samples import suffixes
 
 
 def plan_upscaling(
-    sources: Sequence[Source], out: Path, folder: JobFolder, suffix: str | None, *, overwrite: bool
-) -> Plan:
+    sources: Sequence[InputFile], out: Path, folder: JobFolder, suffix: str | None, *, overwrite: bool
+) -> JobPlan:
     """Notes, by source: its output's name, its own stamp, and the stamp of the file that is to be replaced.
 
     They are saved before any work. So a picture is done as soon as its output has appeared.
@@ -31,7 +31,7 @@ def plan_upscaling(
     # Those that keep their suffix choose first, so that a.png stays a.png beside a.jpg.
     for source in sorted(new, key=lambda source: PurePath(source.name).suffix.lower() != suffix):
         notes[source.path] = [_free_name(PurePath(source.name), suffix, taken), None, ""]
-    tasks = [Task(Path(source.path), out / notes[source.path][0]) for source in sources]
+    tasks = [UpscaleTask(Path(source.path), out / notes[source.path][0]) for source in sources]
     refuse_overwriting((task.source for task in tasks), (task.output for task in tasks))
     left = []
     for task in tasks:
@@ -46,7 +46,7 @@ def plan_upscaling(
     outputs = {task.output for task in tasks}
     earlier = {source: out / note[0] for source, note in folder.earlier_notes.items() if _is_sound(note)}
     others = [source for source, output in earlier.items() if output not in outputs and output.exists()]
-    return Plan(left, len(left), len(tasks) - len(left), others)
+    return JobPlan(left, len(left), len(tasks) - len(left), others)
 
 
 def _is_sound(note: object) -> bool:

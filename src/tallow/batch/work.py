@@ -21,7 +21,7 @@ class Worker(Protocol):
     def work(self, tasks: Iterable[Any], advance: Advance) -> Iterator[Outcome]: ...
 
 
-class Plan(NamedTuple):
+class JobPlan(NamedTuple):
     tasks: list[Any]
     to_do: int  # Files, of which a task may have many.
     done: int

@@ -12,8 +12,8 @@ from typing import Any, Self
 
 import numpy as np
 
-from tallow.bench.peers import PEERS, TALLOW, Runtime, Task, write_for_peers
-from tallow.bench.workers import Failure, Worker
+from tallow.bench.peers import PEERS, TALLOW, BenchmarkTask, Runtime, write_for_peers
+from tallow.bench.workers import Failure, RuntimeProcess
 from tallow.timing.samples import Ratio, Timing
 from tallow.timing.timer import turns
 
@@ -23,7 +23,7 @@ TALLOWS_TOLERANCE, PEERS_TOLERANCE, REDUCED_TOLERANCE = 1e-4, 1e-3, 5e-2
 
 
 @dataclasses.dataclass
-class Entry:
+class RuntimeResult:
     """A runtime has a timing, or else the problem that kept it from one."""
 
     version: str = ""
@@ -34,7 +34,7 @@ class Entry:
 
 @dataclasses.dataclass
 class Result:
-    entries: dict[str, Entry]
+    entries: dict[str, RuntimeResult]
     reference: str = ""  # Whose outputs the others' were checked against.
 
     def speedup(self, among: Iterable[str] | None = None) -> tuple[str, Ratio] | None:
@@ -66,14 +66,16 @@ def _error(found: np.ndarray, expected: np.ndarray) -> float:
     return float(worst / (largest or 1)) if np.isfinite(worst) else math.inf
 
 
-class Contest:
+class Benchmark:
     """Keeps a process for each runtime, for any number of models. tallow is the first runtime."""
 
     def __init__(self, peers: Sequence[Runtime], tallow: Runtime = TALLOW) -> None:
-        self._players = [Worker(runtime) for runtime in (tallow, *peers)]
+        self._players = [RuntimeProcess(runtime) for runtime in (tallow, *peers)]
         names = [player.runtime.name for player in self._players]
         self._judge = (
-            self._players[names.index(REFERENCE.name)] if REFERENCE.name in names else Worker(REFERENCE)
+            self._players[names.index(REFERENCE.name)]
+            if REFERENCE.name in names
+            else RuntimeProcess(REFERENCE)
         )
 
     def __enter__(self) -> Self:
@@ -83,14 +85,14 @@ class Contest:
         for worker in (*self._players, self._judge):
             worker.close()
 
-    def run(self, task: Task, rounds: int, seconds: float, for_peers: Path | None = None) -> Result:
+    def run(self, task: BenchmarkTask, rounds: int, seconds: float, for_peers: Path | None = None) -> Result:
         """Each runtime has `rounds` turns of `seconds`. `for_peers` is from `write_for_peers`."""
-        result = Result({player.runtime.name: Entry() for player in self._players})
+        result = Result({player.runtime.name: RuntimeResult() for player in self._players})
         with tempfile.TemporaryDirectory(prefix="tallow-bench-", ignore_cleanup_errors=True) as scratch:
             for_peers = for_peers or _best_for_peers(task, Path(scratch))
             self._check(result, self._load(result, task, for_peers), task.precision)
 
-            def playing(players: Iterable[Worker]) -> Iterator[Worker]:
+            def playing(players: Iterable[RuntimeProcess]) -> Iterator[RuntimeProcess]:
                 return (player for player in players if not result.entries[player.runtime.name].problem)
 
             for player in playing(self._players):
@@ -103,7 +105,7 @@ class Contest:
                     timing.faults.append("Its threads never went idle, so they slowed the other runtimes.")
         return result
 
-    def _load(self, result: Result, task: Task, for_peers: Path) -> dict[str, list[np.ndarray]]:
+    def _load(self, result: Result, task: BenchmarkTask, for_peers: Path) -> dict[str, list[np.ndarray]]:
         """All at once, as this is not timed. The outputs, by runtime."""
         loading = []
         for worker in dict.fromkeys([*self._players, self._judge]):
@@ -112,7 +114,7 @@ class Contest:
                 task if worker is self._players[0] else task._replace(model=for_peers),
             )
             if task.precision not in runtime.precisions:
-                result.entries.get(runtime.name, Entry()).problem = f"has no {task.precision}"
+                result.entries.get(runtime.name, RuntimeResult()).problem = f"has no {task.precision}"
                 if worker is not self._judge:
                     continue
                 own = own._replace(precision="f32")
@@ -120,7 +122,7 @@ class Contest:
             loading.append(worker)
         outputs = {}
         for worker in loading:
-            entry = result.entries.get(worker.runtime.name, Entry())
+            entry = result.entries.get(worker.runtime.name, RuntimeResult())
             with _noting_failure(entry):
                 entry.version, outputs[worker.runtime.name] = worker.receive()
         return outputs
@@ -144,7 +146,7 @@ class Contest:
                 entry.problem = f"its outputs differ from {result.reference}'s{amount}"
 
 
-def _best_for_peers(task: Task, folder: Path) -> Path:
+def _best_for_peers(task: BenchmarkTask, folder: Path) -> Path:
     try:
         write_for_peers(task, folder / "model.onnx")
     except Exception:  # The onnx package refuses some files that runtimes take, such as linked weights.
@@ -153,13 +155,13 @@ def _best_for_peers(task: Task, folder: Path) -> Path:
 
 
 @contextlib.contextmanager
-def _noting_failure(entry: Entry) -> Iterator[None]:
+def _noting_failure(entry: RuntimeResult) -> Iterator[None]:
     try:
         yield
     except Failure as failure:
         entry.problem = str(failure)
 
 
-def _ask(result: Result, worker: Worker, method: str, *arguments: Any) -> Any:
+def _ask(result: Result, worker: RuntimeProcess, method: str, *arguments: Any) -> Any:
     with _noting_failure(result.entries[worker.runtime.name]):
         return worker.ask(method, *arguments)

@@ -13,7 +13,7 @@ from tallow.model.loading import load
 Run = Callable[[], Sequence[Any]]  # Gives the outputs in the model's order.
 
 
-class Task(NamedTuple):
+class BenchmarkTask(NamedTuple):
     model: Path
     feeds: dict[str, np.ndarray]
     outputs: list[str]
@@ -25,17 +25,17 @@ class Task(NamedTuple):
 class Runtime(NamedTuple):
     name: str
     module: str  # What must be installed. Its `__version__` is recorded.
-    prepare: Callable[[Task], Run]  # A module's function, so that another process can find it.
+    prepare: Callable[[BenchmarkTask], Run]  # A module's function, so that another process can find it.
     precisions: tuple[str, ...] = ("f32",)
     environment: Mapping[str, str] | None = None  # Set before `module` is imported.
 
 
-def _tallow(task: Task) -> Run:
+def _tallow(task: BenchmarkTask) -> Run:
     run, feeds = load(task.model, task.device, task.threads, precision=task.precision).run, task.feeds
     return lambda: [*run(feeds).values()]
 
 
-def _onnxruntime(task: Task) -> Run:
+def _onnxruntime(task: BenchmarkTask) -> Run:
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
@@ -45,7 +45,7 @@ def _onnxruntime(task: Task) -> Run:
     return lambda: run(outputs, feeds)
 
 
-def _openvino(task: Task) -> Run:
+def _openvino(task: BenchmarkTask) -> Run:
     import openvino
 
     # Left to itself it takes bfloat16 wherever the CPU has it.
@@ -57,7 +57,7 @@ def _openvino(task: Task) -> Run:
     return lambda: infer(feeds, share_inputs=True, share_outputs=True).to_tuple()
 
 
-def _opencv(task: Task) -> Run:
+def _opencv(task: BenchmarkTask) -> Run:
     import cv2
 
     cv2.setNumThreads(task.threads)
@@ -82,7 +82,7 @@ PEERS = {
 }
 
 
-def write_for_peers(task: Task, path: Path) -> None:
+def write_for_peers(task: BenchmarkTask, path: Path) -> None:
     """The model as peers run it best: its sizes fixed to the feeds', and no weight listed as an input."""
     import onnx
 

@@ -10,24 +10,24 @@ import statistics
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tallow.bench.comparison import Entry, Result
+from tallow.bench.comparison import Result, RuntimeResult
 from tallow.bench.inputs import shape_of
-from tallow.bench.peers import TALLOW, Task
+from tallow.bench.peers import TALLOW, BenchmarkTask
 from tallow.driver import registry
 from tallow.errors import InputError
 from tallow.timing.wording import duration
 
 VERSION = 1
-SMALLEST_REGRESSION = 1.1
+MIN_REGRESSION = 1.1
 _SETTINGS = ("shapes", "threads", "precision", "device")
 
 
-def settings_of(task: Task) -> dict[str, Any]:
+def settings_of(task: BenchmarkTask) -> dict[str, Any]:
     shapes = {name: list(shape_of(value)) for name, value in task.feeds.items()}
     return {"shapes": shapes, "threads": task.threads, "precision": task.precision, "device": task.device}
 
 
-def run_data(task: Task, result: Result) -> dict[str, Any]:
+def run_data(task: BenchmarkTask, result: Result) -> dict[str, Any]:
     with open(task.model, "rb") as file:
         digest = hashlib.file_digest(file, "sha256").hexdigest()
     best = result.speedup()
@@ -43,7 +43,7 @@ def run_data(task: Task, result: Result) -> dict[str, Any]:
     }
 
 
-def _entry_data(entry: Entry) -> dict[str, Any]:
+def _entry_data(entry: RuntimeResult) -> dict[str, Any]:
     data = {"version": entry.version, "error": entry.error, "problem": entry.problem}
     if not (timing := entry.timing):
         return data
@@ -53,7 +53,7 @@ def _entry_data(entry: Entry) -> dict[str, Any]:
     )
 
 
-def read_baseline(path: Path, task: Task) -> dict[str, Any]:
+def read_baseline(path: Path, task: BenchmarkTask) -> dict[str, Any]:
     """A saved run that `task` can be judged against."""
     remedy = "save one with tallow bench --json FILE"
     try:
@@ -80,24 +80,24 @@ def read_baseline(path: Path, task: Task) -> dict[str, Any]:
     return saved
 
 
-class Verdict(NamedTuple):
+class BaselineVerdict(NamedTuple):
     is_regression: bool
     text: str
 
 
-def judge(now: dict[str, Any], baseline: dict[str, Any]) -> Verdict:
+def judge(now: dict[str, Any], baseline: dict[str, Any]) -> BaselineVerdict:
     """A regression is over 10%, beyond both runs' intervals, and more than the peers have slowed too."""
     new, old = (run["runtimes"][TALLOW.name] for run in (now, baseline))
     change, drift = new["median"] / old["median"], max(1.0, _drift(now, baseline))
     times = f"{duration(old['median'])} then, {duration(new['median'])} now"
     text = f"tallow takes {change:.2f}x the baseline's time ({times})"
-    if drift >= SMALLEST_REGRESSION:
+    if drift >= MIN_REGRESSION:
         text += f", on a machine where its peers take {drift:.2f}x"
-    if change / drift < SMALLEST_REGRESSION:
-        return Verdict(False, f"{text}: no regression.")
+    if change / drift < MIN_REGRESSION:
+        return BaselineVerdict(False, f"{text}: no regression.")
     if new["interval"][0] / drift <= old["interval"][1]:
-        return Verdict(False, f"{text}: within the noise of the two runs.")
-    return Verdict(True, f"{text}: a regression.")
+        return BaselineVerdict(False, f"{text}: within the noise of the two runs.")
+    return BaselineVerdict(True, f"{text}: a regression.")
 
 
 def _drift(now: dict[str, Any], baseline: dict[str, Any]) -> float:

@@ -15,12 +15,12 @@ from typing import Any
 
 import numpy as np
 
-from tallow.bench.peers import Runtime, Task
+from tallow.bench.peers import BenchmarkTask, Runtime
 from tallow.runtime.maps import as_table
 from tallow.timing.samples import Timing
 from tallow.timing.timer import Subject, wait_for_idle_threads
 
-_LONGEST_REASON = 300
+_MAX_REASON = 300
 
 
 class Failure(Exception):
@@ -33,7 +33,7 @@ class _Server:
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
 
-    def load(self, task: Task) -> tuple[str, list[np.ndarray]]:
+    def load(self, task: BenchmarkTask) -> tuple[str, list[np.ndarray]]:
         """The runtime's version, and its outputs."""
         if importlib.util.find_spec(self._runtime.module) is None:
             raise Failure("not installed")
@@ -76,14 +76,12 @@ def _serve(runtime: Runtime, pipe: Any) -> None:
         except Exception as error:
             reason = " ".join(str(error).split()) or type(error).__name__
             reply = Failure(
-                reason[:_LONGEST_REASON]
-                if isinstance(error, Failure)
-                else f"failed: {reason[:_LONGEST_REASON]}"
+                reason[:_MAX_REASON] if isinstance(error, Failure) else f"failed: {reason[:_MAX_REASON]}"
             )
         pipe.send((reply, wait_for_idle_threads()))
 
 
-class Worker:
+class RuntimeProcess:
     """A reply only comes once the runtime's threads have stopped spinning."""
 
     def __init__(self, runtime: Runtime) -> None:

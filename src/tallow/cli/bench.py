@@ -14,7 +14,7 @@ from tallow.cli.terminal import printable, say, say_table
 
 if TYPE_CHECKING:
     from tallow.bench.comparison import Result
-    from tallow.bench.peers import Runtime, Task
+    from tallow.bench.peers import BenchmarkTask, Runtime
 
 _ROUNDS = 8
 
@@ -58,8 +58,8 @@ def command(
     """
     from tallow.batch.files import refuse_overwriting
     from tallow.bench import runs
-    from tallow.bench.comparison import Contest
-    from tallow.bench.peers import TALLOW, Task
+    from tallow.bench.comparison import Benchmark
+    from tallow.bench.peers import TALLOW, BenchmarkTask
     from tallow.frontends.onnx import describe
     from tallow.frontends.onnx.hub import local_source
     from tallow.runtime.planned import plan_options
@@ -71,9 +71,9 @@ def command(
     options.check_precision(precision, device)
     arrays = feeds.feeds_for(found.inputs, shapes, archive)
     outputs = list(dict.fromkeys(info.name for info in found.outputs))
-    task = Task(path, arrays, outputs, threads, precision, tallow.device(device).name)
+    task = BenchmarkTask(path, arrays, outputs, threads, precision, tallow.device(device).name)
     saved = runs.read_baseline(baseline, task) if baseline else None
-    with Contest(peers) as contest:
+    with Benchmark(peers) as contest:
         result = contest.run(task, _ROUNDS, seconds / _ROUNDS)
     _show(task, result)
     data, failed = runs.run_data(task, result), result.entries[TALLOW.name].timing is None
@@ -103,7 +103,7 @@ def _peers(listed: str | None) -> list[Runtime]:
     return [PEERS[name] for name in names]
 
 
-def _show(task: Task, result: Result) -> None:
+def _show(task: BenchmarkTask, result: Result) -> None:
     from tallow.bench.runs import settings_of
     from tallow.timing.wording import counted, duration
 

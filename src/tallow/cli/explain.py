@@ -16,7 +16,7 @@ from tallow.cli.terminal import say
 if TYPE_CHECKING:
     from tallow.timing.report import Report
 
-_MOST_CALLS, _SECONDS, _MOST_STEPS = 51, 1.0, 30
+_MAX_CALLS, _SECONDS, _MAX_STEPS = 51, 1.0, 30
 
 
 @click.command("explain")
@@ -27,7 +27,7 @@ _MOST_CALLS, _SECONDS, _MOST_STEPS = 51, 1.0, 30
 @options.threads
 @click.option("--precision", default="f32", metavar="f32|bf16", help="As in tallow.load.")
 @click.option("--first", is_flag=True, help="Explain the first call, with its planning and compiling.")
-@click.option("--all", "every_step", is_flag=True, help=f"List every step, not the {_MOST_STEPS} slowest.")
+@click.option("--all", "every_step", is_flag=True, help=f"List every step, not the {_MAX_STEPS} slowest.")
 @click.option("--html", metavar="FILE", help="Write the timeline as a self-contained page.")
 @click.option("--trace", metavar="FILE", help="Write Chrome trace JSON, for Perfetto.")
 @click.option("--json", "json_path", metavar="FILE", help="Write the report as JSON.")
@@ -61,7 +61,7 @@ def command(
         say("\n".join(phase_lines(report)) + "\n")
         report, count = _median_call(loaded, arrays)
         report.title = f"{name}, median of {count} later calls" if count > 1 else f"{name}, second call"
-    say(report.text(None if every_step else _MOST_STEPS))
+    say(report.text(None if every_step else _MAX_STEPS))
     for path, save in ((html, report.save_html), (trace, report.save_trace), (json_path, report.save_json)):
         if path:
             save(path)
@@ -70,7 +70,7 @@ def command(
 def _median_call(model: tallow.Model, arrays: dict[str, Any]) -> tuple[Report, int]:
     reports: list[Report] = []
     deadline = time.monotonic() + _SECONDS
-    while not reports or (len(reports) < _MOST_CALLS and time.monotonic() < deadline):
+    while not reports or (len(reports) < _MAX_CALLS and time.monotonic() < deadline):
         reports.append(model.explain(arrays))
         reports[-1].outputs = {}  # So that the next call reuses their memory, as it would in a loop.
     return sorted(reports, key=lambda report: report.wall)[len(reports) // 2], len(reports)

@@ -16,7 +16,7 @@ from onnx import helper
 
 from tallow.errors import Origin, TallowError
 from tallow.frontends.onnx import open_program
-from tallow.frontends.onnx.files import Source, open_source
+from tallow.frontends.onnx.files import ModelSource, open_source
 from tallow.model.loading import load
 from tallow.ops.interpreter import Interpreter
 from tallow.runtime.maps import as_table
@@ -32,7 +32,7 @@ class OracleError(TallowError):
     """The oracle can't run the model, so there is nothing to compare with."""
 
 
-class Comparison(NamedTuple):
+class OutputDifference(NamedTuple):
     name: str
     error: float  # The largest difference over the largest expected element.
     departure: str  # Empty if the tensors agree.
@@ -49,7 +49,7 @@ class Verdict(enum.Enum):
 
 class Culprit(NamedTuple):
     origin: Origin
-    comparison: Comparison
+    comparison: OutputDifference
     only_when_fused: bool  # It agrees once every node's output is kept, which prevents fusion.
     verdict: Verdict
     input_error: float  # The largest among its inputs.
@@ -64,23 +64,27 @@ def has_onnxruntime() -> bool:
     return not onnxruntime_hook.is_installed() and importlib.util.find_spec(ONNXRUNTIME) is not None
 
 
-def compare(name: str, actual: Any, expected: Any, tolerance: float | None = None) -> Comparison:
+def compare(name: str, actual: Any, expected: Any, tolerance: float | None = None) -> OutputDifference:
     if (maps := as_table(actual)) and (wanted := as_table(expected)):
         if maps.keys.tolist() != wanted.keys.tolist():
-            return Comparison(name, np.inf, "its keys differ")
+            return OutputDifference(name, np.inf, "its keys differ")
         return compare(name, maps.values, wanted.values, tolerance)
     if isinstance(actual, list) and isinstance(expected, list) and len(actual) == len(expected):
         parts = [compare(name, *pair, tolerance) for pair in zip(actual, expected, strict=True)]
         return max(
-            parts, key=lambda part: (bool(part.departure), part.error), default=Comparison(name, 0, "")
+            parts, key=lambda part: (bool(part.departure), part.error), default=OutputDifference(name, 0, "")
         )
     if _described(actual) != _described(expected):
-        return Comparison(name, np.inf, f"it is {_described(actual)}, not {_described(expected)}")
+        return OutputDifference(name, np.inf, f"it is {_described(actual)}, not {_described(expected)}")
     if not isinstance(actual, np.ndarray):
-        return Comparison(name, 0, "") if actual == expected else Comparison(name, np.inf, "it differs")
+        return (
+            OutputDifference(name, 0, "")
+            if actual == expected
+            else OutputDifference(name, np.inf, "it differs")
+        )
     wrong = np.asarray((actual != expected) & ((actual == actual) | (expected == expected)))
     if not wrong.any():
-        return Comparison(name, 0, "")
+        return OutputDifference(name, 0, "")
     errors = wrong.astype(np.float64)
     if actual.dtype.kind not in "OU":
         ours, theirs = actual.astype(np.float64), expected.astype(np.float64)
@@ -92,10 +96,10 @@ def compare(name: str, actual: Any, expected: Any, tolerance: float | None = Non
     if "float" in actual.dtype.name:
         wrong = errors > (TOLERANCES[actual.itemsize] if tolerance is None else tolerance)
     if not wrong.any():
-        return Comparison(name, errors.max(), "")
+        return OutputDifference(name, errors.max(), "")
     at = tuple(map(int, np.unravel_index(np.where(wrong, errors, -1).argmax(), actual.shape)))
     counts = f"{wrong.sum():,} of {wrong.size:,} elements differ"
-    return Comparison(
+    return OutputDifference(
         name, errors.max(), f"{counts}; at {list(at)} it is {actual[at]!s}, not {expected[at]!s}"
     )
 
@@ -124,7 +128,7 @@ class Checker:
         self._source = open_source(path)
         self._feeds, self._oracle, self._tolerance, self._options = dict(feeds), oracle, tolerance, options
 
-    def outputs(self) -> list[Comparison]:
+    def outputs(self) -> list[OutputDifference]:
         """Of the model exactly as it is."""
         with load(self._source, **self._options) as model:
             actual = model.run(self._feeds)
@@ -221,7 +225,7 @@ class Checker:
             return Verdict.UNKNOWN
         return Verdict.MAGNIFIES
 
-    def _expected(self, source: Source, feeds: dict[str, Any]) -> dict[str, Any]:
+    def _expected(self, source: ModelSource, feeds: dict[str, Any]) -> dict[str, Any]:
         if self._oracle == REFERENCES:
             with np.errstate(all="ignore"):
                 program: Any = open_program(source)

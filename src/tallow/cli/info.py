@@ -13,7 +13,7 @@ from tallow.frontends.onnx import Description, describe
 from tallow.frontends.onnx.hub import local_source
 from tallow.ir.program import TensorInfo
 
-_MOST_NAMES = 5
+_MAX_NAMES = 5
 
 
 @click.command("info")
@@ -53,8 +53,8 @@ def _show(model: str, found: Description) -> None:
     say_table(found.op_counts.items(), indent="  ", right=[1])
     say("\ntallow can't run" if found.unsupported else "\ntallow has every op")
     for what, nodes in found.unsupported.items():
-        more = f" and {len(nodes) - _MOST_NAMES} more" if len(nodes) > _MOST_NAMES else ""
-        say(printable(f"  {what}: {', '.join(map(repr, nodes[:_MOST_NAMES]))}{more}"))
+        more = f" and {len(nodes) - _MAX_NAMES} more" if len(nodes) > _MAX_NAMES else ""
+        say(printable(f"  {what}: {', '.join(map(repr, nodes[:_MAX_NAMES]))}{more}"))
 
 
 def _row(info: TensorInfo) -> tuple[str, str, str]:

@@ -7,7 +7,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 
-from tallow.batch.work import Advance, Outcome, Plan, Worker
+from tallow.batch.work import Advance, JobPlan, Outcome, Worker
 from tallow.cli.terminal import printable, say
 
 SOME_FAILED = 3
@@ -48,7 +48,7 @@ def mention_strays(strays: list[str]) -> None:
 
 
 def run_job(
-    plan: Plan, start: Callable[[int | None], Worker], here: Worker, ray: str | None, threads: int | None
+    plan: JobPlan, start: Callable[[int | None], Worker], here: Worker, ray: str | None, threads: int | None
 ) -> None:
     """`start` makes a worker like `here` on another machine."""
     began, written, failed = time.perf_counter(), 0, 0

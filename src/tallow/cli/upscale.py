@@ -23,7 +23,7 @@ from tallow.support import settings
 from tallow.timing.wording import counted
 
 if TYPE_CHECKING:
-    from tallow.batch.upscale import Task, Upscaler, Upscaling
+    from tallow.batch.upscale import Upscaler, UpscaleTask, Upscaling
 
 _FORMATS = [suffix[1:] for suffix in suffixes.PICTURES]
 _USUAL_MEMORY = 4 << 30
@@ -84,7 +84,7 @@ def command(
         )
 
 
-def _warn_of_ignored(worker: Upscaler, tasks: list[Task]) -> None:
+def _warn_of_ignored(worker: Upscaler, tasks: list[UpscaleTask]) -> None:
     options.warn_of_ignored(worker.tiler.ignored_options())
     if options.is_given("quality") and tasks and not any(task.is_lossy() for task in tasks):
         options.warn_of_ignored({"quality": "it is for JPEG, and for WebP made from a lossy picture"})
@@ -103,9 +103,9 @@ def _names_a_file(out: str, inputs: tuple[Path, ...]) -> bool:
 
 
 def _upscale_one(job: Upscaling, source: Path, out: Path, kind: str | None, threads: int | None) -> None:
-    from tallow.batch.upscale import Task
+    from tallow.batch.upscale import UpscaleTask
 
-    began, task = time.perf_counter(), Task(source, out)
+    began, task = time.perf_counter(), UpscaleTask(source, out)
     if kind and suffixes.PICTURES[f".{kind}"] != task.kind:
         raise InputError(f"--format is {kind}, but the output is {out.name!r}", remedy="leave out --format")
     refuse_overwriting([source], [out])

@@ -20,10 +20,10 @@ from tallow.support import system
 from tallow.support.forks import cached_property
 from tallow.support.lru import Fifo, Lru
 
-MOST_BINDINGS = 128  # For each plan.
+MAX_BINDINGS = 128  # For each plan.
 MAX_SHARED_FUNCTIONS = 512
 # A submit blocks while this many calls, or their arrays of this many bytes, are waiting.
-MOST_QUEUED_CALLS, MOST_QUEUED_BYTES = 1024, 1 << 30
+MAX_QUEUED_CALLS, MAX_QUEUED_BYTES = 1024, 1 << 30
 
 Arrays = Sequence[np.ndarray]
 
@@ -35,7 +35,7 @@ class PlanOptions(NamedTuple):
     # For tests: an instruction set by name, and "after" or "before" to give every buffer memory of
     # its own with a guard page on that side. "both" runs each call once either way.
     isa: str | None = None
-    guard: str | None = None
+    guard_pages: str | None = None
 
 
 def variables_of(graph: Graph) -> list[Sym]:
@@ -71,7 +71,7 @@ class Executable(ABC):
     """A planned graph, with all its kernels compiled."""
 
     def __init__(self) -> None:
-        self._bindings: Lru[Binding] = Lru(MOST_BINDINGS)
+        self._bindings: Lru[Binding] = Lru(MAX_BINDINGS)
         self._binding_lock = system.fork_safe_lock()
 
     def bound(self, sizes: tuple[int, ...]) -> Binding | None:

@@ -17,7 +17,7 @@ from tallow.errors import DeviceError, ShapeError
 from tallow.support import settings, system
 
 ALIGNMENT = 64
-SMALLEST_POOLED = 128 << 10  # Below this, malloc reuses memory by itself.
+MIN_POOLED = 128 << 10  # Below this, malloc reuses memory by itself.
 BYTE = np.dtype(np.uint8)
 _serials = itertools.count()
 
@@ -41,7 +41,7 @@ def size_class(size: int) -> int:
     return size + -size % (1 << (size.bit_length() - 4))
 
 
-class Block:
+class MemoryBlock:
     """`buffer` is the device's own object. Only blocks of one `usage` can stand in for each other."""
 
     __slots__ = ("buffer", "serial", "size", "touched", "usage")
@@ -57,32 +57,32 @@ class Lease:
     __slots__ = ("__array_interface__", "_pool", "reusable", "slab")
     __array_interface__: dict[str, Any]
 
-    def __init__(self, pool: Pool, slab: Block, reusable: bool) -> None:
+    def __init__(self, pool: MemoryPool, slab: MemoryBlock, reusable: bool) -> None:
         self._pool, self.slab, self.reusable = pool, slab, reusable
 
     def __del__(self) -> None:
         self._pool.give_back(self.slab, self.reusable)
 
 
-class Pool(ABC):
+class MemoryPool(ABC):
     """A subclass sees to it that one thread at a time calls these methods, except `give_back`."""
 
     def __init__(self, limit: int | None = None) -> None:
         self._limit = limit
-        self._returned: deque[tuple[Block, bool]] = deque()
-        self._free: dict[tuple[Any, int], dict[Block, None]] = {}
+        self._returned: deque[tuple[MemoryBlock, bool]] = deque()
+        self._free: dict[tuple[Any, int], dict[MemoryBlock, None]] = {}
         # Ctrl-C can leave a block here and not in `_free`, where it only waits to be trimmed.
-        self._by_age: dict[Block, None] = {}
+        self._by_age: dict[MemoryBlock, None] = {}
         self._active = self._cached = self._peak = 0
 
     @abstractmethod
-    def _new_block(self, size: int, usage: Any) -> Block:
+    def _new_block(self, size: int, usage: Any) -> MemoryBlock:
         """It raises `OutOfMemory`."""
 
-    def _destroy(self, block: Block) -> None:  # noqa: B027
+    def _destroy(self, block: MemoryBlock) -> None:  # noqa: B027
         """For memory that does not go with its last reference."""
 
-    def _choose(self, free: dict[Block, None]) -> Block:
+    def _choose(self, free: dict[MemoryBlock, None]) -> MemoryBlock:
         return free.popitem()[0]  # The likeliest to be in the caches.
 
     @property
@@ -110,7 +110,7 @@ class Pool(ABC):
         self._peak = max(self._peak, self._active)
         return Lease(self, block, reusable)
 
-    def give_back(self, block: Block, reusable: bool) -> None:
+    def give_back(self, block: MemoryBlock, reusable: bool) -> None:
         self._returned.append((block, reusable))
 
     def _shelve(self) -> None:
@@ -125,7 +125,7 @@ class Pool(ABC):
                 self._destroy(block)
         self._trim(self.limit)
 
-    def _unshelve(self, block: Block) -> None:
+    def _unshelve(self, block: MemoryBlock) -> None:
         self._free.get((block.usage, block.size), {}).pop(block, None)
         del self._by_age[block]
         self._cached -= block.touched
@@ -146,7 +146,7 @@ class Pool(ABC):
         return Memory(self._active, self._cached, self._peak)
 
 
-class HostPool(Pool):
+class HostPool(MemoryPool):
     def __init__(self, limit: int | None = None) -> None:
         super().__init__(limit)
         self._lock = system.fork_safe_lock(threading.Lock)
@@ -165,7 +165,7 @@ class HostPool(Pool):
 
         def uncount(_: object) -> None:
             del self._counted[identity]
-            self._returned.append((Block(None, size, None, size), False))
+            self._returned.append((MemoryBlock(None, size, None, size), False))
 
         with self._lock:
             if (identity := id(owner)) not in self._counted:
@@ -174,14 +174,14 @@ class HostPool(Pool):
                 self._peak = max(self._peak, self._active)
                 self._counted[identity] = weakref.ref(owner, uncount)
 
-    def _new_block(self, size: int, usage: None) -> Block:
+    def _new_block(self, size: int, usage: None) -> MemoryBlock:
         try:
-            return Block(system.map_pages(size), size, usage)
+            return MemoryBlock(system.map_pages(size), size, usage)
         except (OSError, OverflowError, MemoryError):
             cause = f"the system refused {size:,} bytes of memory"
             raise OutOfMemory(cause, remedy="use a smaller batch or smaller inputs") from None
 
-    def give_back(self, block: Block, reusable: bool) -> None:
+    def give_back(self, block: MemoryBlock, reusable: bool) -> None:
         # The garbage collector can bring us here while this very thread holds the lock.
         self._returned.append((block, reusable))
         if not self._lock.locked():
@@ -225,7 +225,7 @@ def as_bytes(array: np.ndarray) -> np.ndarray:
 
 
 def aligned_bytes(size: int) -> np.ndarray:
-    if size >= SMALLEST_POOLED:
+    if size >= MIN_POOLED:
         return host_pool.take(size)
     spare = np.empty(size + ALIGNMENT, BYTE)
     start = -address_of(spare) % ALIGNMENT
@@ -238,7 +238,7 @@ def _pooled(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
 
 def allocator(shape: tuple[int, ...], dtype: np.dtype) -> Callable[[Any, Any], np.ndarray]:
     """The function of `shape` and `dtype` that best makes such an array."""
-    is_small = math.prod(shape) * dtype.itemsize < SMALLEST_POOLED
+    is_small = math.prod(shape) * dtype.itemsize < MIN_POOLED
     return np.empty if is_small or dtype.hasobject else _pooled
 
 
@@ -248,7 +248,7 @@ def empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
 
 def copy_of(array: np.ndarray) -> np.ndarray:
     """A plain, C-ordered and aligned copy."""
-    if array.nbytes < SMALLEST_POOLED:
+    if array.nbytes < MIN_POOLED:
         return np.array(array, order="C")
     result = empty(array.shape, array.dtype)
     np.copyto(result, array)

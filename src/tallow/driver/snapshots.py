@@ -114,7 +114,7 @@ def _in_memory(chunks: Chunks, size: int) -> memoryview:
         return memoryview(b"")
     snapshot = Snapshot(-1, size, access=mmap.ACCESS_COPY)
     digest = _digest(chunks(), snapshot.write)
-    if size >= pool.SMALLEST_POOLED:
+    if size >= pool.MIN_POOLED:
         pool.host_pool.count(snapshot, size)
     return _finished(snapshot, digest, 0, snapshot.tell()).data
 

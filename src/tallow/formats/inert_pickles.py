@@ -11,9 +11,9 @@ import pickletools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from tallow.formats.mapped_files import MOST_KEY_LENGTH, Malformed, shown
+from tallow.formats.mapped_files import MAX_KEY_LENGTH, Malformed, shown
 
-MOST_OPERATIONS = 1_000_000  # A tensor takes about thirty.
+MAX_OPERATIONS = 1_000_000  # A tensor takes about thirty.
 
 
 class Name(NamedTuple):
@@ -56,7 +56,7 @@ _FRESH: dict[str, Callable[[], Any]] = {
 _SHORT_TUPLES = {"TUPLE1": 1, "TUPLE2": 2, "TUPLE3": 3}
 
 
-class Reader:
+class PickleReader:
     """`look_up` vets a name, `call` stands in for calling one, and `fetch` resolves a persistent id."""
 
     def __init__(
@@ -72,8 +72,8 @@ class Reader:
         try:
             for opcode, argument, _ in pickletools.genops(stream):
                 self._operations += 1
-                if self._operations > MOST_OPERATIONS:
-                    raise Malformed(f"its pickle has over {MOST_OPERATIONS:,} operations")
+                if self._operations > MAX_OPERATIONS:
+                    raise Malformed(f"its pickle has over {MAX_OPERATIONS:,} operations")
                 self._step(opcode.name, argument)
             return self._stack.pop()
         except (ValueError, IndexError, KeyError, OverflowError, DeprecationWarning):
@@ -131,7 +131,7 @@ def set_items(target: Any, pairs: Any) -> None:
     """Keys become strings, whose hashes a file can't make collide. Other keys name no weights."""
     if type(target) is dict:
         for key, value in pairs:
-            if type(key) is str and len(key) > MOST_KEY_LENGTH:
-                raise Malformed(f"it has a key of over {MOST_KEY_LENGTH} characters")
+            if type(key) is str and len(key) > MAX_KEY_LENGTH:
+                raise Malformed(f"it has a key of over {MAX_KEY_LENGTH} characters")
             if type(key) is str or (type(key) is int and key.bit_length() < 64):
                 target[str(key)] = value

@@ -15,11 +15,11 @@ import numpy as np
 from tallow.errors import InputError, ModelError
 
 # Far above what real checkpoints need.
-MOST_HEADER_BYTES = 16 << 20
-MOST_TENSORS = 100_000
-MOST_AXES = 16
-MOST_KEY_LENGTH = 1024
-MOST_REPEATED_ELEMENTS = 1 << 20  # Of a tensor that is larger than its storage, as a broadcast one is.
+MAX_HEADER_BYTES = 16 << 20
+MAX_TENSORS = 100_000
+MAX_AXES = 16
+MAX_KEY_LENGTH = 1024
+MAX_REPEATED_ELEMENTS = 1 << 20  # Of a tensor that is larger than its storage, as a broadcast one is.
 
 # NumPy has no bfloat16, and the package that adds it takes most of a second to import.
 BFLOAT16 = np.dtype([("bfloat16", "<u2")])
@@ -84,8 +84,8 @@ class MappedFile:
 
 
 def naturals(given: Any, what: str) -> tuple[int, ...]:
-    if not isinstance(given, list | tuple) or len(given) > MOST_AXES:
-        raise Malformed(f"{what} is not a list of at most {MOST_AXES} numbers")
+    if not isinstance(given, list | tuple) or len(given) > MAX_AXES:
+        raise Malformed(f"{what} is not a list of at most {MAX_AXES} numbers")
     if not all(type(each) is int and 0 <= each < 1 << 48 for each in given):
         raise Malformed(f"{what} has an entry that is not a size")
     return tuple(given)
@@ -95,7 +95,7 @@ def strided(storage: np.ndarray, offset: int, shape: tuple[int, ...], strides: t
     """A view of the vector `storage`. Offsets and strides count elements."""
     if len(shape) != len(strides):
         raise Malformed("a tensor has not as many strides as sizes")
-    if math.prod(filter(None, shape)) > max(storage.size, MOST_REPEATED_ELEMENTS):
+    if math.prod(filter(None, shape)) > max(storage.size, MAX_REPEATED_ELEMENTS):
         raise Malformed(f"a tensor of shape {list(shape)} has only {storage.size:,} elements of data")
     if 0 in shape:
         return np.empty(shape, storage.dtype)

@@ -11,8 +11,8 @@ from tallow.errors import over_limit
 # A field's tag is `number << 3 | wire type`.
 VARINT, FIXED64, BYTES, FIXED32 = 0, 1, 2, 5
 Fields = dict[int, list[Any]]
-MOST_REPEATS = 1_000_000  # Entries in one list of the file, such as strings. Packed numbers are one entry.
-_MOST_TAGS = 64
+MAX_REPEATS = 1_000_000  # Entries in one list of the file, such as strings. Packed numbers are one entry.
+_MAX_TAGS = 64
 
 
 class WireError(Exception):
@@ -64,9 +64,9 @@ def read_fields(data: memoryview) -> Fields:
                 value, at = data[at : at + value], at + value
             if tag in fields:
                 fields[tag].append(value)
-                if len(fields[tag]) > MOST_REPEATS:
-                    raise over_limit("a field of the model repeats too often", MOST_REPEATS)
-            elif len(fields) < _MOST_TAGS:
+                if len(fields[tag]) > MAX_REPEATS:
+                    raise over_limit("a field of the model repeats too often", MAX_REPEATS)
+            elif len(fields) < _MAX_TAGS:
                 fields[tag] = [value]
             else:
                 raise WireError("a message has too many kinds of field")

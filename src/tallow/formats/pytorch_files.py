@@ -13,20 +13,20 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tallow.formats import mapped_files
-from tallow.formats.inert_pickles import Ignored, Name, Reader, set_items
+from tallow.formats.inert_pickles import Ignored, Name, PickleReader, set_items
 from tallow.formats.mapped_files import (
     BFLOAT16,
-    MOST_HEADER_BYTES,
-    MOST_KEY_LENGTH,
-    MOST_TENSORS,
+    MAX_HEADER_BYTES,
+    MAX_KEY_LENGTH,
+    MAX_TENSORS,
     Contents,
     Malformed,
     naturals,
     shown,
 )
 
-MOST_NESTING = 16
-_MOST_ENTRIES = 5 * MOST_TENSORS
+MAX_NESTING = 16
+_MAX_ENTRIES = 5 * MAX_TENSORS
 _OLD_MAGIC = 0x1950A86A20F9469CFC6C
 
 _CODES = {"Float": "f4", "Double": "f8", "Half": "f2", "Long": "i8", "Int": "i4", "Short": "i2", "Char": "i1"}
@@ -39,7 +39,7 @@ _DICTS = ("collections.OrderedDict", "collections.defaultdict", "collections.Cou
 _TENSORS = ("torch._utils._rebuild_tensor", "torch._utils._rebuild_tensor_v2")
 _PARAMETERS = ("torch._utils._rebuild_parameter", "torch._utils._rebuild_parameter_with_state")
 # What training scripts save beside their weights. These are skipped, not built.
-_BYSTANDERS = re.compile(
+_SKIPPED_CLASSES = re.compile(
     r"argparse\.Namespace|_codecs\.encode|pathlib\.(_local\.)?\w*Path|datetime\.(date|datetime|timedelta)"
     r"|(builtins|__builtin__)\.(set|frozenset|dict|list|int|long|float|complex|range|xrange|slice|bytes|bytearray)"
     r"|numpy\.(dtype|ndarray|_?core\.multiarray\.(scalar|_reconstruct))"
@@ -61,7 +61,7 @@ class _Saved(NamedTuple):
 
 
 def _look_up(dotted: str) -> Name:
-    if dotted in (*_STORAGES, *_DICTS, *_TENSORS, *_PARAMETERS) or _BYSTANDERS.fullmatch(dotted):
+    if dotted in (*_STORAGES, *_DICTS, *_TENSORS, *_PARAMETERS) or _SKIPPED_CLASSES.fullmatch(dotted):
         return Name(dotted)
     raise Malformed(f"it needs {shown(dotted)}, and tallow runs no code from a file")
 
@@ -86,7 +86,7 @@ def _call(callee: Name, arguments: tuple) -> Any:
     )
 
 
-def _reader(storages: dict[str, _Storage]) -> Reader:
+def _reader(storages: dict[str, _Storage]) -> PickleReader:
     def fetch(identity: Any) -> _Storage:
         if type(identity) is not tuple or len(identity) < 5 or type(identity[0]) is not str:
             raise Malformed("it refers to something that is no storage")
@@ -98,14 +98,14 @@ def _reader(storages: dict[str, _Storage]) -> Reader:
             or view not in ([], [None])
         ):
             raise Malformed("it has a kind of storage that tallow does not read")
-        if len(key) > MOST_KEY_LENGTH:
-            raise Malformed(f"a storage's key is over {MOST_KEY_LENGTH} characters long")
+        if len(key) > MAX_KEY_LENGTH:
+            raise Malformed(f"a storage's key is over {MAX_KEY_LENGTH} characters long")
         storage = _Storage(key, _STORAGES[kind.dotted], *naturals([count], "a storage's size"))
         if storages.setdefault(key, storage) != storage:
             raise Malformed(f"it describes the storage {shown(key)} in two ways")
         return storage
 
-    return Reader(_look_up, _call, fetch)
+    return PickleReader(_look_up, _call, fetch)
 
 
 class _BoundedFile:
@@ -121,8 +121,8 @@ class _BoundedFile:
             raise OSError(error) from None
 
     def read(self, size: int = -1) -> bytes:
-        if size > MOST_HEADER_BYTES:
-            raise Malformed(f"its zip directory is over {MOST_HEADER_BYTES:,} bytes")
+        if size > MAX_HEADER_BYTES:
+            raise Malformed(f"its zip directory is over {MAX_HEADER_BYTES:,} bytes")
         return self._file.read(size)
 
 
@@ -148,8 +148,8 @@ def read_zip(file: mmap.mmap) -> Contents:
     if folder + "byteorder" in members and member("byteorder")[:7].tobytes() != b"little":
         raise Malformed("it is big-endian")
     pickled = member("data.pkl")
-    if pickled.size > MOST_HEADER_BYTES:
-        raise Malformed(f"its pickle is over {MOST_HEADER_BYTES:,} bytes")
+    if pickled.size > MAX_HEADER_BYTES:
+        raise Malformed(f"its pickle is over {MAX_HEADER_BYTES:,} bytes")
     root = _reader({}).load(io.BytesIO(pickled.tobytes()))
     return _contents(root, lambda storage: member(f"data/{storage.key}", storage.dtype))
 
@@ -157,7 +157,7 @@ def read_zip(file: mmap.mmap) -> Contents:
 def read_old(file: mmap.mmap) -> Contents:
     """Five pickles, and then each storage after its length."""
     storages: dict[str, _Storage] = {}
-    stream, reader = io.BytesIO(file[:MOST_HEADER_BYTES]), _reader(storages)
+    stream, reader = io.BytesIO(file[:MAX_HEADER_BYTES]), _reader(storages)
     magic = reader.load(stream)
     if type(magic) is not int or magic != _OLD_MAGIC:
         raise Malformed("it is a pickle, but not one that torch.save wrote")
@@ -165,7 +165,7 @@ def read_old(file: mmap.mmap) -> Contents:
     if type(system) is not dict or system.get("little_endian") is not True or type(keys) is not list:
         raise Malformed("it is big-endian, or its header is damaged")
     start, vectors = stream.tell(), {}
-    for key in keys[:MOST_TENSORS]:
+    for key in keys[:MAX_TENSORS]:
         storage = storages.get(key) if type(key) is str else None
         if storage is None or int.from_bytes(file[start : start + 8], "little") != storage.elements:
             raise Malformed(f"its storage {shown(key)} is damaged or cut off")
@@ -184,17 +184,15 @@ def _contents(root: Any, data_of: Callable[[_Storage], np.ndarray]) -> Contents:
     entries, pending = 0, [((), root)]  # type: int, list[tuple[tuple[str, ...], dict]]
     for path, nested in pending:
         entries += len(nested)
-        if len(path) > MOST_NESTING or entries > _MOST_ENTRIES:
-            raise Malformed(
-                f"its dicts nest over {MOST_NESTING} deep, or have over {_MOST_ENTRIES:,} entries"
-            )
+        if len(path) > MAX_NESTING or entries > _MAX_ENTRIES:
+            raise Malformed(f"its dicts nest over {MAX_NESTING} deep, or have over {_MAX_ENTRIES:,} entries")
         for key, value in nested.items():
             if type(value) is dict:
                 pending.append(((*path, key), value))
             elif type(value) is _Saved:
-                if len(arrays) >= MOST_TENSORS or sum(map(len, (*path, key))) > MOST_KEY_LENGTH:
+                if len(arrays) >= MAX_TENSORS or sum(map(len, (*path, key))) > MAX_KEY_LENGTH:
                     raise Malformed(
-                        f"it has over {MOST_TENSORS:,} tensors, or a key over {MOST_KEY_LENGTH} long"
+                        f"it has over {MAX_TENSORS:,} tensors, or a key over {MAX_KEY_LENGTH} long"
                     )
                 data = data_of(value.storage)
                 if data.size != value.storage.elements:

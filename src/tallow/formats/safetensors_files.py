@@ -18,10 +18,10 @@ import numpy as np
 from tallow.errors import InputError
 from tallow.formats.mapped_files import (
     BFLOAT16,
-    MOST_HEADER_BYTES,
-    MOST_KEY_LENGTH,
-    MOST_REPEATED_ELEMENTS,
-    MOST_TENSORS,
+    MAX_HEADER_BYTES,
+    MAX_KEY_LENGTH,
+    MAX_REPEATED_ELEMENTS,
+    MAX_TENSORS,
     Contents,
     Malformed,
     naturals,
@@ -39,29 +39,29 @@ _DTYPES = {"BOOL": np.dtype(bool), "BF16": BFLOAT16} | {
 
 def read(file: mmap.mmap) -> Contents:
     length = int.from_bytes(file[:8], "little")
-    if length > min(MOST_HEADER_BYTES, len(file) - 8):
+    if length > min(MAX_HEADER_BYTES, len(file) - 8):
         raise Malformed(
-            f"its header of {length:,} bytes is longer than the file, or than {MOST_HEADER_BYTES:,}"
+            f"its header of {length:,} bytes is longer than the file, or than {MAX_HEADER_BYTES:,}"
         )
     try:
         header = json.loads(file[8 : 8 + length].decode())
     except (ValueError, RecursionError):
         raise Malformed("its header is not JSON") from None
     header.pop("__metadata__", None)
-    if len(header) > MOST_TENSORS:
-        raise Malformed(f"it has {len(header):,} tensors, and the limit is {MOST_TENSORS:,}")
+    if len(header) > MAX_TENSORS:
+        raise Malformed(f"it has {len(header):,} tensors, and the limit is {MAX_TENSORS:,}")
     return Contents({key: _array(file, 8 + length, key, entry) for key, entry in header.items()})
 
 
 def _array(file: mmap.mmap, base: int, key: str, entry: Any) -> np.ndarray:
-    if not isinstance(entry, dict) or len(key) > MOST_KEY_LENGTH:
+    if not isinstance(entry, dict) or len(key) > MAX_KEY_LENGTH:
         raise Malformed(f"{shown(key)} does not describe a tensor")
     name = entry.get("dtype")
     if not isinstance(name, str) or name not in _DTYPES:
         raise Malformed(f"{shown(key)} has the dtype {shown(name)}, which tallow does not read")
     shape = naturals(entry.get("shape"), f"the shape of {shown(key)}")
     ends, count = naturals(entry.get("data_offsets"), f"the place of {shown(key)}"), math.prod(shape)
-    is_possible = count or math.prod(filter(None, shape)) <= MOST_REPEATED_ELEMENTS
+    is_possible = count or math.prod(filter(None, shape)) <= MAX_REPEATED_ELEMENTS
     if len(ends) != 2 or ends[1] - ends[0] != count * _DTYPES[name].itemsize or not is_possible:
         raise Malformed(f"the data of {shown(key)} does not have the size of its shape {list(shape)}")
     return vector(file, base + ends[0], count, _DTYPES[name]).reshape(shape)

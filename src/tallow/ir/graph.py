@@ -14,10 +14,10 @@ from tallow.errors import InputError, Origin
 from tallow.ir.guards import SizeFacts
 from tallow.ir.sizes import Dim, Shape
 from tallow.ir.types import TensorType
-from tallow.support.records import Frozen
+from tallow.support.records import Record
 
 
-class Op(Frozen):
+class Op(Record):
     """A primitive: its attributes as fields, its shape rule, and its meaning in NumPy."""
 
     @property
@@ -62,7 +62,7 @@ class Stored:
 class Value:
     """A tensor in a graph: an input, a constant, or a node's output."""
 
-    __slots__ = ("_node", "elements", "frozen", "name", "source", "type")
+    __slots__ = ("_node", "elements", "is_weight", "name", "source", "type")
 
     def __init__(
         self, type: TensorType, name: str = "", source: Callable[[], np.ndarray] | None = None
@@ -77,7 +77,7 @@ class Value:
         # For a small tensor computed from sizes alone, such as a shape: its elements as `Dim`s.
         self.elements: np.ndarray | None = None
         # An input whose array never changes once it has been fed, so its packed form can be kept.
-        self.frozen = False
+        self.is_weight = False
 
     @property
     def node(self) -> Node | None:

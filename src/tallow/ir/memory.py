@@ -32,8 +32,8 @@ class Buffer:
 
     @property
     def is_fixed(self) -> bool:
-        """Whether the content is the same from call to call: a constant, or a frozen input."""
-        return self.value is not None and (self.value.is_constant or self.value.frozen)
+        """Whether the content is the same from call to call: a constant, or a weight input."""
+        return self.value is not None and (self.value.is_constant or self.value.is_weight)
 
 
 class View(NamedTuple):

@@ -27,8 +27,8 @@ _serials = itertools.count()
 _remembered = functools.lru_cache(4096, typed=True)
 
 # Far beyond any real size. They bound the time, the recursion and the numbers of evaluating one.
-MOST_TERMS, MOST_DEGREE, MOST_DEPTH, MOST_FACTOR_BITS = 1024, 256, 150, 512
-_DEEPEST_SHOWN = 6
+MAX_TERMS, MAX_DEGREE, MAX_DEPTH, MAX_FACTOR_BITS = 1024, 256, 150, 512
+_MAX_SHOWN = 6
 
 
 class TooIntricate(ModelError):
@@ -63,7 +63,7 @@ class Atom:
     def __repr__(self) -> str:
         if self.function is None:
             return self.name
-        if self.depth > _DEEPEST_SHOWN:
+        if self.depth > _MAX_SHOWN:
             return f"{self.name}(...)"
         if self.function is _floor_divide:
             return f"(({self.arguments[0]})//({self.arguments[1]}))"
@@ -82,9 +82,9 @@ class Sym:
             for atom in monomial:
                 degree, self.depth = degree + atom.degree, max(self.depth, atom.depth)
             self.degree = max(self.degree, degree)
-            if factor.bit_length() > MOST_FACTOR_BITS:
+            if factor.bit_length() > MAX_FACTOR_BITS:
                 raise _too_intricate()
-        if len(terms) > MOST_TERMS or self.degree > MOST_DEGREE or self.depth > MOST_DEPTH:
+        if len(terms) > MAX_TERMS or self.degree > MAX_DEGREE or self.depth > MAX_DEPTH:
             raise _too_intricate()
 
     @_remembered
@@ -100,7 +100,7 @@ class Sym:
     def __mul__(self, other: Dim) -> Dim:
         if other == 1:
             return self
-        if isinstance(other, Sym) and len(self.terms) * len(other.terms) > 4 * MOST_TERMS:
+        if isinstance(other, Sym) and len(self.terms) * len(other.terms) > 4 * MAX_TERMS:
             raise _too_intricate()
         terms: dict[Monomial, int] = {}
         for (left, a), (right, b) in itertools.product(self.terms.items(), _terms(other).items()):

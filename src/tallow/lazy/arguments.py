@@ -9,7 +9,7 @@ from typing import Any, TypeVar, cast
 
 from tallow.errors import InputError, ShapeError
 
-MOST_AXES = 32
+MAX_AXES = 32
 _LARGEST = 1 << 62
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -93,8 +93,8 @@ def shape_of(given: Any, *, lowest: int = 0) -> tuple[int, ...]:
     shape = tuple([whole(size, "a size") for size in listed(given)])
     if shape and min(shape) < lowest:
         raise ShapeError(f"the shape {list(shape)} has a negative size", remedy="give sizes of 0 or more")
-    if len(shape) > MOST_AXES:
-        raise ShapeError(f"the shape has {len(shape)} axes", remedy=f"use at most {MOST_AXES}")
+    if len(shape) > MAX_AXES:
+        raise ShapeError(f"the shape has {len(shape)} axes", remedy=f"use at most {MAX_AXES}")
     return shape
 
 

@@ -11,7 +11,7 @@ import numpy as np
 from tallow.driver.device import Device
 
 if TYPE_CHECKING:
-    from tallow.lazy.launches import Launch, Queued
+    from tallow.lazy.launches import Evaluation, Queued
     from tallow.lazy.sites import Scope, Site
 
 # `(build, *options)`. The op's value is `build(graph_builder, *options, *operands)`. Options are part
@@ -98,7 +98,7 @@ class Cell:
         self._step = step
         self._depth = depth  # The longest chain of steps that ends here.
         self._tracing = tracing  # Set if the value depends on an argument of a function being traced.
-        self._deferred: tuple[Launch, int] | None = None
+        self._deferred: tuple[Evaluation, int] | None = None
         self._frozen = False  # A weight: plans fix its shape, and keep it packed.
         self._overwritten = ""  # Names the call with `inplace=True` that PyTorch would have let change it.
 

@@ -11,14 +11,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tallow.driver import trace
-from tallow.driver.device import MOST_BINDINGS, Device
+from tallow.driver.device import MAX_BINDINGS, Device
 from tallow.errors import InputError, TallowError
 from tallow.lazy import evaluation, in_place, trees
 from tallow.lazy.captures import Captures
 from tallow.lazy.cells import Tracing, current_tracing
 from tallow.lazy.creation import tensor
 from tallow.lazy.functions import together
-from tallow.lazy.launches import Launch, Queued
+from tallow.lazy.launches import Evaluation, Queued
 from tallow.lazy.plans import Options, function_for, prepare
 from tallow.lazy.sites import name_culprit, running_scope, warn
 from tallow.lazy.tapes import Tape
@@ -120,7 +120,7 @@ class _Trace:
         arrays, writers = _queued(arguments)
         device = call.device
         device.recorded_ops += 1
-        launch, outputs = Launch(call, arrays + rest, writers, self._sites), []
+        launch, outputs = Evaluation(call, arrays + rest, writers, self._sites), []
         for position, type_ in enumerate(types):
             outputs.append(output := Tensor(type_, device))
             output._deferred = launch, position
@@ -176,10 +176,10 @@ class Compiled:
         self._function, self._options = function, options
         self._watched = None if assume_constant else function
         self._name = getattr(function, "__name__", type(function).__name__)
-        self._traces: Lru[_Trace] = Lru(MOST_BINDINGS)
-        self._bound: Lru[_Bound] = Lru(MOST_BINDINGS)
+        self._traces: Lru[_Trace] = Lru(MAX_BINDINGS)
+        self._bound: Lru[_Bound] = Lru(MAX_BINDINGS)
         # What can't be watched, by the layout of the call. It is not looked for again while it stands.
-        self._obstacles: Lru[tuple[str, Watch]] = Lru(MOST_BINDINGS)
+        self._obstacles: Lru[tuple[str, Watch]] = Lru(MAX_BINDINGS)
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         return self if instance is None else functools.partial(self, instance)

@@ -72,8 +72,8 @@ def _is_free(node: Node, fixed: dict[Value, bool]) -> bool:
 
 
 def take_out_derived(graph: Graph) -> list[Derived]:
-    """Gives `graph` a further frozen input for each value that is returned."""
-    fixed = {value: True for value in graph.inputs if value.frozen}  # Each with whether it is free.
+    """Gives `graph` a further weight input for each value that is returned."""
+    fixed = {value: True for value in graph.inputs if value.is_weight}  # Each with whether it is free.
     rest = []
     for node in graph.nodes:
         if _follows(node, fixed):
@@ -89,7 +89,7 @@ def take_out_derived(graph: Graph) -> list[Derived]:
         part.inputs = list(dict.fromkeys(x for node in part.nodes for x in node.inputs if x in position))
         found.append(Derived(part, [position[x] for x in part.inputs]))
         stand_ins[value] = Value(value.type, "derived weight")
-        stand_ins[value].frozen = True
+        stand_ins[value].is_weight = True
     for node in rest:
         node.inputs = tuple(stand_ins.get(value, value) for value in node.inputs)
     graph.inputs += stand_ins.values()

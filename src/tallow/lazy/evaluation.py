@@ -13,17 +13,17 @@ from tallow.driver import pool, trace
 from tallow.errors import InputError, TallowError
 from tallow.lazy import in_place
 from tallow.lazy.cells import VIEWS, Cell
-from tallow.lazy.launches import Launch, Queued
+from tallow.lazy.launches import Evaluation, Queued
 from tallow.lazy.plans import function_for, prepare
 from tallow.lazy.sites import name_culprit, running_scope
 from tallow.lazy.tapes import Tape
 
 # A chain of steps is queued unasked once it is this long. Inside a module it may be longer, so that a
 # network is one plan.
-MOST_DEPTH, MOST_DEPTH_IN_MODULE = 512, 4096
+MAX_DEPTH, MAX_DEPTH_IN_MODULE = 512, 4096
 # Or once it alone keeps this much data alive. That is looked at whenever its length has doubled.
-MOST_PINNED_BYTES, FIRST_INSPECTED_DEPTH = 32 << 20, 16
-MOST_QUEUED_UNASKED = 4
+MAX_PINNED_BYTES, FIRST_INSPECTED_DEPTH = 32 << 20, 16
+MAX_QUEUED_UNASKED = 4
 
 
 def stored_arrays(cells: Iterable[Cell], *, wait: bool) -> tuple[list[Any], list[Queued]]:
@@ -46,7 +46,7 @@ def stored_arrays(cells: Iterable[Cell], *, wait: bool) -> tuple[list[Any], list
     return arrays, writers
 
 
-def _launch(roots: Sequence[Cell], *, wait: bool) -> tuple[Launch, list[Cell]]:
+def _launch(roots: Sequence[Cell], *, wait: bool) -> tuple[Evaluation, list[Cell]]:
     """A launch for cells with steps on one device, and the cells that it computes, `roots` first.
 
     Tensors that the program still holds are computed too. It would otherwise pay for them twice, and a
@@ -64,7 +64,7 @@ def _launch(roots: Sequence[Cell], *, wait: bool) -> tuple[Launch, list[Cell]]:
         except TallowError as error:
             name_culprit(error, tape.sites)
             raise
-        return Launch(call, feeds, writers, tape.sites), [tape.cells[slot] for slot in outputs]
+        return Evaluation(call, feeds, writers, tape.sites), [tape.cells[slot] for slot in outputs]
 
 
 def start(cells: Sequence[Cell], *, wait: bool) -> tuple[list[Any], list[Queued]]:
@@ -155,13 +155,13 @@ def private_array(cell: Cell, *, is_last_use: bool) -> np.ndarray:
         return array if type(array) is np.ndarray else pool.copy_of(np.asarray(array))
 
 
-def relieve(cell: Cell) -> None:
+def bound_backlog(cell: Cell) -> None:
     """Queues the steps behind a newly recorded cell if they have become a burden."""
     depth = cell._depth
     if cell._tracing:
         return
-    is_too_long = depth >= MOST_DEPTH and (depth >= MOST_DEPTH_IN_MODULE or not running_scope.get())
-    if is_too_long or (not depth & (depth - 1) and _pinned_bytes(cell) >= MOST_PINNED_BYTES):
+    is_too_long = depth >= MAX_DEPTH and (depth >= MAX_DEPTH_IN_MODULE or not running_scope.get())
+    if is_too_long or (not depth & (depth - 1) and _pinned_bytes(cell) >= MAX_PINNED_BYTES):
         _queue_unasked(cell)
 
 
@@ -170,7 +170,7 @@ def _queue_unasked(cell: Cell) -> None:
     backlog = cell._device.backlog
     for queued in start([cell], wait=False)[1]:
         backlog.append(weakref.ref(queued._ticket))
-    while len(backlog) > MOST_QUEUED_UNASKED:
+    while len(backlog) > MAX_QUEUED_UNASKED:
         try:
             ticket = backlog.popleft()()
         except IndexError:  # Another thread took it.

@@ -17,7 +17,7 @@ from tallow.lazy.cells import kind_of
 from tallow.lazy.sites import stand_in
 from tallow.ops.builder import GraphBuilder
 
-_MOST_BUILDS = 4
+_MAX_BUILDS = 4
 
 
 class Structure(NamedTuple):
@@ -34,7 +34,7 @@ def build_graph(structure: Structure, shapes: Sequence[tuple[int, ...]], sizes: 
     channels of a convolution), and the graph is built again with that known: kernels are better for it.
     """
     settled: dict[Sym, Dim] = {}
-    for _ in range(_MOST_BUILDS):
+    for _ in range(_MAX_BUILDS):
         graph = _Build(settled, shapes, sizes).graph(structure)
         if not _settle(graph.facts, settled):
             break
@@ -98,7 +98,7 @@ class _Build:
         for (_, dtype, described), shape in zip(entries, self._shapes, strict=True):
             is_frozen = isinstance(described, tuple)
             leaf = g.input(f"tensor {len(g.inputs)}", TensorType(dtype, described if is_frozen else shape))
-            leaf.frozen = is_frozen
+            leaf.is_weight = is_frozen
         return list(g.inputs)
 
     def _scalars(self, g: GraphBuilder, structure: Structure) -> dict[type, Iterator[Value | Dim]]:

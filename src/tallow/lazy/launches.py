@@ -21,7 +21,7 @@ class Queued(Pending[Any]):
     wait = Pending.result
 
 
-class Launch:
+class Evaluation:
     __slots__ = ("_call", "_feeds", "_sites", "_writers", "started")
 
     def __init__(self, call: Call, feeds: list[Any], writers: Sequence[Queued], sites: Sites) -> None:
@@ -50,7 +50,7 @@ class Launch:
 
     def input_bytes(self) -> int:
         pairs = zip(self._call.variant.stage.graph.inputs, self._feeds, strict=True)
-        return sum(array.nbytes for value, array in pairs if not value.frozen)
+        return sum(array.nbytes for value, array in pairs if not value.is_weight)
 
     def is_unstarted_and_single(self) -> bool:
         return self.started is None and len(self._call.output_types()) == 1

@@ -36,7 +36,7 @@ class _TapeStage(Stage):
         given = list(graph.inputs)
         self._derived, self._device = take_out_derived(graph), device
         read = {value for node in graph.nodes for value in node.inputs}.union(graph.outputs)
-        self._kept = [index for index, value in enumerate(given) if value in read or not value.frozen]
+        self._kept = [index for index, value in enumerate(given) if value in read or not value.is_weight]
         graph.inputs = [given[index] for index in self._kept] + graph.inputs[len(given) :]
         super().__init__(graph, [str(position) for position in range(len(graph.outputs))])
 

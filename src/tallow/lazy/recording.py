@@ -13,7 +13,7 @@ from tallow.ir.guards import SizeFacts
 from tallow.ir.sizes import static
 from tallow.ir.types import TensorType
 from tallow.lazy import evaluation, in_place
-from tallow.lazy.arguments import MOST_AXES
+from tallow.lazy.arguments import MAX_AXES
 from tallow.lazy.cells import ELEMENTWISE, Cell, Operand, Recipe, kind_of
 from tallow.lazy.evaluation import FIRST_INSPECTED_DEPTH
 from tallow.lazy.sites import Site, calling_site, origin_at
@@ -53,7 +53,7 @@ def record(recipe: Recipe, first: AnyCell, *others: Operand) -> AnyCell:
     type_ = _known_types.get(tuple(key)) or _infer(tuple(key), site)
     result = type(first)(type_, device, None, (recipe, operands, site), depth + 1, tracing)
     if depth + 1 >= FIRST_INSPECTED_DEPTH:
-        evaluation.relieve(result)
+        evaluation.bound_backlog(result)
     return result
 
 
@@ -99,7 +99,7 @@ def _built_type(key: tuple) -> Type:
 
 def _possible(type_: Type) -> Type:
     dtype, shape = type_
-    if len(shape) > MOST_AXES or math.prod(filter(None, shape)) * dtype.itemsize >= 1 << 62:
+    if len(shape) > MAX_AXES or math.prod(filter(None, shape)) * dtype.itemsize >= 1 << 62:
         cause = f"no tensor can have the shape {list(shape)}"
         raise ShapeError(cause, remedy="use fewer axes or smaller sizes")
     return type_

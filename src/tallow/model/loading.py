@@ -10,7 +10,7 @@ from typing import Any
 from tallow.driver import registry, trace
 from tallow.driver.device import Device
 from tallow.frontends import onnx
-from tallow.frontends.onnx.files import Source
+from tallow.frontends.onnx.files import ModelSource
 from tallow.frontends.onnx.hub import local_source
 from tallow.model.model import Model
 from tallow.runtime.function import Function
@@ -49,7 +49,7 @@ def load(
     return Model(program, function, recipe, time.perf_counter() - began)
 
 
-def _read_beside_device(source: Any, device: str | Device | None, threads: int) -> tuple[Source, Device]:
+def _read_beside_device(source: Any, device: str | Device | None, threads: int) -> tuple[ModelSource, Device]:
     """A process's first device takes as long to import as a model does to read and hash, without the GIL."""
     found: dict[str, Any] = {}
     work = [

@@ -93,8 +93,8 @@ class Module:
         if tracing := current_tracing.get():
             tracing.scopes.add(self._scope)
         for argument in arguments:
-            if type(argument) is Tensor and argument._depth >= evaluation.MOST_DEPTH:
-                evaluation.relieve(argument)
+            if type(argument) is Tensor and argument._depth >= evaluation.MAX_DEPTH:
+                evaluation.bound_backlog(argument)
         if any(isinstance(argument, np.ndarray) for argument in arguments):
             device = self.device
             return tuple(

@@ -29,7 +29,7 @@ Initial: TypeAlias = float | Callable[[np.random.Generator, tuple[int, ...]], np
 
 # Where training scripts put the state dict, the best first.
 _USUAL_GROUPS = ("params_ema", "params", "state_dict", "model_state_dict", "model")
-_MOST_KEYS_COMPARED = 2000
+_MAX_KEYS_COMPARED = 2000
 
 
 def Parameter(data: Any, device: Where = None) -> Tensor:
@@ -224,7 +224,7 @@ class Weights:
             return next((at for at, (a, b) in enumerate(zip(key, other, strict=False)) if a != b), len(key))
 
         others = sorted((each for each in self._arrays if each != key), key=shared_start, reverse=True)
-        similar = [each for each in others[:_MOST_KEYS_COMPARED] if len(each) < 4 * len(key) + 40]
+        similar = [each for each in others[:_MAX_KEYS_COMPARED] if len(each) < 4 * len(key) + 40]
         nearest = difflib.get_close_matches(key, similar, 3, 0)
         listed = ", ".join(f"{each!r} {list(self._arrays[each].shape)}" for each in nearest)
         return f"The nearest keys are {listed}" if nearest else "There are no other keys"

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from tallow.errors import InputError
-from tallow.frontends.onnx.files import Source, not_a_model, open_source
+from tallow.frontends.onnx.files import ModelSource, not_a_model, open_source
 from tallow.onnxruntime.environment import DEFAULTS
 from tallow.onnxruntime.options import GraphOptimizationLevel, SessionOptions
 from tallow.onnxruntime.values import unwrapped
@@ -26,7 +26,7 @@ _RANDOM_OPS = ("Random", "Bernoulli", "Multinomial", "Dropout")
 _MAX_SEED = 2**24  # An op's seed is a float32.
 
 
-def parsed(source: Source) -> onnx.ModelProto:
+def parsed(source: ModelSource) -> onnx.ModelProto:
     import onnx
     from google.protobuf.message import DecodeError
 
@@ -36,7 +36,7 @@ def parsed(source: Source) -> onnx.ModelProto:
         raise not_a_model(source, str(error)) from None
 
 
-def _holding(source: Source, model: onnx.ModelProto) -> Source:
+def _holding(source: ModelSource, model: onnx.ModelProto) -> ModelSource:
     return dataclasses.replace(source, data=memoryview(model.SerializeToString()))
 
 
@@ -51,7 +51,7 @@ def _all_nodes(model: onnx.ModelProto) -> list[onnx.NodeProto]:
     return [node for body in (model.graph, *model.functions) for node in _nodes(body.node)]
 
 
-def configured(path_or_bytes: Any, options: SessionOptions) -> Source:
+def configured(path_or_bytes: Any, options: SessionOptions) -> ModelSource:
     """The model as `options` and `set_seed` have it."""
     source = open_source(path_or_bytes)
     source = dataclasses.replace(source, external=source.external | options._files)
@@ -62,7 +62,7 @@ def configured(path_or_bytes: Any, options: SessionOptions) -> Source:
     return source if DEFAULTS.seed is None else _seeded(source, DEFAULTS.seed)
 
 
-def _with_initializers(source: Source, values: Mapping[str, Any]) -> Source:
+def _with_initializers(source: ModelSource, values: Mapping[str, Any]) -> ModelSource:
     from onnx import numpy_helper
 
     model, files = parsed(source), dict(source.external)
@@ -80,7 +80,7 @@ def _with_initializers(source: Source, values: Mapping[str, Any]) -> Source:
     return dataclasses.replace(_holding(source, model), external=files)
 
 
-def _seeded(source: Source, seed: int) -> Source:
+def _seeded(source: ModelSource, seed: int) -> ModelSource:
     from onnx import helper
 
     model, seeds = parsed(source), np.random.default_rng(seed % 2**64)
@@ -97,7 +97,7 @@ def _seeded(source: Source, seed: int) -> Source:
     return _holding(source, model) if unseeded else source
 
 
-def without_shapes(source: Source, names: Iterable[str]) -> Source:
+def without_shapes(source: ModelSource, names: Iterable[str]) -> ModelSource:
     """The model with these inputs declared to have any rank."""
     model, names = parsed(source), set(names)
     for info in model.graph.input:
@@ -106,7 +106,7 @@ def without_shapes(source: Source, names: Iterable[str]) -> Source:
     return _holding(source, model)
 
 
-def save(source: Source, options: SessionOptions) -> None:
+def save(source: ModelSource, options: SessionOptions) -> None:
     """For `optimized_model_filepath`. `source` has been loaded, so it holds its external data."""
     path = Path(os.fsdecode(options.optimized_model_filepath))
     form = options._entries.get("session.save_model_format") or path.suffix[1:]
@@ -135,7 +135,7 @@ def _tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
         yield from (tensor.values, tensor.indices)
 
 
-def _with_weights_beside(source: Source, path: Path) -> memoryview:
+def _with_weights_beside(source: ModelSource, path: Path) -> memoryview:
     """Copies each external file under a name that belongs to `path`, and gives a model that names those."""
     model = parsed(source)
     names = {location: f"{path.name}.{index}.data" for index, location in enumerate(source.external)}

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 import tallow
-from tallow.frontends.onnx.files import Source
+from tallow.frontends.onnx.files import ModelSource
 from tallow.onnxruntime import editing, errors
 from tallow.onnxruntime.binding import IOBinding
 from tallow.onnxruntime.environment import DEFAULTS
@@ -86,7 +86,7 @@ class InferenceSession:
             self.__profiler = Profiler(options.profile_file_prefix)
             self.__write_profile = weakref.finalize(self, self.__profiler.write)
 
-    def __open(self, source: Source, choice: Choice) -> None:
+    def __open(self, source: ModelSource, choice: Choice) -> None:
         try:
             self.__model = tallow.load(source, choice.device, self.__threads)
         except tallow.TallowError as error:

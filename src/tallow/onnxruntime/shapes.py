@@ -6,7 +6,7 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 
-from tallow.frontends.onnx.files import Source
+from tallow.frontends.onnx.files import ModelSource
 from tallow.ir.program import TensorInfo
 from tallow.onnxruntime.editing import parsed
 from tallow.onnxruntime.metadata import NodeArg, Shape, node_arg
@@ -16,7 +16,9 @@ from tallow.support.forks import cached_property
 _MAX_SHAPE_ELEMENTS = 1024  # No larger tensor decides a size.
 
 
-def node_args(source: Source, options: SessionOptions, *groups: Sequence[TensorInfo]) -> list[list[NodeArg]]:
+def node_args(
+    source: ModelSource, options: SessionOptions, *groups: Sequence[TensorInfo]
+) -> list[list[NodeArg]]:
     """The first of `groups` is the inputs. Inference takes time, so it waits until a shape is read."""
     by_name, by_denotation = dict(options._sizes), dict(options._denoted_sizes)
     inferred = functools.cache(functools.partial(_inferred, source, by_name, by_denotation))
@@ -48,7 +50,9 @@ class _Inferred(NodeArg):
         return repr(NodeArg(self.name, self.type, self.shape))
 
 
-def _inferred(source: Source, by_name: dict[str, int], by_denotation: dict[str, int]) -> dict[str, Shape]:
+def _inferred(
+    source: ModelSource, by_name: dict[str, int], by_denotation: dict[str, int]
+) -> dict[str, Shape]:
     from onnx import checker, shape_inference
 
     model = parsed(source)

@@ -18,19 +18,19 @@ from tallow.ops.host import Table
 from tallow.ops.interpreter import run_reference
 from tallow.ops.movement import Concat
 from tallow.ops.pointwise import Pointwise
-from tallow.ops.size_folding import MOST_ELEMENTS, fold_sizes
+from tallow.ops.size_folding import MAX_ELEMENTS, fold_sizes
 from tallow.ops.state import writes_to_state
 from tallow.ops.views import Expand, Reshape, Slice, Transpose
 from tallow.ops.windows import WindowOp
 
 # Folded constants above this many elements are computed when they are packed, and not kept.
-MOST_EAGER_ELEMENTS = 4096
+MAX_EAGER_ELEMENTS = 4096
 # How many such computations may be chained; a diamond of them would repeat work exponentially.
-MOST_DEFERRED_DEPTH = 6
+MAX_DEFERRED_DEPTH = 6
 # What is not folded, and so is left to run time: a result with this many elements more than its
 # inputs have, and an op that takes this much arithmetic beyond a pass over them.
-MOST_FOLDED_GROWTH = 2**24
-MOST_FOLDED_FLOPS = 2**30
+MAX_FOLDED_GROWTH = 2**24
+MAX_FOLDED_FLOPS = 2**30
 # All folding in one graph may touch this many elements, and this many for each one that it was given.
 FOLDING_ALLOWANCE, FOLDING_PER_ELEMENT = 2**26, 32
 
@@ -117,15 +117,15 @@ class GraphBuilder:
         size = types[0].size
         given, made = (sum(static(each.size for each in part)) for part in ([v.type for v in inputs], types))
         (flops,) = static([op.flops(types[0], *(value.type for value in inputs))])
-        if made > given + MOST_FOLDED_GROWTH or flops > 32 * given + MOST_FOLDED_FLOPS:
+        if made > given + MAX_FOLDED_GROWTH or flops > 32 * given + MAX_FOLDED_FLOPS:
             return ()
-        if max(given, made, flops // 32) <= MOST_ELEMENTS:
+        if max(given, made, flops // 32) <= MAX_ELEMENTS:
             return self._computed(op, inputs)
         source = Deferred(op, inputs, max(given, made) + flops // 32)
         if not self._can_afford(source):
             return ()
-        is_large = isinstance(size, int) and size > MOST_EAGER_ELEMENTS
-        if len(types) == 1 and is_large and source.depth <= MOST_DEFERRED_DEPTH:
+        is_large = isinstance(size, int) and size > MAX_EAGER_ELEMENTS
+        if len(types) == 1 and is_large and source.depth <= MAX_DEFERRED_DEPTH:
             results: tuple[Value, ...] = (Value(types[0], source=source),)
         else:
             results = self._computed(op, inputs)

@@ -22,7 +22,7 @@ from tallow.ops.pointwise import Pointwise
 from tallow.ops.reductions import Reduce
 from tallow.ops.views import ViewOp
 
-MOST_ELEMENTS = 64
+MAX_ELEMENTS = 64
 
 _POLYNOMIAL: dict[str, Callable[..., Dim]] = {
     "add": operator.add,
@@ -36,7 +36,7 @@ _POLYNOMIAL: dict[str, Callable[..., Dim]] = {
 
 
 def is_small(type_: TensorType) -> bool:
-    return sizes.is_static(type_.shape) and math.prod(sizes.static(type_.shape)) <= MOST_ELEMENTS
+    return sizes.is_static(type_.shape) and math.prod(sizes.static(type_.shape)) <= MAX_ELEMENTS
 
 
 def elements_of(value: Value) -> np.ndarray | None:

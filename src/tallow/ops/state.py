@@ -59,7 +59,7 @@ def writes_to_state(graph: Graph) -> set[Node]:
         if version is not state or result.type != state.type:
             cause = f"output {target} is not the state {state.name!r} with rows written into it"
             raise graph.facts.error(cause, "update it by WriteRows and Reshape alone, and keep its shape")
-        if state.frozen or state.elements is not None:
+        if state.is_weight or state.elements is not None:
             cause = f"the state {state.name!r} is also taken to be a weight, or to decide a shape"
             raise graph.facts.error(cause, "make those separate inputs")
     return writes

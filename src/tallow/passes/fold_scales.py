@@ -21,7 +21,7 @@ from tallow.ops.windows import Conv
 from tallow.passes.rewriting import Readers, rewrite
 
 # Beyond these the scaled weights could overflow or vanish where the scaled result would not.
-SMALLEST_SCALE, LARGEST_SCALE = 1e-20, 1e12
+MIN_SCALE, MAX_SCALE = 1e-20, 1e12
 _ADD = Formula.trace(Term.__add__, [FLOAT32, FLOAT32])
 
 
@@ -78,7 +78,7 @@ def _through(node: Node, value: Value, total: Affine, axis: int) -> Affine | Non
     if result is None or result.scale is None or not np.isfinite(result.shift).all():
         return None
     size = np.abs(result.scale)
-    return result if (((size > SMALLEST_SCALE) | (size == 0)) & (size < LARGEST_SCALE)).all() else None
+    return result if (((size > MIN_SCALE) | (size == 0)) & (size < MAX_SCALE)).all() else None
 
 
 def _combine(step: Instruction, operands: list[Affine | None]) -> Affine | None:

@@ -26,7 +26,7 @@ from tallow.passes.patterns import find, number
 from tallow.passes.rewriting import Readers, decline, repeats_nothing, rewrite
 from tallow.passes.simplify import simplify
 
-MOST_LINKS = 8  # Between the first product and the softmax.
+MAX_LINKS = 8  # Between the first product and the softmax.
 _WITHOUT_NAN = ("where", ("not", ("eq", "x", "x")), 0, "x")
 _TO_FLOAT = Pointwise(Formula.trace(lambda x: x.cast(FLOAT32), [BOOL]))
 
@@ -52,7 +52,7 @@ def fuse_attention(graph: Graph) -> None:
     readers = Readers(graph)
     before: dict[Node, list[Node]] = {}
     for softmax in softmaxes:
-        if _reaches_product(softmax.output, readers) and (chain := _chain_to(softmax.inputs[0], MOST_LINKS)):
+        if _reaches_product(softmax.output, readers) and (chain := _chain_to(softmax.inputs[0], MAX_LINKS)):
             try:
                 last, added = _fuse(chain, softmax, readers)
                 before[last] = added

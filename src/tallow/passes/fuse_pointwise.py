@@ -8,7 +8,7 @@ from tallow.ops.pointwise import Pointwise
 from tallow.passes.rewriting import Readers, repeats_nothing, rewrite
 
 # Larger groups run out of registers, and take long to compile.
-MOST_NODES, MOST_INPUTS = 32, 12
+MAX_NODES, MAX_INPUTS = 32, 12
 
 
 def fuse_pointwise(graph: Graph) -> None:
@@ -36,7 +36,7 @@ def _group_to_join(node: Node, readers: Readers, group_of: dict[Node, list[Node]
     # Work on a broadcast operand is repeated for every element that it is broadcast to.
     if not repeats_nothing(value, group[0].output) and node.op.formula.cost > 2:
         return None
-    return group if len(group) < MOST_NODES and len(_inputs([*group, node])) <= MOST_INPUTS else None
+    return group if len(group) < MAX_NODES and len(_inputs([*group, node])) <= MAX_INPUTS else None
 
 
 def _inputs(nodes: list[Node]) -> list[Value]:

@@ -7,7 +7,7 @@ import numpy as np
 from tallow.ir.graph import Graph, Node, Op, Value
 from tallow.ir.sizes import Dim, Shape, is_static, product, static
 from tallow.ir.types import FLOAT32
-from tallow.ops.builder import MOST_EAGER_ELEMENTS, Deferred, constant
+from tallow.ops.builder import MAX_EAGER_ELEMENTS, Deferred, constant
 from tallow.ops.pointwise import Pointwise
 from tallow.ops.views import Reshape, Transpose
 from tallow.passes.fuse_epilogues import TAKES_EPILOGUE
@@ -119,7 +119,7 @@ def _before_reshape(x: Value, after: Shape, before: Shape) -> tuple[Value, Shape
     if product(filled) != product(shape):
         return None
     if tuple(filled) != x.shape:
-        if not x.is_constant or not is_static(filled) or np.prod(static(filled)) > MOST_EAGER_ELEMENTS:
+        if not x.is_constant or not is_static(filled) or np.prod(static(filled)) > MAX_EAGER_ELEMENTS:
             return None
         x = constant(np.broadcast_to(x.data, static(filled)).copy())
     return x, tuple(shape)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tallow.driver import trace
-from tallow.driver.device import MOST_BINDINGS, Device, PlanOptions
+from tallow.driver.device import MAX_BINDINGS, Device, PlanOptions
 from tallow.driver.device_arrays import DeviceArray
 from tallow.driver.interrupt import Interrupt
 from tallow.errors import DeviceError, TallowError
@@ -33,7 +33,7 @@ class Function:
         self.device, self.output_names = device, list(dict.fromkeys(outputs))
         self.variants = Variants(builder, device, options)
         # By signature: a call, or the names of the inputs whose contents extend that signature.
-        self.calls: Fifo[Any] = Fifo(MOST_BINDINGS)
+        self.calls: Fifo[Any] = Fifo(MAX_BINDINGS)
 
     @staticmethod
     def of(program: Program, device: Device, options: PlanOptions) -> Function:

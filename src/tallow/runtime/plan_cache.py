@@ -22,7 +22,7 @@ from tallow.ir.program import Program, Stage, StageBuilder, TensorInfo
 from tallow.runtime import plan_pickling
 from tallow.support import fingerprints
 
-FEWEST_NODES = 32  # A smaller graph is planned as quickly as it is read back.
+MIN_NODES = 32  # A smaller graph is planned as quickly as it is read back.
 
 
 class ModelFiles(Protocol):
@@ -102,7 +102,7 @@ class PlanSlot:
         return SavedProgram(saved, open_program)
 
     def write(self, program: Program, stage: Stage, executable: Executable) -> None:
-        if self._key is None or stage.host or stage.following or len(stage.graph.nodes) < FEWEST_NODES:
+        if self._key is None or stage.host or stage.following or len(stage.graph.nodes) < MIN_NODES:
             return
         began = time.perf_counter()
         if not fingerprints.is_package_unchanged() or self._identify() != self._identity:

@@ -19,7 +19,7 @@ from tallow.driver.pool import address_of
 from tallow.ir import size_program
 from tallow.ir.guards import SizeFacts
 
-MOST_ARRAY_BYTES = 16 << 20  # Of the arrays that are not part of the model's bytes.
+MAX_ARRAY_BYTES = 16 << 20  # Of the arrays that are not part of the model's bytes.
 
 
 def dumps(content: Any, files: Sequence[memoryview]) -> bytes:
@@ -49,7 +49,7 @@ class _Pickler(pickle.Pickler):
             if thing.size and start <= address < start + size:
                 return _in_model, (thing.shape, thing.dtype, number, address - start, thing.strides)
             self._array_bytes += thing.nbytes
-            if self._array_bytes > MOST_ARRAY_BYTES:
+            if self._array_bytes > MAX_ARRAY_BYTES:
                 raise pickle.PicklingError("too many of its weights are not in the file as they are used")
         elif kind is types.FunctionType and "__source__" in thing.__globals__:
             return size_program.compiled, thing.__globals__["__source__"]

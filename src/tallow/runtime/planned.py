@@ -20,7 +20,7 @@ from tallow.support.checkpoints import checking
 from tallow.support.lru import Lru
 
 PRECISIONS = ("f32", "bf16")
-_MOST_OUTPUT_CHOICES = 8
+_MAX_OUTPUT_CHOICES = 8
 _ARRAYS = np.ndarray, DeviceArray
 
 Chosen = tuple[int, ...] | None  # Positions among a graph's outputs; None is all of them.
@@ -31,7 +31,7 @@ def plan_options(threads: int | None = None, **options: Any) -> PlanOptions:
     if unknown := sorted(set(options) - set(PlanOptions._fields)):
         raise InputError(f"{unknown[0]!r} is not an option", remedy="use threads, winograd or precision")
     chosen = PlanOptions(settings.thread_count(threads), **options)
-    chosen = chosen._replace(guard=chosen.guard or settings.guard_side())
+    chosen = chosen._replace(guard_pages=chosen.guard_pages or settings.guard_side())
     if chosen.precision not in PRECISIONS:
         raise InputError(f"precision is {chosen.precision!r}", remedy=f"use one of {', '.join(PRECISIONS)}")
     if chosen.winograd not in (True, False):
@@ -48,7 +48,7 @@ class PlannedGraph:
         self.variables = variables_of(graph)
         self._pattern = _InputPattern(graph.inputs, self.variables)
         self._check = graph.facts.checker(self.variables)
-        self._executables: Lru[Executable] = Lru(_MOST_OUTPUT_CHOICES)
+        self._executables: Lru[Executable] = Lru(_MAX_OUTPUT_CHOICES)
         self._lock = system.fork_safe_lock()
         self._output_sizes: Callable[..., list[int]] | None = None
         # For the plan of all the outputs: its saved form, or else who wants to save it.

@@ -13,7 +13,7 @@ from tallow.ir.program import TensorInfo
 Feeds = dict[str, Any]
 Result = Feeds | TallowError
 BATCH_SIZE = 8
-MOST_BATCH_BYTES = 16 << 20
+MAX_BATCH_BYTES = 16 << 20
 
 
 class Runnable(Protocol):
@@ -55,7 +55,7 @@ class Batcher:
             if isinstance(sample, dict):
                 batch.append(sample)
             size = sum(getattr(value, "nbytes", 0) for feeds in batch for value in feeds.values())
-            if not batch or len(held) >= self._size or size >= MOST_BATCH_BYTES:
+            if not batch or len(held) >= self._size or size >= MAX_BATCH_BYTES:
                 yield from self._flush(held, batch)
         yield from self._flush(held, batch)
 

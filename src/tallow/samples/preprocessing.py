@@ -93,7 +93,7 @@ class Preprocessing:
     def _resized(self, pixels: np.ndarray, takes: PictureInput, white: int) -> np.ndarray:
         from PIL import Image
 
-        from tallow.samples.pictures.reading import MOST_PIXELS
+        from tallow.samples.pictures.reading import MAX_PIXELS
 
         height, width, _ = pixels.shape
         if isinstance(self.resize, int):
@@ -105,8 +105,8 @@ class Preprocessing:
             size = takes.width or width, takes.height or height
         if size == (width, height):
             return pixels
-        if size[0] * size[1] > MOST_PIXELS:
-            cause = f"resizing {width}x{height} gives {size[0]}x{size[1]}, over {MOST_PIXELS:,} pixels"
+        if size[0] * size[1] > MAX_PIXELS:
+            cause = f"resizing {width}x{height} gives {size[0]}x{size[1]}, over {MAX_PIXELS:,} pixels"
             raise InputError(cause, remedy="resize to a width and a height")
         method = Image.Resampling[self.filter.upper()]
         if pixels.dtype == np.uint8:

@@ -131,7 +131,9 @@ def check(device: GpuDevice, case: Case) -> dict[str, Any]:
     device.profile = profile._replace(**case.pretend or {})
     try:
         with trace.Recording() as recording:
-            (actual,) = GraphRunner(graph, device, guard="after").run(x)  # In memory that starts as NaN.
+            (actual,) = GraphRunner(graph, device, guard_pages="after").run(
+                x
+            )  # In memory that starts as NaN.
     finally:
         device.profile = profile
     steps = [span.detail for span in recording.spans() if span.phase == "kernels" and span.detail]

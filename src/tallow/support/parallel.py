@@ -13,7 +13,7 @@ from tallow.support.checkpoints import checkpoint
 
 Item = TypeVar("Item")
 
-_MOST_THREADS = 8  # The Python between the releases leaves no room for more.
+_MAX_THREADS = 8  # The Python between the releases leaves no room for more.
 
 
 def for_each(work: Callable[[Item], object], items: Iterable[Item], threads: int) -> None:
@@ -36,7 +36,7 @@ def for_each(work: Callable[[Item], object], items: Iterable[Item], threads: int
     helpers, first = [], [waiting.popleft()] if waiting else []
     try:
         with contextlib.suppress(RuntimeError):  # The system allows no more threads, or Python is ending.
-            for _ in range(min(threads - 1, len(waiting), _MOST_THREADS - 1)):
+            for _ in range(min(threads - 1, len(waiting), _MAX_THREADS - 1)):
                 helper = threading.Thread(target=contextvars.copy_context().run, args=(drain, []))
                 helper.start()
                 helpers.append(helper)

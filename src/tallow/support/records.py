@@ -11,7 +11,7 @@ _lock = fork_safe_lock()
 
 
 @dataclass_transform(frozen_default=True)
-class Frozen:
+class Record:
     """Subclasses become frozen dataclasses on first use.
 
     Decorating one takes half a millisecond, which for every op and kernel is a tenth of a warm start.
@@ -24,7 +24,7 @@ class Frozen:
 
     def __init_subclass__(cls) -> None:
         for base in cls.__bases__:
-            if base is not Frozen and issubclass(base, Frozen):
+            if base is not Record and issubclass(base, Record):
                 _finish(base)
 
 

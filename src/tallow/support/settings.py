@@ -8,7 +8,7 @@ import re
 from tallow.errors import InputError
 from tallow.support import system
 
-MOST_THREADS = 1024
+MAX_THREADS = 1024
 _UNITS = {"": 1, "K": 1 << 10, "M": 1 << 20, "G": 1 << 30, "T": 1 << 40}
 
 
@@ -58,10 +58,10 @@ def thread_count(asked: int | None) -> int:
     """`asked`, or else TALLOW_THREADS, or else every CPU that this process may use."""
     text = os.environ.get("TALLOW_THREADS", "").strip() if asked is None else str(asked)
     if asked is None and not text:
-        return min(system.cpu_count(), MOST_THREADS)
-    if not text.isdecimal() or not 1 <= int(text) <= MOST_THREADS:
+        return min(system.cpu_count(), MAX_THREADS)
+    if not text.isdecimal() or not 1 <= int(text) <= MAX_THREADS:
         raise InputError(
             f"{'TALLOW_THREADS' if asked is None else 'threads'} is {text!r}",
-            remedy=f"give a whole number from 1 to {MOST_THREADS}, or leave it out to use every CPU",
+            remedy=f"give a whole number from 1 to {MAX_THREADS}, or leave it out to use every CPU",
         )
     return int(text)

@@ -17,9 +17,9 @@ if TYPE_CHECKING:
 
 Finding = tuple[float, str]  # The seconds that it concerns, and what to say.
 
-_NOTABLE_SHARE, _MOST_FINDINGS, _MOST_NAMES, _FEWEST_PASSES = 0.1, 8, 3, 3
+_NOTABLE_SHARE, _MAX_FINDINGS, _MAX_NAMES, _MIN_PASSES = 0.1, 8, 3, 3
 # A step is only called slow when it is far from both peaks, and long enough for rates to mean something.
-_SLOW_SHARE_OF_PEAK, _SHORTEST_JUDGED_SECONDS = 0.25, 20e-6
+_SLOW_SHARE_OF_PEAK, _MIN_JUDGED_SECONDS = 0.25, 20e-6
 
 
 def find(report: Measurements) -> list[str]:
@@ -39,7 +39,7 @@ def find(report: Measurements) -> list[str]:
     found[:0] = _retracing(report)
     if not report.steps and not report.waits:  # Work that was queued before the block is not recorded.
         found.insert(0, (0, "No kernel ran. A lazy tensor does no work until it is evaluated or read."))
-    return [text for _, text in found[:_MOST_FINDINGS]]
+    return [text for _, text in found[:_MAX_FINDINGS]]
 
 
 def _is_notable(report: Measurements, seconds: float, share: float = _NOTABLE_SHARE) -> bool:
@@ -88,7 +88,7 @@ def _retracing(report: Measurements) -> Iterator[Finding]:
 
 def _reloading(report: Measurements) -> Iterator[Finding]:
     seconds, loads = report.phases["load"], _count(report, "load")
-    if loads >= _FEWEST_PASSES:
+    if loads >= _MIN_PASSES:
         seconds += report.phases["plan"] + report.phases["pack"]
         cost = f"Models were loaded {loads} times, for {duration(seconds)} with their planning"
         yield seconds, f"{cost}; load each once, outside the loop."
@@ -135,7 +135,7 @@ def _loops_that_read(report: Measurements) -> Iterator[Finding]:
             drained_after[site].add(earlier)
             waited[site] += seconds
     for site, passes in drained_after.items():
-        if len(passes) >= _FEWEST_PASSES:
+        if len(passes) >= _MIN_PASSES:
             loop = f"The loop at {lines([site])} reads back on every pass ({len(passes)} times)"
             cost = f"so it waits for the device ({duration(waited[site])}) and the device then waits for it"
             yield waited[site], f"{loop}, {cost}. Queue the next pass before reading this one."
@@ -144,8 +144,8 @@ def _loops_that_read(report: Measurements) -> Iterator[Finding]:
 def _names(steps: Iterable[Step]) -> str:
     slowest = sorted(steps, key=lambda step: -step.seconds)
     names = list(dict.fromkeys(step.name or place(step.site) or step.algorithm for step in slowest))
-    more = f" and {len(names) - _MOST_NAMES} more" if len(names) > _MOST_NAMES else ""
-    return ", ".join(names[:_MOST_NAMES]) + more
+    more = f" and {len(names) - _MAX_NAMES} more" if len(names) > _MAX_NAMES else ""
+    return ", ".join(names[:_MAX_NAMES]) + more
 
 
 def _host_steps(report: Measurements) -> Iterator[Finding]:
@@ -211,4 +211,4 @@ def _seconds(steps: Iterable[Step]) -> float:
 def _is_slow(report: Measurements, step: Step) -> bool:
     peaks = report.peaks[step.device]
     is_far = max(step.gflops / peaks.gflops, step.gbytes / peaks.gbytes) < _SLOW_SHARE_OF_PEAK
-    return is_far and step.seconds / step.calls >= _SHORTEST_JUDGED_SECONDS
+    return is_far and step.seconds / step.calls >= _MIN_JUDGED_SECONDS

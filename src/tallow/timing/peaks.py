@@ -23,7 +23,7 @@ from tallow.targets.cpu.kernel import Job, Kernel
 from tallow.targets.cpu.parameters import SIZE, Address, Parameters
 from tallow.targets.cpu.steps import KernelStep, Schedule, Work
 
-_CHAINS, _TURNS, _JOBS_PER_THREAD = 12, 50_000, 16
+_CHAINS, _ITERATIONS, _JOBS_PER_THREAD = 12, 50_000, 16
 _STREAMED_FLOATS = 16 << 20  # 64 MB in and 64 MB out, which is beyond the caches.
 _LONG_ENOUGH_SECONDS = 0.01
 
@@ -38,13 +38,13 @@ class MultiplyAdds(Kernel):
     """Independent chains of multiply-adds that never leave the registers."""
 
     def parameters(self) -> Parameters:
-        return {"x": Address(), "y": Address(), "turns": SIZE}
+        return {"x": Address(), "y": Address(), "iterations": SIZE}
 
     def emit(self, job: Job) -> None:
         k, lanes = job.k, job.isa.lanes
-        x, y, turns = job.arguments.x, job.arguments.y, job.arguments.turns
+        x, y, iterations = job.arguments.x, job.arguments.y, job.arguments.iterations
         factor = x.load(lanes)
-        with k.loop(0, turns, 1, [(x + chain).load(lanes) for chain in range(_CHAINS)]) as loop:
+        with k.loop(0, iterations, 1, [(x + chain).load(lanes) for chain in range(_CHAINS)]) as loop:
             loop.carried = [k.fma(chain, factor, factor) for chain in loop.carried]
         (y + job.index * lanes).store(functools.reduce(lambda a, b: a + b, loop.carried))
 
@@ -80,12 +80,12 @@ def _cpu_flops(device: CpuDevice, threads: int, isa: Isa) -> float:
     jobs = threads * _JOBS_PER_THREAD
     size = jobs * isa.lanes
     x, y = (View(Buffer(kind, 4 * size, 0), FLOAT32, (size,), (1,)) for kind in ("input", "output"))  # type: ignore[arg-type]
-    step = KernelStep.of(MultiplyAdds(), {"x": x, "y": y, "turns": _TURNS}, jobs, Work("peak", ()))
+    step = KernelStep.of(MultiplyAdds(), {"x": x, "y": y, "iterations": _ITERATIONS}, jobs, Work("peak", ()))
     vector = TensorType(FLOAT32, (size,))
     graph = Graph([Value(vector)], [], [Value(vector)], SizeFacts())
     binding = device.adopt(graph, Schedule([step]), PlanOptions(threads)).bind(())
     halves = np.full(size, 0.5, np.float32)
-    return 2 * size * _CHAINS * _TURNS / _kernel_seconds(lambda: binding.run([halves]), 8)
+    return 2 * size * _CHAINS * _ITERATIONS / _kernel_seconds(lambda: binding.run([halves]), 8)
 
 
 def _matmul_flops(device: str) -> float:

@@ -14,9 +14,9 @@ from tallow.timing.text import printable, table
 from tallow.timing.wording import counted, duration
 
 ROUNDS = 12
-FEWEST_ROUNDS = 6  # With fewer, not even the whole range is a 95% interval.
+MIN_ROUNDS = 6  # With fewer, not even the whole range is a 95% interval.
 _NOISY_INTERVAL, _NOISY_QUARTILES = 0.15, 0.5  # Widths, as shares of the median.
-_SMALLEST_REAL_DIFFERENCE = 0.02  # The placement of code and data in memory alone does this much.
+_MIN_REAL_DIFFERENCE = 0.02  # The placement of code and data in memory alone does this much.
 
 
 def median_interval(values: Sequence[float], confidence: float = 0.95) -> tuple[float, float]:
@@ -79,7 +79,7 @@ class Timing:
     @property
     def warnings(self) -> list[str]:
         low, high = self.interval
-        quartiles = statistics.quantiles(self.samples) if len(self.samples) >= FEWEST_ROUNDS else [0, 0, 0]
+        quartiles = statistics.quantiles(self.samples) if len(self.samples) >= MIN_ROUNDS else [0, 0, 0]
         if quartiles[2] - quartiles[0] > _NOISY_QUARTILES * self.median:
             spread = f"the middle half of the calls took {duration(quartiles[0])} to {duration(quartiles[2])}"
         elif high - low > _NOISY_INTERVAL * self.median:
@@ -91,7 +91,7 @@ class Timing:
 
     def __repr__(self) -> str:
         low, high = map(duration, self.interval)
-        sure = "95%:" if len(self.rounds) >= FEWEST_ROUNDS else "range:"
+        sure = "95%:" if len(self.rounds) >= MIN_ROUNDS else "range:"
         calls = f"{counted(len(self.samples), 'call')} after {self.warmup:,} to warm up"
         others = ", ".join(f"{name} {duration(getattr(self, name))}" for name in ("min", "mean", "max"))
         lines = [
@@ -116,8 +116,8 @@ class Ratio(NamedTuple):
         value = top.median / bottom.median
         low, high = median_interval(pairs, 0.99)
         low, high = min(low, value), max(high, value)
-        differs = (low > 1 or high < 1) and abs(math.log(value)) > _SMALLEST_REAL_DIFFERENCE
-        return Ratio(value, low, high, differs and len(pairs) >= FEWEST_ROUNDS)
+        differs = (low > 1 or high < 1) and abs(math.log(value)) > _MIN_REAL_DIFFERENCE
+        return Ratio(value, low, high, differs and len(pairs) >= MIN_ROUNDS)
 
     def __str__(self) -> str:
         return f"{self.value:.2f}x ({self.low:.2f} to {self.high:.2f})"

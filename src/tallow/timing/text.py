@@ -13,7 +13,7 @@ from tallow.timing.wording import counted, duration, place, rate
 if TYPE_CHECKING:
     from tallow.timing.measurements import Measurements
 
-_WIDEST_NAME, _MOST_LINES, _BAR = 40, 12, 30
+_WIDEST_NAME, _MAX_LINES, _BAR = 40, 12, 30
 
 
 def printable(text: object) -> str:
@@ -119,7 +119,7 @@ def _grouped(report: Measurements, heading: str, account: Callable[[Step], str])
         return []
     totals = {name: sum(step.seconds for step in steps) or 1e-9 for name, steps in groups.items()}
     rows = [(heading, "steps", "time", "share", "GFLOP/s", "GB/s")]
-    for name in sorted(totals, key=lambda name: -totals[name])[:_MOST_LINES]:
+    for name in sorted(totals, key=lambda name: -totals[name])[:_MAX_LINES]:
         seconds, steps = totals[name], groups[name]
         flops, traffic = sum(step.flops for step in steps), sum(step.traffic for step in steps)
         share = f"{seconds / sum(totals.values()):.1%}"

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from tallow.timing.measurements import Measurements
 
 HOST, QUEUE, WORKER = range(3)
-_SHORTEST_DISPATCH = 2000  # Nanoseconds. Shorter ones are the gaps between steps.
+_MIN_DISPATCH = 2000  # Nanoseconds. Shorter ones are the gaps between steps.
 
 
 class Lane(NamedTuple):
@@ -73,7 +73,7 @@ def lay_out(report: Measurements) -> Timeline:
             )
     # Dispatch encloses most other work, so only what is left of it is drawn.
     for begin, end, span in accounts.innermost(spans, lambda span: span.thread):
-        if span.phase == "dispatch" and end - begin >= _SHORTEST_DISPATCH:
+        if span.phase == "dispatch" and end - begin >= _MIN_DISPATCH:
             bars.append(Bar(lane_of(span.thread), begin - zero, end - zero, span.phase, span.phase))
     for call in report.calls:
         made, begin, end = (round(time / accounts.NANOSECOND) for time in (call.made, call.begin, call.end))

@@ -13,12 +13,12 @@ from typing import Any, TypeVar
 from tallow.driver import counters, registry, trace
 from tallow.errors import InputError
 from tallow.timing import waiting
-from tallow.timing.samples import FEWEST_ROUNDS, ROUNDS, Comparison, Timing, in_rounds
+from tallow.timing.samples import MIN_ROUNDS, ROUNDS, Comparison, Timing, in_rounds
 from tallow.timing.wording import counted
 
 Player = TypeVar("Player")
 
-_MOST_CALLS = 120_000
+_MAX_CALLS = 120_000
 _SECONDS = 0.5
 # Times have settled once a stretch of calls is no longer this much quicker than the one before.
 _SETTLED, _STRETCH_SECONDS = 0.97, 0.02
@@ -80,7 +80,7 @@ class Subject:
             self._idleness = _ALREADY_EVALUATED
         return seconds
 
-    def _stretch(self, seconds: float, fewest: int = 1, most: int = _MOST_CALLS) -> list[float]:
+    def _stretch(self, seconds: float, fewest: int = 1, most: int = _MAX_CALLS) -> list[float]:
         samples, deadline = [], time.perf_counter() + seconds
         if self._precedent:
             precedent, self._precedent = self._precedent, None
@@ -104,7 +104,7 @@ class Subject:
                 return
             previous = median
 
-    def take_turn(self, seconds: float, fewest: int = 1, most: int = _MOST_CALLS // ROUNDS) -> None:
+    def take_turn(self, seconds: float, fewest: int = 1, most: int = _MAX_CALLS // ROUNDS) -> None:
         before = counters.stats()
         self.rounds.append(self._stretch(seconds, fewest, most))
         after = counters.stats()
@@ -168,7 +168,7 @@ def timeit(
     subject = Subject(fn)
     subject.start()
     subject.warm_up(warmup, seconds)
-    subject.take_turn(0 if repeat else seconds, repeat or FEWEST_ROUNDS, _MOST_CALLS)
+    subject.take_turn(0 if repeat else seconds, repeat or MIN_ROUNDS, _MAX_CALLS)
     subject.rounds = in_rounds(subject.rounds[0])
     return subject.timing()
 

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 
 from tallow.driver.trace import Site
 
-_MOST_FILES = 3
+_MAX_FILES = 3
 
 
 def duration(seconds: float) -> str:
@@ -39,6 +39,6 @@ def lines(sites: Iterable[Site | None], *, in_file: str | None = None) -> str:
         first, *rest = (site.line for site in group)
         span = f"lines {first} {'and' if len(rest) == 1 else 'to'} {rest[-1]}" if rest else f"line {first}"
         parts.append(span if file == in_file else f"{span} of {os.path.basename(file)}")
-    if len(parts) > _MOST_FILES:
-        parts[_MOST_FILES:] = ["others"]
+    if len(parts) > _MAX_FILES:
+        parts[_MAX_FILES:] = ["others"]
     return " and ".join(parts) or "a line"

@@ -205,7 +205,7 @@ def test_a_long_list_in_an_attribute(name, entries, note):
 
 
 def test_an_attribute_may_have_more_entries_than_other_lists(monkeypatch):
-    monkeypatch.setattr("tallow.formats.protobuf.MOST_REPEATS", 100)
+    monkeypatch.setattr("tallow.formats.protobuf.MAX_REPEATS", 100)
     for name, entry in (("value_ints", 300), ("value_floats", 0.5), ("value_strings", "LEAF")):
         assert (
             on_tallow(one_node("Constant", [], **{name: [entry] * 999})[0], {})[0].tolist() == [entry] * 999

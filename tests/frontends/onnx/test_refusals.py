@@ -110,8 +110,8 @@ def test_deep_subgraphs_and_floods_of_nodes_are_refused():
         nested = field(1, field(5, field(1, b"body") + field(6, nested)))
     for graph, message in [
         (nested, "nested too deeply"),
-        (field(1, b"") * (limits.MOST_NODES + 1), "too many nodes"),
-        (b"\x18\x01" * (limits.MOST_REPEATS + 1), "repeats too often"),
+        (field(1, b"") * (limits.MAX_NODES + 1), "too many nodes"),
+        (b"\x18\x01" * (limits.MAX_REPEATS + 1), "repeats too often"),
     ]:
         with pytest.raises(tallow.ModelError, match=message):
             load(b"\x08\x08" + field(7, graph) + field(8, b"\x10\x12"))

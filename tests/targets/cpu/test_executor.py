@@ -26,7 +26,7 @@ from toy_schedules import (
 
 import tallow
 from tallow.driver import trace
-from tallow.driver.device import MOST_BINDINGS
+from tallow.driver.device import MAX_BINDINGS
 from tallow.driver.interrupt import Interrupt
 from tallow.ir.graph import Value
 from tallow.ir.sizes import maximum, minimum
@@ -116,7 +116,7 @@ def test_a_frozen_input_is_packed_once_for_as_long_as_it_lives():
     weights = tallow.device("cpu").weights
     one = TensorType(FLOAT32, (1,))
     value = Value(one)
-    value.frozen = True
+    value.is_weight = True
     w = Packed(vector("input", 1, size=1, value=value), np.negative)
     binding = executable([step(Add(), X, w, Y, 0)], inputs=[TensorType(FLOAT32, (N,)), one]).bind((3,))
     packs, kept = tallow.stats().weights_packed, len(weights._kept)
@@ -174,7 +174,7 @@ def test_the_memory_limit_can_be_set(monkeypatch):
 def test_bindings_are_bounded_and_the_recent_ones_stay():
     plan = executable(chain(1))
     favourite = plan.bind((0,))
-    for n in range(1, 2 * MOST_BINDINGS):
+    for n in range(1, 2 * MAX_BINDINGS):
         plan.bind((n,))
         assert plan.bind((0,)) is favourite
     assert plan.bound((1,)) is None
@@ -212,7 +212,7 @@ def test_one_long_step_is_stopped_between_its_jobs(threads):
 @pytest.mark.parametrize("threads", [1, 2, 3])
 def test_a_step_that_pauses_after_every_job_still_runs_each_once(threads, monkeypatch):
     pauses = []
-    monkeypatch.setattr(call.Call, "_pauses", lambda self: pauses.append(1) or (0, 0))
+    monkeypatch.setattr(call.NativeCall, "_pauses", lambda self: pauses.append(1) or (0, 0))
     plan = executable([step(Add(), X, Zeros(4), Y, 0)] + [step(Add(), Y, constant(1), Y, 3000)] * 5, threads)
     for n in (1, 2, 3, 7, 200):
         assert_array_equal(run(plan, ramp(n), interrupt=Interrupt()), ramp(n) + 5)
@@ -272,13 +272,13 @@ def test_code_keeps_to_its_instruction_set():
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="reads the signal that ended a process")
-@pytest.mark.parametrize("guard, offset, scratch", [("both", 1, 64), ("both", -1, 64), ("after", 0, 0)])
-def test_guard_pages_catch_a_stray_access(guard, offset, scratch):
-    assert_array_equal(run(executable(chain(3), guard=guard), ramp(5)), ramp(5) + 3)
+@pytest.mark.parametrize("guard_pages, offset, scratch", [("both", 1, 64), ("both", -1, 64), ("after", 0, 0)])
+def test_guard_pages_catch_a_stray_access(guard_pages, offset, scratch):
+    assert_array_equal(run(executable(chain(3), guard_pages=guard_pages), ramp(5)), ramp(5) + 3)
     with pytest.raises(subprocess.CalledProcessError) as stopped:
         run_python(f"""
             t = vector("temporary")._replace(offset={offset})
             steps = [step(Add(), vector("input", 0), constant(1), t, 0, scratch={scratch}), *chain(1)]
-            executable(steps, guard={guard!r}).bind((5,)).run([ramp(5)])
+            executable(steps, guard_pages={guard_pages!r}).bind((5,)).run([ramp(5)])
         """)
     assert -stopped.value.returncode in (signal.SIGSEGV, signal.SIGBUS)

@@ -17,7 +17,7 @@ from toy_schedules import Below, chain, executable, ramp, run_python, step, vect
 import tallow
 from tallow import Pending
 from tallow.driver import trace
-from tallow.driver.device import MOST_QUEUED_BYTES, MOST_QUEUED_CALLS
+from tallow.driver.device import MAX_QUEUED_BYTES, MAX_QUEUED_CALLS
 
 
 def submit(binding, x, **arguments):
@@ -42,11 +42,11 @@ def add3():
 
 def test_calls_run_in_order_and_can_feed_each_other(add3):
     x = ramp(5)
-    for turn in range(MOST_QUEUED_CALLS + 50):
+    for turn in range(MAX_QUEUED_CALLS + 50):
         out = np.empty(5, np.float32)
         # A reversed view can't be read natively, so Python's entries mix with the others.
         last, x = submit(add3, x[::-1] if turn in (7, 500) else x, out=[out]), out
-    assert_array_equal(last.result(), ramp(5) + 3 * (MOST_QUEUED_CALLS + 50))
+    assert_array_equal(last.result(), ramp(5) + 3 * (MAX_QUEUED_CALLS + 50))
 
 
 def test_a_result_can_be_polled_and_waited_for_again(add3):
@@ -111,7 +111,7 @@ def test_the_queue_advances_while_the_caller_keeps_the_gil():
 
 def test_a_full_queue_blocks_and_says_so(add3):
     spans = []
-    with held_queue(MOST_QUEUED_BYTES) as gate, trace.listening(spans.append):
+    with held_queue(MAX_QUEUED_BYTES) as gate, trace.listening(spans.append):
         threading.Timer(0.02, gate.set).start()
         pending = submit(add3, ramp(5))
         assert gate.is_set()

@@ -43,7 +43,7 @@ class Check:
         ]
         outputs = build(g, *inputs)
         self.graph = g.finish(outputs if isinstance(outputs, list) else [outputs])
-        self.runner = GraphRunner(self.graph, self.device, 1, guard="after", **options)
+        self.runner = GraphRunner(self.graph, self.device, 1, guard_pages="after", **options)
         self.shapes, self.rtol, self.atol, self.crosses, self.steps = shapes, rtol, atol, crosses, []
 
     @property

@@ -7,7 +7,7 @@ from collections import ChainMap
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from tallow.frontends.common.steps import Step
+from tallow.frontends.common.steps import ImportStep
 
 
 def extended(earlier: ChainMap[str, Any]) -> ChainMap[str, Any]:
@@ -18,16 +18,16 @@ def extended(earlier: ChainMap[str, Any]) -> ChainMap[str, Any]:
     return ChainMap({}, top, *rest)
 
 
-class Entry(NamedTuple):
+class AgendaItem(NamedTuple):
     position: tuple[int, ...]  # An inlined step's starts with that of the step that it replaces.
-    step: Step
+    step: ImportStep
     present: int = 0  # How many of its first reads are known to exist.
 
 
 class _Blocked(NamedTuple):
     """A linked list, which stages can share."""
 
-    entry: Entry
+    entry: AgendaItem
     rest: _Blocked | None
 
 
@@ -36,20 +36,20 @@ class Agenda:
 
     def __init__(self, earlier: Agenda | None = None) -> None:
         """It goes on from `earlier` without changing it, as a stage may be built many times."""
-        self._due: list[Entry] = list(earlier._due) if earlier else []  # A heap.
+        self._due: list[AgendaItem] = list(earlier._due) if earlier else []  # A heap.
         self._blocked: ChainMap[str, _Blocked | None] = extended(earlier._blocked) if earlier else ChainMap()
         self._readers: ChainMap[str, int] = extended(earlier._readers) if earlier else ChainMap()
         self.remaining: int = earlier.remaining if earlier else 0
 
-    def add(self, steps: Sequence[Step], position: tuple[int, ...] = ()) -> None:
+    def add(self, steps: Sequence[ImportStep], position: tuple[int, ...] = ()) -> None:
         for index, step in enumerate(steps):
             self._count(step, 1)
-            self.retry(Entry((*position, index), step))
+            self.retry(AgendaItem((*position, index), step))
 
-    def remove(self, step: Step) -> None:
+    def remove(self, step: ImportStep) -> None:
         self._count(step, -1)
 
-    def _count(self, step: Step, change: int) -> None:
+    def _count(self, step: ImportStep, change: int) -> None:
         self.remaining += change
         for name in step.reads:
             self._readers[name] = self._readers.get(name, 0) + change
@@ -57,7 +57,7 @@ class Agenda:
     def is_read(self, name: str) -> bool:
         return self._readers.get(name, 0) > 0
 
-    def retry(self, entry: Entry) -> None:
+    def retry(self, entry: AgendaItem) -> None:
         heapq.heappush(self._due, entry)
 
     def wake(self, names: Iterable[str]) -> None:
@@ -69,12 +69,12 @@ class Agenda:
                 self.retry(blocked.entry)
                 blocked = blocked.rest
 
-    def due(self) -> Iterator[Entry]:
+    def due(self) -> Iterator[AgendaItem]:
         """In the model's order, and including those that become due meanwhile."""
         while self._due:
             yield heapq.heappop(self._due)
 
-    def blocks(self, entry: Entry, exists: Callable[[str], bool]) -> bool:
+    def blocks(self, entry: AgendaItem, exists: Callable[[str], bool]) -> bool:
         """Whether the step lacks something that it reads. It is then kept until that name is woken."""
         reads = entry.step.reads
         for at in range(entry.present, len(reads)):

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from tallow.errors import InputError, ModelError, TallowError
-from tallow.frontends.common.lowering import Lowering, OnHost, misfits_as_errors
-from tallow.frontends.common.slots import Carried, fetch, is_text
-from tallow.frontends.common.steps import Step
+from tallow.frontends.common.lowering import ImportContext, OnHost, misfits_as_errors
+from tallow.frontends.common.slots import StageValue, fetch, is_text
+from tallow.frontends.common.steps import ImportStep
 from tallow.ir.graph import Value
 from tallow.ir.guards import SizeFacts
 from tallow.ir.program import HostStage, Program, Runner, TensorInfo
@@ -22,7 +22,7 @@ Action = Callable[[dict[str, Any], Runner], None]
 _SMALL = range(2**16)
 
 
-def host_stage(actions: Sequence[Action], first: Step | None) -> HostStage | None:
+def host_stage(actions: Sequence[Action], first: ImportStep | None) -> HostStage | None:
     def run(values: dict[str, Any], runner: Runner) -> None:
         for action in actions:
             action(values, runner)
@@ -30,7 +30,7 @@ def host_stage(actions: Sequence[Action], first: Step | None) -> HostStage | Non
     return HostStage(run, first.origin if first else None) if actions else None
 
 
-def node_action(step: Step, work: OnHost, inputs: Sequence[Carried], body: Program | None) -> Action:
+def node_action(step: ImportStep, work: OnHost, inputs: Sequence[StageValue], body: Program | None) -> Action:
     def run(values: dict[str, Any], runner: Runner) -> None:
         arguments = [_widened(fetch(carried, values)) for carried in inputs]
         if body is not None:
@@ -47,7 +47,7 @@ def node_action(step: Step, work: OnHost, inputs: Sequence[Carried], body: Progr
     return run
 
 
-def folded(step: Step, work: OnHost, inputs: Sequence[Any]) -> tuple[Value, ...] | None:
+def folded(step: ImportStep, work: OnHost, inputs: Sequence[Any]) -> tuple[Value, ...] | None:
     """The results of a quick host step on small constants, which spares the model a stage."""
     if not work.folds or not all(map(_is_small_constant, inputs)):
         return None
@@ -91,7 +91,7 @@ class BodyFunction:
         return [types.get(info.name) for info in self._body.outputs]
 
 
-def output_action(info: TensorInfo, carried: Carried) -> Action:
+def output_action(info: TensorInfo, carried: StageValue) -> Action:
     """Delivers an output that no graph can: a sequence, an optional, a map or strings."""
 
     def deliver(held: Any) -> Any:
@@ -108,11 +108,11 @@ def output_action(info: TensorInfo, carried: Carried) -> Action:
     return run
 
 
-def eagerly(step: Step) -> OnHost:
+def eagerly(step: ImportStep) -> OnHost:
     """Runs any node on strings, by importing it with its inputs as constants."""
 
     def run(*arrays: Any) -> tuple[Any, ...]:
-        g = Lowering(SizeFacts(), {})
+        g = ImportContext(SizeFacts(), {})
 
         def wrap(held: Any) -> Any:
             if isinstance(held, list | tuple):

@@ -10,8 +10,8 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from tallow.errors import InputError, ModelError, Origin, TallowError, over_limit
-from tallow.frontends.common.limits import MOST_ELEMENTS, MOST_PARTS, check_shape
-from tallow.frontends.common.steps import Body, Step
+from tallow.frontends.common.limits import MAX_ELEMENTS, MAX_PARTS, check_shape
+from tallow.frontends.common.steps import Body, ImportStep
 from tallow.frontends.common.type_rules import misfit
 from tallow.ir.graph import Graph, Op, Value
 from tallow.ir.guards import NeedsSizes, SizeFacts, at_least
@@ -34,8 +34,8 @@ Pattern: TypeAlias = tuple[Dim | str | None, ...]
 _MISFITS = (ArithmeticError, AssertionError, AttributeError, LookupError, TypeError, ValueError)
 _MISFITS += (MemoryError, RecursionError, StopIteration)  # type: ignore[assignment]
 # Inputs up to this size are followed through arithmetic when they turn out to decide a shape.
-_MOST_FOLLOWED_ELEMENTS = 8
-_MOST_FOLLOWED_NODES = 24
+_MAX_FOLLOWED_ELEMENTS = 8
+_MAX_FOLLOWED_NODES = 24
 
 
 class NeedsValue(Exception):
@@ -67,7 +67,7 @@ class OnHost:
 class Inline:
     """An importer's answer for a node that stands for other steps."""
 
-    steps: Sequence[Step]
+    steps: Sequence[ImportStep]
     constants: Mapping[str, Value]
 
 
@@ -95,8 +95,8 @@ def half_among(tensors: Iterable[Value]) -> np.dtype | None:
     return first if is_half(first) else None
 
 
-class Lowering(GraphBuilder):
-    step: Step
+class ImportContext(GraphBuilder):
+    step: ImportStep
 
     def __init__(self, facts: SizeFacts, values: Mapping[str, Any]) -> None:
         super().__init__(facts)
@@ -111,7 +111,7 @@ class Lowering(GraphBuilder):
         self._unfolded: dict[Value, int] = {}
         self._folded: dict[Value, Value] = {}
 
-    def run_importer(self, step: Step, inputs: Sequence[Item]) -> tuple[Item, ...] | OnHost | Inline:
+    def run_importer(self, step: ImportStep, inputs: Sequence[Item]) -> tuple[Item, ...] | OnHost | Inline:
         self.step, self.facts.origin, self._keeps_type = step, step.origin, True
         tensors = [item for item in inputs if isinstance(item, Value)]
         if not step.importer.takes_containers and len(tensors) < sum(map(bool, step.inputs)):
@@ -138,7 +138,7 @@ class Lowering(GraphBuilder):
             name = "string" if dtype.hasobject else dtype.name
             raise self.invalid(f"it can't take {name} tensors", "cast the input to a type that the op takes")
         if isinstance(op, Expand | Table):  # They can be of any size, whatever memory their inputs take.
-            self.require_at_most(op.shape, MOST_ELEMENTS)
+            self.require_at_most(op.shape, MAX_ELEMENTS)
         if any(value.elements is not None for value in inputs):  # Arithmetic on sizes is folded at once.
             inputs = tuple(self.folded(value) if is_small(value.type) else value for value in inputs)
             if isinstance(op, Conversion) and all(map(self.is_known, inputs)):
@@ -288,8 +288,8 @@ class Lowering(GraphBuilder):
     def numbers(self, value: Value) -> list[Any]:
         """Numbers of any kind. A symbolic one that is no integer may only be passed to `sizes.call`."""
         if (value := self.folded(value)).is_constant:
-            if value.data.size > MOST_PARTS:
-                raise over_limit(f"{value.type} is used as a list of sizes", MOST_PARTS)
+            if value.data.size > MAX_PARTS:
+                raise over_limit(f"{value.type} is used as a list of sizes", MAX_PARTS)
             return value.data.ravel().tolist()
         if value.elements is None and value in self.fed and value.dtype.kind in "iu":
             self._expose(value)
@@ -341,11 +341,11 @@ class Lowering(GraphBuilder):
         def reaches_inputs(at: Value, depth: int) -> bool:
             if at in chain or elements_of(at) is not None:
                 return True
-            if depth + len(chain) > _MOST_FOLLOWED_NODES or not is_small(at.type):
+            if depth + len(chain) > _MAX_FOLLOWED_NODES or not is_small(at.type):
                 return False
             if at.node is None:
                 found = at in self.fed and at.dtype.kind == "i" and at.rank <= 1
-                found = found and at.type.size in range(_MOST_FOLLOWED_ELEMENTS + 1)
+                found = found and at.type.size in range(_MAX_FOLLOWED_ELEMENTS + 1)
             else:
                 found = all(reaches_inputs(source, depth + 1) for source in operands_of(at.node))
             chain[at] = None

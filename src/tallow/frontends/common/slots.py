@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from tallow.frontends.common.lowering import Lowering, Pattern
+from tallow.frontends.common.lowering import ImportContext, Pattern
 from tallow.ir.graph import Value
 from tallow.ir.guards import NeedsSizes
 from tallow.ir.sizes import Dim, Sym, is_natural, variable
@@ -33,10 +33,10 @@ class Constant:
     half: np.dtype | None = None
 
 
-Carried: TypeAlias = Slot | Constant | list["Carried"] | None
+StageValue: TypeAlias = Slot | Constant | list["StageValue"] | None
 
 
-def slots_in(carried: Carried) -> Iterator[Slot]:
+def slots_in(carried: StageValue) -> Iterator[Slot]:
     if isinstance(carried, Slot):
         yield carried
     elif isinstance(carried, list):
@@ -44,7 +44,7 @@ def slots_in(carried: Carried) -> Iterator[Slot]:
             yield from slots_in(part)
 
 
-def fetch(carried: Carried, values: Mapping[str, Any]) -> Any:
+def fetch(carried: StageValue, values: Mapping[str, Any]) -> Any:
     """The array, list or None that `carried` stands for in a call."""
     if isinstance(carried, Slot):
         return values[carried.name]
@@ -69,14 +69,16 @@ def _typical_size(axis: int, rank: int) -> int:
 class SlotOpener:
     """Makes a stage's inputs. Sizes that were the same in an earlier stage share a variable."""
 
-    def __init__(self, g: Lowering, values: Mapping[str, Any], number: int, static: Collection[str]) -> None:
+    def __init__(
+        self, g: ImportContext, values: Mapping[str, Any], number: int, static: Collection[str]
+    ) -> None:
         self._g, self._values, self._static = g, values, static
         self._suffix = f"@{number}" if number else ""
         self._variables: dict[tuple[Any, int], Sym] = {}
         self._names: set[str] = set()
         self._opened: dict[str, Any] = {}
 
-    def open(self, carried: Carried) -> Any:
+    def open(self, carried: StageValue) -> Any:
         """An `Item`; or the slot itself for what graphs can't hold: strings, maps and lists of any length."""
         if isinstance(carried, list):
             return [self.open(part) for part in carried]

@@ -9,18 +9,18 @@ from dataclasses import dataclass
 from typing import Any
 
 from tallow.errors import InputError
-from tallow.frontends.common.agenda import Agenda, Entry, extended
+from tallow.frontends.common.agenda import Agenda, AgendaItem, extended
 from tallow.frontends.common.host_steps import Action, eagerly, folded, host_stage, node_action, output_action
 from tallow.frontends.common.lowering import (
+    ImportContext,
     Inline,
-    Lowering,
     NeedsStaticShape,
     NeedsValue,
     OnHost,
     half_among,
 )
-from tallow.frontends.common.slots import Carried, Constant, Slot, SlotOpener, slots_in
-from tallow.frontends.common.steps import Body, Step, identity, unique_name
+from tallow.frontends.common.slots import Constant, Slot, SlotOpener, StageValue, slots_in
+from tallow.frontends.common.steps import Body, ImportStep, identity, unique_name
 from tallow.ir.graph import Value
 from tallow.ir.guards import NeedsSizes, SizeFacts
 from tallow.ir.program import Stage, TensorInfo
@@ -29,11 +29,11 @@ from tallow.ir.types import FLOAT32, STRING, is_half
 from tallow.support.checkpoints import checkpoint
 
 
-def carried_constants(constants: Mapping[str, Value]) -> dict[str, Carried]:
+def carried_constants(constants: Mapping[str, Value]) -> dict[str, StageValue]:
     return {name: Constant(value) for name, value in constants.items()}
 
 
-def _uncertain_slots(known: Mapping[str, Carried]) -> dict[str, list[str]]:
+def _uncertain_slots(known: Mapping[str, StageValue]) -> dict[str, list[str]]:
     """Those that may hold something other than a tensor."""
     found = {
         name: [slot.name for slot in slots_in(each) if not slot.is_tensor] for name, each in known.items()
@@ -41,11 +41,11 @@ def _uncertain_slots(known: Mapping[str, Carried]) -> dict[str, list[str]]:
     return {name: slots for name, slots in found.items() if slots}
 
 
-class Remainder:
+class PendingSteps:
     """The steps that are still to run, what they can read, and the program's outputs."""
 
     def __init__(
-        self, steps: Sequence[Step], known: Mapping[str, Carried], outputs: Sequence[TensorInfo]
+        self, steps: Sequence[ImportStep], known: Mapping[str, StageValue], outputs: Sequence[TensorInfo]
     ) -> None:
         self.steps = steps  # Those that are not yet on the `agenda`.
         self.agenda, self.number = Agenda(), 0
@@ -53,7 +53,7 @@ class Remainder:
         self.output_positions = {info.name: position for position, info in enumerate(outputs)}
         self._uncertain = _uncertain_slots(known)
 
-    def following(self, agenda: Agenda, known: ChainMap[str, Carried]) -> Remainder:
+    def following(self, agenda: Agenda, known: ChainMap[str, StageValue]) -> PendingSteps:
         """What is left after a stage, which added the first layer of `known`."""
         rest, added = copy.copy(self), known.maps[0]
         rest.steps, rest.agenda, rest.known, rest.number = (), agenda, known, self.number + 1
@@ -102,11 +102,11 @@ class Subprogram:
     overridable: Sequence[TensorInfo] = ()
 
     @staticmethod
-    def of(body: Body, arity: int, captured: Mapping[str, Carried]) -> Subprogram:
+    def of(body: Body, arity: int, captured: Mapping[str, StageValue]) -> Subprogram:
         own = {info.name: Slot(info.name, info.shape) for info in body.inputs[:arity]}
         outer = dict.fromkeys(slot.name for each in captured.values() for slot in slots_in(each))
         outputs = [TensorInfo(info.name, None, None, info.container) for info in body.outputs]
-        entry = Remainder(body.steps, {**captured, **carried_constants(body.constants), **own}, outputs)
+        entry = PendingSteps(body.steps, {**captured, **carried_constants(body.constants), **own}, outputs)
         return Subprogram([TensorInfo(name, None, None) for name in [*own, *outer]], outputs, entry)
 
     def guess(self) -> Stage | None:
@@ -115,15 +115,15 @@ class Subprogram:
 
 class _StageImport:
     def __init__(
-        self, todo: Remainder, values: Mapping[str, Any], facts: SizeFacts, static: Collection[str]
+        self, todo: PendingSteps, values: Mapping[str, Any], facts: SizeFacts, static: Collection[str]
     ) -> None:
-        self.todo, self.g = todo, Lowering(facts, values)
+        self.todo, self.g = todo, ImportContext(facts, values)
         self.opener = SlotOpener(self.g, values, todo.number, static)
         self.known = extended(todo.known)  # From before this stage.
         self.items: dict[str, Any] = {}  # Computed or opened in it.
         self.agenda = Agenda(todo.agenda)
-        self.waiting: list[Entry] = []  # For contents that this stage computes.
-        self.on_host: list[tuple[Step, OnHost]] = []
+        self.waiting: list[AgendaItem] = []  # For contents that this stage computes.
+        self.on_host: list[tuple[ImportStep, OnHost]] = []
         self.pending: dict[str, str] = {}  # What Python will compute, by each of its names.
         self.results: dict[str, Value] = {}  # The graph's outputs.
         self.stored: dict[Value, str] = {}
@@ -147,7 +147,7 @@ class _StageImport:
             self.items[name] = self.opener.open(self.known[name])
         return self.items[name]
 
-    def _import(self, entry: Entry) -> bool:
+    def _import(self, entry: AgendaItem) -> bool:
         """False if the step is left for later."""
         step = entry.step
         if step.importer.function is identity and len(step.outputs) == 1 and step.inputs[0] in self.pending:
@@ -200,7 +200,7 @@ class _StageImport:
         graph = self.g.finish(list(self.results.values()))
         return Stage(graph, list(self.results), host, following, self.g.pinned)
 
-    def _following(self, produced: Mapping[str, Carried]) -> Remainder:
+    def _following(self, produced: Mapping[str, StageValue]) -> PendingSteps:
         for entry in self.waiting:
             self.agenda.retry(entry)
         self.agenda.wake(produced)
@@ -248,14 +248,14 @@ class _StageImport:
                 deliveries.append(output_action(info, self._carry_name(info.name)))
         return due, deliveries
 
-    def _host_action(self, step: Step, work: OnHost) -> Action:
+    def _host_action(self, step: ImportStep, work: OnHost) -> Action:
         inputs = [self._carry_name(name) if name else None for name in step.inputs]
         if work.body is None:
             return node_action(step, work, inputs, None)
         captured = {name: self._carry_name(name) for name in work.body.captures}
         return node_action(step, work, inputs, Subprogram.of(work.body, work.arity, captured))
 
-    def _host_results(self, step: Step, work: OnHost) -> dict[str, Carried]:
+    def _host_results(self, step: ImportStep, work: OnHost) -> dict[str, StageValue]:
         inputs = [self.items.get(name) for name in step.inputs]
         half = half_among(item for item in inputs if isinstance(item, Value))
         shapes = [*work.shapes, *[None] * len(step.outputs)]
@@ -264,12 +264,12 @@ class _StageImport:
             for name, shape in zip(step.outputs, shapes, strict=False)
         }
 
-    def _carry_name(self, name: str) -> Carried:
+    def _carry_name(self, name: str) -> StageValue:
         if name not in self.items or isinstance(self.known.get(name), Constant):
             return self.known[name]
         return self._carry(self.items[name], name)
 
-    def _carry(self, item: Any, label: str) -> Carried:
+    def _carry(self, item: Any, label: str) -> StageValue:
         if isinstance(item, list):
             return [self._carry(part, label) for part in item]
         if not isinstance(item, Value):
@@ -285,7 +285,7 @@ class _StageImport:
         return Slot(name, item.shape, item.dtype, elements, half, is_tensor=True)
 
 
-def _needs_python(step: Step, inputs: Sequence[Any]) -> bool:
+def _needs_python(step: ImportStep, inputs: Sequence[Any]) -> bool:
     """Whether the node reads strings, which no graph can."""
     if step.importer.takes_containers:
         return False

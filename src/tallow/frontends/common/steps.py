@@ -15,7 +15,7 @@ from tallow.ir.program import TensorInfo
 _serials = itertools.count()
 
 
-class Step(NamedTuple):
+class ImportStep(NamedTuple):
     importer: Importer
     origin: Origin
     opset: int  # The version of the front end's operators.
@@ -34,7 +34,7 @@ class Body:
     inputs: list[TensorInfo]
     outputs: list[TensorInfo]
     constants: dict[str, Value]
-    steps: list[Step]  # In dependency order, without those that no output needs.
+    steps: list[ImportStep]  # In dependency order, without those that no output needs.
     captures: tuple[str, ...]  # The outer values that it reads.
 
 
@@ -50,11 +50,11 @@ def identity(g: object, x: object) -> object:
 _IDENTITY = Importer(identity, "plan", takes_containers=True)
 
 
-def alias(source: str, target: str, origin: Origin) -> Step:
-    return Step(_IDENTITY, origin, 0, (source,), (target,), {}, (source,), {})
+def alias(source: str, target: str, origin: Origin) -> ImportStep:
+    return ImportStep(_IDENTITY, origin, 0, (source,), (target,), {}, (source,), {})
 
 
-def needed_steps(steps: list[Step], outputs: Iterable[str]) -> list[Step]:
+def needed_steps(steps: list[ImportStep], outputs: Iterable[str]) -> list[ImportStep]:
     needed, kept = set(outputs), []
     for step in reversed(steps):
         if not needed.isdisjoint(step.outputs):

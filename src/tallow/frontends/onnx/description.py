@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from tallow.frontends.onnx.files import Source
+from tallow.frontends.onnx.files import ModelSource
 from tallow.frontends.onnx.metadata import Description
 from tallow.frontends.onnx.proto import GraphDef, NodeDef, read_model
 from tallow.frontends.onnx.resolve import Resolver
@@ -22,7 +22,7 @@ def _stored_tensors(nodes: Sequence[NodeDef]) -> Iterator[Value]:
                 yield attribute  # Some exporters keep weights in Constant nodes, beside shapes and axes.
 
 
-def read_description(source: Source) -> Description:
+def read_description(source: ModelSource) -> Description:
     model = read_model(source)
     resolver = Resolver(model.functions)
     body = resolver.model(model)

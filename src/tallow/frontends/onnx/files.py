@@ -32,7 +32,7 @@ _SIGNATURES = [
 
 
 @dataclass(frozen=True, repr=False)
-class Source:
+class ModelSource:
     """A model's bytes. Once the model has been read it needs no file again, and it pickles."""
 
     data: memoryview
@@ -51,17 +51,17 @@ class Source:
         )
 
 
-def _restored(data: bytes, label: str, external: dict[str, bytes]) -> Source:
+def _restored(data: bytes, label: str, external: dict[str, bytes]) -> ModelSource:
     files = {name: snapshots.of_bytes(memoryview(each)) for name, each in external.items()}
-    return Source(snapshots.of_bytes(memoryview(data)), label, None, files)
+    return ModelSource(snapshots.of_bytes(memoryview(data)), label, None, files)
 
 
-def open_source(source: Any) -> Source:
-    if isinstance(source, Source):
+def open_source(source: Any) -> ModelSource:
+    if isinstance(source, ModelSource):
         return source
     if isinstance(source, str | os.PathLike):
         path = Path(os.fsdecode(source))
-        return Source(read_file(path, "the model"), repr(str(path)), path.absolute())
+        return ModelSource(read_file(path, "the model"), repr(str(path)), path.absolute())
     if hasattr(source, "SerializeToString"):
         try:
             source = source.SerializeToString()
@@ -74,7 +74,7 @@ def open_source(source: Any) -> Source:
     except TypeError:
         cause = f"can't load a model from a {type(source).__name__}"
         raise InputError(cause, remedy="give a path, bytes or an onnx.ModelProto") from None
-    return Source(snapshots.of_bytes(data), "the given data", None)
+    return ModelSource(snapshots.of_bytes(data), "the given data", None)
 
 
 def read_file(path: Path, what: str) -> memoryview:
@@ -122,7 +122,7 @@ def identify(data: memoryview) -> tuple[str, str] | None:
     return None
 
 
-def not_a_model(source: Source, reason: str, *, truncated: bool = False) -> ModelError:
+def not_a_model(source: ModelSource, reason: str, *, truncated: bool = False) -> ModelError:
     if known := identify(source.data):
         return ModelError(f"{source.label} is not an ONNX model: it is {known[0]}", remedy=known[1])
     if source.data[0] != 8:  # Models begin with their IR version.
@@ -166,7 +166,7 @@ def _beside(model: Path, location: str) -> Path | None:
 class ExternalData:
     """The files beside a model that hold its weights."""
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: ModelSource) -> None:
         self._model, self._files = source.path, source.external
         self._by_identity: dict[Path, memoryview] = {}  # One file may go by many spellings.
 
@@ -205,7 +205,7 @@ class ExternalData:
 class LocationRecorder(ExternalData):
     """Notes which files a model names, and gives zeros in place of their contents."""
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: ModelSource) -> None:
         super().__init__(source)
         self.locations: set[str] = set()
         self._zeros = memoryview(b"")

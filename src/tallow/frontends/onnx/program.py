@@ -7,9 +7,9 @@ from typing import Any
 
 from tallow.errors import InputError, ShapeError
 from tallow.frontends.common.slots import Slot, is_text
-from tallow.frontends.common.stages import Remainder, carried_constants
+from tallow.frontends.common.stages import PendingSteps, carried_constants
 from tallow.frontends.common.steps import Body
-from tallow.frontends.onnx.files import Source
+from tallow.frontends.onnx.files import ModelSource
 from tallow.frontends.onnx.metadata import Metadata
 from tallow.frontends.onnx.proto import read_model
 from tallow.frontends.onnx.resolve import Resolver
@@ -20,7 +20,7 @@ from tallow.ir.program import Stage, StageBuilder, TensorInfo
 class OnnxProgram:
     """It is its own `entry`: it builds the first stage, for whichever initializers a call overrides."""
 
-    def __init__(self, body: Body, metadata: Metadata, source: Source) -> None:
+    def __init__(self, body: Body, metadata: Metadata, source: ModelSource) -> None:
         self.metadata = metadata
         self.source = source  # It pickles with all the weights, and `open_program` takes it.
         self.inputs = [info for info in body.inputs if info.name not in body.constants]
@@ -35,11 +35,11 @@ class OnnxProgram:
     def entry(self) -> StageBuilder:
         return self
 
-    def _start(self, fed: list[TensorInfo]) -> Remainder:
+    def _start(self, fed: list[TensorInfo]) -> PendingSteps:
         slots = {
             info.name: Slot(info.name, info.shape, info.dtype, is_tensor=not info.container) for info in fed
         }
-        return Remainder(self._steps, self._constants | slots, self.outputs)
+        return PendingSteps(self._steps, self._constants | slots, self.outputs)
 
     def structure(self, values: Mapping[str, Any]) -> Hashable:
         return self._overridable_names.intersection(values), self._without_overrides.structure(values)
@@ -57,7 +57,7 @@ class OnnxProgram:
             return None
 
 
-def read_program(source: Source) -> OnnxProgram:
+def read_program(source: ModelSource) -> OnnxProgram:
     model = read_model(source)
     resolver = Resolver(model.functions)
     body = resolver.model(model)

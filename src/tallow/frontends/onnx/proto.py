@@ -9,9 +9,9 @@ import numpy as np
 from tallow.errors import ModelError, over_limit
 from tallow.formats import protobuf
 from tallow.formats.long_lists import split_list
-from tallow.frontends.common.limits import MOST_NESTING, MOST_NODES, MOST_SPARSE_ELEMENTS, check_shape
+from tallow.frontends.common.limits import MAX_NESTING, MAX_NODES, MAX_SPARSE_ELEMENTS, check_shape
 from tallow.frontends.onnx.dtypes import dtype_of
-from tallow.frontends.onnx.files import ExternalData, LocationRecorder, Source, not_a_model
+from tallow.frontends.onnx.files import ExternalData, LocationRecorder, ModelSource, not_a_model
 from tallow.frontends.onnx.metadata import Metadata
 from tallow.frontends.onnx.tensors import read_sparse_tensor, read_tensor
 from tallow.ir.graph import Value
@@ -20,7 +20,7 @@ from tallow.ir.sizes import static
 
 # The field of an AttributeProto that holds each of its types.
 _ATTRIBUTE_FIELDS = {1: 2, 2: 3, 3: 4, 4: 5, 5: 6, 6: 7, 7: 8, 8: 9, 11: 22, 13: 14}
-_LONGEST_CACHED_ATTRIBUTE = 128
+_MAX_CACHED_ATTRIBUTE = 128
 _LONG_ATTRIBUTE = 1024  # Bytes. The numbers of a longer list are read in bulk, and come as an array.
 
 
@@ -63,7 +63,7 @@ class ModelDef(NamedTuple):
     functions: dict[tuple[str, str, str], FunctionDef]  # By domain, name and overload.
 
 
-def read_model(source: Source, external: ExternalData | None = None) -> ModelDef:
+def read_model(source: ModelSource, external: ExternalData | None = None) -> ModelDef:
     try:
         fields = protobuf.read_fields(source.data)
     except protobuf.WireError as error:
@@ -74,12 +74,12 @@ def read_model(source: Source, external: ExternalData | None = None) -> ModelDef
             raise not_a_model(source, "it holds no graph", truncated=True)
         if not protobuf.blobs(fields, 8) and protobuf.integer(fields, 1) >= 3:
             raise not_a_model(source, "it does not say which opset it uses", truncated=True)
-        return Reader(external or ExternalData(source)).model(fields, graph)
+        return ModelReader(external or ExternalData(source)).model(fields, graph)
     except protobuf.WireError as error:
         raise not_a_model(source, str(error)) from None
 
 
-def external_locations(source: Source) -> set[str]:
+def external_locations(source: ModelSource) -> set[str]:
     """The files that reading the model would open. They need not exist yet."""
     recorder = LocationRecorder(source)
     read_model(source, recorder)
@@ -105,7 +105,7 @@ def _size(dimension: protobuf.Fields) -> int | str | None:
 
 def _read_type(name: str, fields: protobuf.Fields | None) -> TensorInfo:
     containers: list[str] = []
-    while fields and len(containers) < MOST_NESTING:
+    while fields and len(containers) < MAX_NESTING:
         if (tensor := protobuf.message(fields, 1)) is not None:
             code, declared = protobuf.integer(tensor, 1), protobuf.message(tensor, 2)
             shape = None if declared is None else tuple(map(_size, protobuf.messages(declared, 1)))
@@ -134,7 +134,7 @@ def _read_infos(fields: protobuf.Fields, number: int) -> list[TensorInfo]:
     ]
 
 
-class Reader:
+class ModelReader:
     def __init__(self, external: ExternalData) -> None:
         self._external = external
         self._attributes: dict[bytes, tuple[str, Any]] = {}  # Most of a model's attributes repeat.
@@ -175,8 +175,8 @@ class Reader:
         )
 
     def _graph(self, fields: protobuf.Fields, depth: int) -> GraphDef:
-        if depth > MOST_NESTING:
-            raise over_limit("subgraphs are nested too deeply", MOST_NESTING)
+        if depth > MAX_NESTING:
+            raise over_limit("subgraphs are nested too deeply", MAX_NESTING)
         nodes = self._nodes(protobuf.blobs(fields, 1), depth)
         tensors = [read_tensor(each, self._external) for each in protobuf.messages(fields, 5)]
         tensors += [self._sparse(each) for each in protobuf.messages(fields, 15)]
@@ -192,14 +192,14 @@ class Reader:
     def _sparse(self, fields: protobuf.Fields) -> Value:
         tensor = read_sparse_tensor(fields, self._external)
         self._sparse_elements += static([tensor.type.size])[0]
-        if self._sparse_elements > MOST_SPARSE_ELEMENTS:
-            raise over_limit(f"the sparse tensor {tensor.name!r} has too many elements", MOST_SPARSE_ELEMENTS)
+        if self._sparse_elements > MAX_SPARSE_ELEMENTS:
+            raise over_limit(f"the sparse tensor {tensor.name!r} has too many elements", MAX_SPARSE_ELEMENTS)
         return tensor
 
     def _nodes(self, encoded: list[memoryview], depth: int) -> list[NodeDef]:
         self._nodes_read += len(encoded)
-        if self._nodes_read > MOST_NODES:
-            raise over_limit("the model has too many nodes", MOST_NODES)
+        if self._nodes_read > MAX_NODES:
+            raise over_limit("the model has too many nodes", MAX_NODES)
         return [self._node(blob, depth) for blob in encoded]
 
     def _node(self, encoded: memoryview, depth: int) -> NodeDef:
@@ -216,7 +216,7 @@ class Reader:
         )
 
     def _attribute(self, encoded: memoryview, depth: int) -> tuple[str, Any]:
-        key = bytes(encoded) if len(encoded) <= _LONGEST_CACHED_ATTRIBUTE else None
+        key = bytes(encoded) if len(encoded) <= _MAX_CACHED_ATTRIBUTE else None
         if key in self._attributes:
             return self._attributes[key]
         first, rest = (len(encoded) > _LONG_ATTRIBUTE and split_list(encoded)) or ((), encoded)

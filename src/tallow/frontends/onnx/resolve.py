@@ -13,8 +13,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from tallow.errors import ModelError, Origin, over_limit
-from tallow.frontends.common.limits import MOST_NESTING, MOST_NODES
-from tallow.frontends.common.steps import Body, Step, alias, needed_steps, unique_name
+from tallow.frontends.common.limits import MAX_NESTING, MAX_NODES
+from tallow.frontends.common.steps import Body, ImportStep, alias, needed_steps, unique_name
 from tallow.frontends.onnx.proto import FunctionDef, GraphDef, ModelDef, NodeDef, Reference
 from tallow.frontends.onnx.registry import EXPORT_AGAIN, ML, NEWEST_ML_OPSET, NEWEST_OPSET, find_importer
 
@@ -22,7 +22,7 @@ _MAPS = ("map(int64)", "map(string)", "sequence map(int64)", "sequence map(strin
 _CONTAINERS = ("", "sequence", "optional", "optional sequence", *_MAPS)
 
 
-class Scope(NamedTuple):
+class NameScope(NamedTuple):
     names: Mapping[str, str]  # From the file's names to unique ones.
     opsets: Mapping[str, int]
     arguments: Mapping[str, Any]  # Attributes of the function call that we are inside.
@@ -49,7 +49,7 @@ class Resolver:
         for info in model.graph.inputs + model.graph.outputs:
             if info.container not in _CONTAINERS:
                 self.refused[f"an input or output of type {info.container}"].append(info.name)
-        return self._graph(model.graph, Scope({}, model.metadata.opsets, {}))
+        return self._graph(model.graph, NameScope({}, model.metadata.opsets, {}))
 
     def raise_refusals(self) -> None:
         if not self.refused:
@@ -75,11 +75,11 @@ class Resolver:
                 if id(function) not in self._function_sizes:
                     self._function_sizes[id(function)] = self._expanded_size(function.nodes, depth + 1)
                 size += self._function_sizes[id(function)]
-        if size > MOST_NODES:
-            raise over_limit("the model has too many nodes once its functions are expanded", MOST_NODES)
+        if size > MAX_NODES:
+            raise over_limit("the model has too many nodes once its functions are expanded", MAX_NODES)
         return size
 
-    def _graph(self, graph: GraphDef, outer: Scope) -> Body:
+    def _graph(self, graph: GraphDef, outer: NameScope) -> Body:
         _check_depth(outer.depth)
         given = [info.name for info in graph.inputs]
         own = _definitions(given + [name for name in graph.initializers if name not in given], graph.nodes)
@@ -101,7 +101,7 @@ class Resolver:
             captures=tuple(captures),
         )
 
-    def _node(self, node: NodeDef, scope: Scope) -> list[Step]:
+    def _node(self, node: NodeDef, scope: NameScope) -> list[ImportStep]:
         origin = Origin(scope.path + node.name, node.op)
         inputs = tuple([name and _look_up(name, scope, origin) for name in node.inputs])
         while inputs and not inputs[-1]:
@@ -120,7 +120,7 @@ class Resolver:
                 attributes[name] = value
         label = op_label(node)
         if function := self._functions.get((node.domain, node.op, node.overload)):
-            inner = Scope({}, scope.opsets, attributes, f"{origin.name}/", scope.depth + 1)
+            inner = NameScope({}, scope.opsets, attributes, f"{origin.name}/", scope.depth + 1)
             return self.inline(function, inputs, outputs, inner, origin)
         self.op_counts[label] += 1
         importer, opset = find_importer(node.domain, node.op), scope.opsets.get(node.domain, 1)
@@ -135,16 +135,16 @@ class Resolver:
         attributes = importer.converted(attributes)
         for objection in importer.objections(inputs, attributes):
             self.refused[f"{label}: {objection}"].append(origin.name)
-        return [Step(importer, origin, opset, inputs, outputs, attributes, tuple(reads), {})]
+        return [ImportStep(importer, origin, opset, inputs, outputs, attributes, tuple(reads), {})]
 
     def inline(
         self,
         function: FunctionDef,
         inputs: Sequence[str],
         outputs: Sequence[str],
-        call: Scope,
+        call: NameScope,
         origin: Origin,
-    ) -> list[Step]:
+    ) -> list[ImportStep]:
         _check_depth(call.depth)
         if len(inputs) > len(function.inputs) or len(outputs) > len(function.outputs):
             cause = "it has more inputs or outputs than the function that it calls"
@@ -164,8 +164,8 @@ class Resolver:
 
 
 def _check_depth(depth: int) -> None:
-    if depth > MOST_NESTING:
-        raise over_limit("subgraphs and functions are nested too deeply, or call themselves", MOST_NESTING)
+    if depth > MAX_NESTING:
+        raise over_limit("subgraphs and functions are nested too deeply, or call themselves", MAX_NESTING)
 
 
 def _definitions(given: Iterable[str], nodes: Iterable[NodeDef]) -> list[str]:
@@ -176,7 +176,7 @@ def _definitions(given: Iterable[str], nodes: Iterable[NodeDef]) -> list[str]:
     return names
 
 
-def _look_up(name: str, scope: Scope, reader: Origin | None) -> str:
+def _look_up(name: str, scope: NameScope, reader: Origin | None) -> str:
     try:
         return scope.names[name]
     except KeyError:
@@ -184,7 +184,7 @@ def _look_up(name: str, scope: Scope, reader: Origin | None) -> str:
         raise ModelError(cause, remedy=EXPORT_AGAIN, origin=reader) from None
 
 
-def in_order(steps: list[Step]) -> list[Step]:
+def in_order(steps: list[ImportStep]) -> list[ImportStep]:
     """Dependency order, as close to the file's as it allows."""
     producers = {name: index for index, step in enumerate(steps) for name in step.outputs}
     if all(producers.get(name, -1) < index for index, step in enumerate(steps) for name in step.reads):

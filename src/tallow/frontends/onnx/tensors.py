@@ -14,7 +14,7 @@ from tallow.frontends.onnx.dtypes import PACKED_BITS, dtype_of
 from tallow.frontends.onnx.files import ExternalData
 from tallow.ir.graph import Value
 from tallow.ir.types import STRING, TensorType
-from tallow.ops.builder import MOST_EAGER_ELEMENTS, constant
+from tallow.ops.builder import MAX_EAGER_ELEMENTS, constant
 
 _DIMS, _TYPE, _FLOATS, _INT32S, _STRINGS, _INT64S, _NAME, _RAW, _DOUBLES, _UINT64S = 1, 2, *range(4, 12)
 _EXTERNAL_ENTRIES, _LOCATION = 13, 14
@@ -59,7 +59,7 @@ def read_tensor(fields: protobuf.Fields, external: ExternalData) -> Value:
     if bits < 8:
         return Value(TensorType(dtype, shape), name, functools.partial(_unpack, data, bits, dtype, shape))
     array = (data != 0 if dtype.kind == "b" else data.view(dtype)).reshape(shape)
-    if count <= MOST_EAGER_ELEMENTS and not array.flags.aligned:
+    if count <= MAX_EAGER_ELEMENTS and not array.flags.aligned:
         array = array.copy()
     array.flags.writeable = False
     return constant(array, name=name)

@@ -19,7 +19,7 @@ from tallow.ops.conversions import AffineConversion, Dequantize
 from tallow.ops.quantized import INT8, UINT8, IntegerMatMul, rounded_into
 
 # So many products of 8-bit differences have an exact sum in float32.
-_MOST_EXACT_TERMS = 2**24 // 255**2
+_MAX_EXACT_TERMS = 2**24 // 255**2
 
 
 def is_zero(x: Value | None) -> bool:
@@ -121,7 +121,7 @@ def integer_conv(
         raise g.facts.error(f"{outputs} output channels don't divide into {groups} groups")
     cause = "the input has {} channels, but the weights take {}"
     g.facts.require(equal(x.shape[1], inputs * groups), cause, x.shape[1], inputs * groups)
-    if groups > 1 and inputs == 1 and math.prod(taps) <= _MOST_EXACT_TERMS:
+    if groups > 1 and inputs == 1 and math.prod(taps) <= _MAX_EXACT_TERMS:
         centred = [
             elementwise(g, "sub", g.cast(each, FLOAT32), g.cast(zero, FLOAT32))
             for each, zero in ((x, x_zero), (weight, along(g, weight_zero, 0, weight.rank)))

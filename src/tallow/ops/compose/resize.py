@@ -32,7 +32,7 @@ Coordinates = Literal[
     "tf_half_pixel_for_nn",
     "tf_crop_and_resize",
 ]
-_LARGEST_REPEAT = 4096
+_MAX_REPEAT = 4096
 # A place this near the middle of two cells is a tie that rounding has moved. The width is onnxruntime's.
 _TIE_WIDTH = 1e-6
 
@@ -65,7 +65,7 @@ def _floor_of_product(size: int, scale: float) -> int:
 
 
 def scaled_size(size: Dim, scale: Any) -> Dim:
-    if not isinstance(scale, Sym) and 0 < scale <= _LARGEST_REPEAT and float(scale * 64).is_integer():
+    if not isinstance(scale, Sym) and 0 < scale <= _MAX_REPEAT and float(scale * 64).is_integer():
         return size * int(scale * 64) // 64
     return call(_floor_of_product, size, scale, natural=False)
 
@@ -143,11 +143,7 @@ def _weights(method: Method, old: int, new: int, scale: Any, *region: float) -> 
 def _whole_factor(method: Method, old: Dim, target: Target) -> int | None:
     """The number of times that resizing repeats each cell, if that is all it does."""
     factor = divide_exactly(target.size, old)
-    if (
-        not isinstance(factor, int)
-        or not 1 <= factor <= _LARGEST_REPEAT
-        or target.scale not in (None, factor)
-    ):
+    if not isinstance(factor, int) or not 1 <= factor <= _MAX_REPEAT or target.scale not in (None, factor):
         return None
     if method.coordinates == "tf_crop_and_resize":
         return 1 if factor == 1 and (target.start, target.end) == (0, 1) else None

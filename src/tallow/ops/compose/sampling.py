@@ -22,7 +22,7 @@ Border = Literal["zeros", "border", "reflection"]
 
 _OFFSETS = {"nearest": (0,), "linear": (0, 1), "cubic": (-1, 0, 1, 2)}
 _CUBIC = -0.75
-_MOST_TAPS = 256
+_MAX_TAPS = 256
 
 
 def _clamped(at: Term, size: Term) -> Term:
@@ -83,7 +83,7 @@ def sample(
     The result is [batch, *points, channels]. `align_corners` says where reflection mirrors.
     """
     space, rank = x.shape[2:], coordinates[0].rank
-    if len(_OFFSETS[mode]) ** len(space) > _MOST_TAPS:
+    if len(_OFFSETS[mode]) ** len(space) > _MAX_TAPS:
         raise g.facts.error(f"{mode} sampling over {len(space)} axes is not supported", "use fewer axes")
     margin = constant(0 if align_corners else 0.5, coordinates[0].dtype)
     axes = []

@@ -18,7 +18,7 @@ from tallow.samples.files import check_readable
 from tallow.samples.pictures.exif import without_geometry
 from tallow.samples.pictures.picture import Picture
 
-MOST_PIXELS = 175_000_000  # Just inside Pillow's own limit.
+MAX_PIXELS = 175_000_000  # Just inside Pillow's own limit.
 _FORMATS = tuple(dict.fromkeys(suffixes.PICTURES.values()))
 _TAG = ExifTags.Base
 _SAVE_AGAIN = "save it as PNG, or as plain TIFF with 8 or 16 bits"
@@ -42,12 +42,10 @@ _UPRIGHT = {
 def _opened(path: Path) -> Iterator[Image.Image]:
     check_readable(path)
     name = repr(str(path))
-    too_large = InputError(
-        f"{name} has over {MOST_PIXELS:,} pixels, tallow's limit", remedy="cut it in parts"
-    )
+    too_large = InputError(f"{name} has over {MAX_PIXELS:,} pixels, tallow's limit", remedy="cut it in parts")
     try:
         with open(path, "rb") as file, Image.open(file, formats=_FORMATS) as image:
-            if image.width * image.height > MOST_PIXELS:
+            if image.width * image.height > MAX_PIXELS:
                 raise too_large
             yield image
     except Image.DecompressionBombError:

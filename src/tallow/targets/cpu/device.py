@@ -65,18 +65,18 @@ class CpuDevice(Device):
 
     def adopt(self, graph: Graph, schedule: Schedule, options: PlanOptions) -> Executable:
         """Compiles a finished schedule. Of `graph` only the inputs, outputs and hints matter."""
-        template = Template(graph, schedule, isolate=bool(options.guard))
+        template = Template(graph, schedule, isolate=bool(options.guard_pages))
         return self.restore(Lowered(schedule, template, _isa(options.isa)), options)
 
     def restore(self, saved: Lowered, options: PlanOptions) -> Executable:
-        def compiled(guard: str | None) -> CpuExecutable:
+        def compiled(guard_pages: str | None) -> CpuExecutable:
             return CpuExecutable(
-                saved, options._replace(guard=guard), self.teams(), self._queue, self.weights
+                saved, options._replace(guard_pages=guard_pages), self.teams(), self._queue, self.weights
             )
 
-        if options.guard == "both":
+        if options.guard_pages == "both":
             return GuardedOnBothSides(compiled("before"), compiled("after"))
-        return compiled(options.guard)
+        return compiled(options.guard_pages)
 
     def enqueue(
         self, work: Callable[[Interrupt], Any], size: int = 0, after: Sequence[Ticket] = ()

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from tallow.support.records import Frozen
+from tallow.support.records import Record
 from tallow.targets.cpu.codegen.builder import I64, PTR, Builder, Val
 from tallow.targets.cpu.isa import Isa
 from tallow.targets.cpu.parameters import Address, Arguments, Fields, Parameters, Size, flattened
@@ -68,7 +68,7 @@ def _fits(given: Any, parameter: Size | Address) -> bool:
     return isinstance(given, Val) and given.type == I64
 
 
-class Kernel(Frozen):
+class Kernel(Record):
     """Its fields are all that its code depends on, beside the ISA; `repr` is its key in the cache."""
 
     @property

@@ -83,7 +83,7 @@ def _segment(
     def copy_of(value: Value) -> Value:
         if value not in copies and not value.is_constant:
             copies[value] = Value(value.type, value.name)
-            copies[value].frozen = value.frozen
+            copies[value].is_weight = value.is_weight
             inputs.append(copies[value])
             reads.append(numbers[value])
         return copies.get(value, value)

@@ -25,7 +25,7 @@ from tallow.targets.gpu.profiles import Profile
 
 _CHANNELS, _IMAGE_WIDTH = 64, 64
 _TRIAL_SECONDS = 0.01  # Long enough to hide the cost of a submission.
-_MOST_TRIAL_BYTES = 64 << 20
+_MAX_TRIAL_BYTES = 64 << 20
 _REPEATS = 3
 
 
@@ -65,7 +65,7 @@ def _rows_per_second(device: QueuedDevice, graph: Graph, profile: Profile) -> fl
             began = time.perf_counter()
             binding.run([x], [device.empty(*binding.outputs[0])])  # type: ignore[list-item]
             best = min(best, time.perf_counter() - began)
-        if best > _TRIAL_SECONDS or 2 * height * row_bytes > _MOST_TRIAL_BYTES:
+        if best > _TRIAL_SECONDS or 2 * height * row_bytes > _MAX_TRIAL_BYTES:
             return height / best
         height *= 2
 

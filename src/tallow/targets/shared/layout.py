@@ -18,7 +18,7 @@ from tallow.ops.movement import Concat, Pad
 from tallow.ops.views import Reshape, Transpose
 from tallow.targets.shared.strides import narrowed, reshaped
 
-DEEPEST_NESTING = 40  # Of homes within homes, which are found by recursion. A longer chain copies once.
+MAX_NESTING = 40  # Of homes within homes, which are found by recursion. A longer chain copies once.
 
 
 class Inside(NamedTuple):
@@ -61,7 +61,7 @@ class Layout:
                 self._homes.setdefault(value, view)
         depths: dict[Value, int] = {}
         for node in reversed(graph.nodes):
-            if (depth := depths.get(node.outputs[0], 0) if node.outputs else 0) < DEEPEST_NESTING:
+            if (depth := depths.get(node.outputs[0], 0) if node.outputs else 0) < MAX_NESTING:
                 homeless = [value for value in node.inputs if value not in self._homes]
                 self._offer_homes(node)
                 depths.update((value, depth + 1) for value in homeless if value in self._homes)

@@ -12,7 +12,7 @@ from tallow.targets.gpu.profiles import PROFILES, Limits, Profile
 
 _BACKENDS = ("Metal", "Vulkan", "D3D12")  # Best first. OpenGL's compute shaders are not enough.
 _KINDS = ("DiscreteGPU", "IntegratedGPU", "VirtualGPU", "Unknown", "CPU")
-_LARGEST_BINDING = (1 << 31) - 16  # Shaders count elements in 31 bits, and some drivers bytes.
+_MAX_BINDING = (1 << 31) - 16  # Shaders count elements in 31 bits, and some drivers bytes.
 _LAVAPIPE_LOOP_ITERATIONS = 65_000
 
 
@@ -67,7 +67,7 @@ def profile_of(adapter: Any) -> Profile:
         kind = "discrete"
     else:
         kind = "apple" if "apple" in info["device"].lower() else "integrated"
-    largest = min(offered["max-storage-buffer-binding-size"], offered["max-buffer-size"], _LARGEST_BINDING)
+    largest = min(offered["max-storage-buffer-binding-size"], offered["max-buffer-size"], _MAX_BINDING)
     limits = Limits(
         binding_bytes=largest - largest % 16,
         buffers=offered["max-storage-buffers-per-shader-stage"],

@@ -20,7 +20,7 @@ ROW_COUNTS = [0, *range(1, 10), 16, 17, 101]
 @pytest.fixture
 def check(monkeypatch):
     """Runs a model between guard pages on one thread and on three, and on the NumPy references."""
-    monkeypatch.setattr(splits, "SMALLEST_JOB", 40)
+    monkeypatch.setattr(splits, "MIN_JOB", 40)
     monkeypatch.setattr(tree_lowering, "MAX_BLOCK_ROWS", 24)
 
     def run(model, trees, targets, aggregate="SUM", dtype=np.float32):

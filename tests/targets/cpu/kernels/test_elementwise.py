@@ -28,7 +28,7 @@ def both(build, *arrays, isa=None):
         build(g, *(g.input(f"x{i}", TensorType(x.dtype, x.shape)) for i, x in enumerate(arrays)))
     )
     with tallow.profile() as profile:
-        results = GraphRunner(graph, threads=1, isa=isa, guard="after").run(*arrays)
+        results = GraphRunner(graph, threads=1, isa=isa, guard_pages="after").run(*arrays)
     is_native = not any(step.on_host for step in profile.steps)
     assert is_native or (isa == "generic" and any(x.dtype == np.float16 for x in (*arrays, *results)))
     return list(zip(results, interpret(graph, arrays), strict=True))

@@ -58,8 +58,8 @@ class TypedCheck(Check):
             set(),
         )
         self.runners = [
-            GraphRunner(self.graph, threads=1, guard="after", **options),
-            GraphRunner(self.graph, threads=3, guard="before", **options),
+            GraphRunner(self.graph, threads=1, guard_pages="after", **options),
+            GraphRunner(self.graph, threads=3, guard_pages="before", **options),
         ]
 
     def inputs(self, **sizes):

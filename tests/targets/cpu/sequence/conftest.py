@@ -6,4 +6,4 @@ from tallow.targets.cpu.lowering import splits
 @pytest.fixture(autouse=True)
 def small_jobs(monkeypatch):
     """Lets small tensors be split between threads as large ones are."""
-    monkeypatch.setattr(splits, "SMALLEST_JOB", 40)
+    monkeypatch.setattr(splits, "MIN_JOB", 40)

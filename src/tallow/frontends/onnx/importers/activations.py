@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Literal
 
-from tallow.frontends.common.lowering import Lowering
+from tallow.frontends.common.lowering import ImportContext
 from tallow.frontends.onnx.registry import importer
 from tallow.ir.formula import Term, where
 from tallow.ir.graph import Value
@@ -28,17 +28,17 @@ _PLAIN = {
 
 
 @importer(*_PLAIN)
-def plain(g: Lowering, x: Value) -> Value:
+def plain(g: ImportContext, x: Value) -> Value:
     return _PLAIN[g.step.origin.kind](g, x)
 
 
 @importer("LeakyRelu")
-def leaky_relu(g: Lowering, x: Value, *, alpha: float = 0.01) -> Value:
+def leaky_relu(g: ImportContext, x: Value, *, alpha: float = 0.01) -> Value:
     return activations.leaky_relu(g, x, alpha)
 
 
 @importer("PRelu")
-def prelu(g: Lowering, x: Value, slope: Value) -> Value:
+def prelu(g: ImportContext, x: Value, slope: Value) -> Value:
     if g.opset < 7 and slope.rank == 1 and x.rank > 1:
         slope = along(g, slope, 1, x.rank)
     return activations.leaky_relu(g, x, slope)
@@ -46,7 +46,7 @@ def prelu(g: Lowering, x: Value, slope: Value) -> Value:
 
 @importer("Clip")
 def clip(
-    g: Lowering,
+    g: ImportContext,
     x: Value,
     low: Value | None = None,
     high: Value | None = None,
@@ -58,54 +58,54 @@ def clip(
 
 
 @importer("Elu")
-def elu(g: Lowering, x: Value, *, alpha: float = 1.0) -> Value:
+def elu(g: ImportContext, x: Value, *, alpha: float = 1.0) -> Value:
     return activations.elu(g, x, alpha)
 
 
 @importer("Celu")
-def celu(g: Lowering, x: Value, *, alpha: float = 1.0) -> Value:
+def celu(g: ImportContext, x: Value, *, alpha: float = 1.0) -> Value:
     return activations.celu(g, x, alpha)
 
 
 @importer("Selu")
 def selu(
-    g: Lowering, x: Value, *, alpha: float = 1.6732632423543772, gamma: float = 1.0507009873554805
+    g: ImportContext, x: Value, *, alpha: float = 1.6732632423543772, gamma: float = 1.0507009873554805
 ) -> Value:
     return scaled(g, activations.elu(g, x, alpha), gamma)
 
 
 @importer("Gelu")
-def gelu(g: Lowering, x: Value, *, approximate: Approximation = "none") -> Value:
+def gelu(g: ImportContext, x: Value, *, approximate: Approximation = "none") -> Value:
     return activations.gelu(g, x, approximate=approximate == "tanh")
 
 
 @importer("GeGLU")
-def geglu(g: Lowering, gate: Value, x: Value, *, approximate: Approximation = "none") -> Value:
+def geglu(g: ImportContext, gate: Value, x: Value, *, approximate: Approximation = "none") -> Value:
     return elementwise(g, "mul", gelu(g, gate, approximate=approximate), x)
 
 
 @importer("Swish")
-def swish(g: Lowering, x: Value, *, alpha: float = 1.0) -> Value:
+def swish(g: ImportContext, x: Value, *, alpha: float = 1.0) -> Value:
     return activations.silu(g, x, alpha)
 
 
 @importer("SwiGLU")
-def swiglu(g: Lowering, gate: Value, x: Value, *, alpha: float = 1.0) -> Value:
+def swiglu(g: ImportContext, gate: Value, x: Value, *, alpha: float = 1.0) -> Value:
     return elementwise(g, "mul", activations.silu(g, gate, alpha), x)
 
 
 @importer("HardSigmoid")
-def hard_sigmoid(g: Lowering, x: Value, *, alpha: float = 0.2, beta: float = 0.5) -> Value:
+def hard_sigmoid(g: ImportContext, x: Value, *, alpha: float = 0.2, beta: float = 0.5) -> Value:
     return activations.hard_sigmoid(g, x, alpha, beta)
 
 
 @importer("ThresholdedRelu")
-def thresholded_relu(g: Lowering, x: Value, *, alpha: float = 1.0) -> Value:
+def thresholded_relu(g: ImportContext, x: Value, *, alpha: float = 1.0) -> Value:
     return g.pointwise(lambda x, alpha: where(x > alpha, x, 0), x, like(x, alpha))
 
 
 @importer("Shrink")
-def shrink(g: Lowering, x: Value, *, bias: float = 0.0, lambd: float = 0.5) -> Value:
+def shrink(g: ImportContext, x: Value, *, bias: float = 0.0, lambd: float = 0.5) -> Value:
     def formula(x: Term, bias: Term, threshold: Term) -> Term:
         return where(x < -threshold, x + bias, where(x > threshold, x - bias, 0))
 
@@ -114,7 +114,7 @@ def shrink(g: Lowering, x: Value, *, bias: float = 0.0, lambd: float = 0.5) -> V
 
 
 @importer("Softmax", "LogSoftmax", "Hardmax")
-def softmax(g: Lowering, x: Value, *, axis: int | None = None) -> Value:
+def softmax(g: ImportContext, x: Value, *, axis: int | None = None) -> Value:
     shape, kind = x.shape, g.step.origin.kind
     axis = g.axis((1 if g.opset < 13 else -1) if axis is None else axis, x.rank)
     if g.opset < 13:  # The old ops cover every axis from `axis` on.

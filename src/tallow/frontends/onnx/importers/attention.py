@@ -8,7 +8,7 @@ import math
 import numpy as np
 
 from tallow.frontends.common.importers import Flag
-from tallow.frontends.common.lowering import Lowering
+from tallow.frontends.common.lowering import ImportContext
 from tallow.frontends.onnx.registry import importer
 from tallow.ir.graph import Value
 from tallow.ir.guards import at_least, equal
@@ -21,7 +21,7 @@ from tallow.ops.compose.arithmetic import add, along
 from tallow.ops.compose.slicing import pad, take
 
 
-def _in_heads(g: Lowering, x: Value, heads: int | None, attribute: str) -> Value:
+def _in_heads(g: ImportContext, x: Value, heads: int | None, attribute: str) -> Value:
     g.expect_rank(x, 3, 4)
     if x.rank == 4:
         if heads and heads > 0:
@@ -34,7 +34,7 @@ def _in_heads(g: Lowering, x: Value, heads: int | None, attribute: str) -> Value
     return compose.split_heads(g, x, heads)
 
 
-def _padded_mask(g: Lowering, mask: Value, keys: Dim) -> Value:
+def _padded_mask(g: ImportContext, mask: Value, keys: Dim) -> Value:
     """A mask that is too short hides the remaining keys."""
     if mask.rank == 0 or g.facts.decide(equal(mask.shape[-1], keys), guess=True):
         return mask
@@ -45,7 +45,7 @@ def _padded_mask(g: Lowering, mask: Value, keys: Dim) -> Value:
     return pad(g, mask, [0] * mask.rank, [0] * (mask.rank - 1) + [keys - mask.shape[-1]], fill=fill)
 
 
-def window_mask(g: Lowering, queries: Dim, keys: Dim, offset: Value, left: int, right: int) -> Value:
+def window_mask(g: ImportContext, queries: Dim, keys: Dim, offset: Value, left: int, right: int) -> Value:
     """Query i is at `offset + i`, and sees so many keys to either side. A negative reach has no limit."""
     places = add(g, indexing.positions(g, queries, 2, 4), offset)
     ahead = g.pointwise(lambda key, place: key - place, indexing.positions(g, keys, 3, 4), places)
@@ -55,7 +55,7 @@ def window_mask(g: Lowering, queries: Dim, keys: Dim, offset: Value, left: int, 
 
 @importer("Attention")
 def attention(
-    g: Lowering,
+    g: ImportContext,
     query: Value,
     key: Value,
     value: Value,
@@ -114,7 +114,7 @@ def attention(
 
 @importer("RotaryEmbedding")
 def rotary_embedding(
-    g: Lowering,
+    g: ImportContext,
     x: Value,
     cos: Value,
     sin: Value,

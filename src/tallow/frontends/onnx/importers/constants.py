@@ -10,7 +10,7 @@ import numpy as np
 from tallow.errors import InputError
 from tallow.frontends.common.importers import Floats, Ints, Strings
 from tallow.frontends.common.limits import check_shape
-from tallow.frontends.common.lowering import Lowering, OnHost, half_among
+from tallow.frontends.common.lowering import ImportContext, OnHost, half_among
 from tallow.frontends.common.steps import identity
 from tallow.frontends.onnx.dtypes import dtype_of
 from tallow.frontends.onnx.registry import importer
@@ -26,7 +26,7 @@ importer("Identity", runs="plan", takes_containers=True)(identity)
 
 @importer("Constant", runs="plan")
 def constant_node(
-    g: Lowering,
+    g: ImportContext,
     *,
     value: Value | None = None,
     sparse_value: Value | None = None,
@@ -46,18 +46,18 @@ def constant_node(
 
 
 @importer("ConstantOfShape")
-def constant_of_shape(g: Lowering, shape: Value, *, value: Value | None = None) -> Value:
+def constant_of_shape(g: ImportContext, shape: Value, *, value: Value | None = None) -> Value:
     fill = constant(0, FLOAT32) if value is None else g.reshape(value, ())
     return g.narrow(g.expand(g.widen(fill), g.dims(shape)), half_among([fill]))
 
 
 @importer("Shape", runs="plan")
-def shape_of(g: Lowering, x: Value, *, start: int = 0, end: int | None = None) -> Value:
+def shape_of(g: ImportContext, x: Value, *, start: int = 0, end: int | None = None) -> Value:
     return g.sizes(x.shape[start:end])
 
 
 @importer("Size", runs="plan")
-def size_of(g: Lowering, x: Value) -> Value:
+def size_of(g: ImportContext, x: Value) -> Value:
     return g.sizes(x.type.size)
 
 
@@ -76,7 +76,9 @@ def _float_range(start: np.ndarray, limit: np.ndarray, delta: np.ndarray) -> np.
 
 
 @importer("Range", note="a host step for floats that depend on data")
-def range_(g: Lowering, start: Value, limit: Value, delta: Value, *, stash_type: int = 1) -> Value | OnHost:
+def range_(
+    g: ImportContext, start: Value, limit: Value, delta: Value, *, stash_type: int = 1
+) -> Value | OnHost:
     if start.dtype.kind == "f":
         if not all(map(g.is_known, (start, limit, delta))):
             return OnHost(_float_range, [(None,)])
@@ -91,7 +93,7 @@ def range_(g: Lowering, start: Value, limit: Value, delta: Value, *, stash_type:
 
 
 @importer("EyeLike")
-def eye_like(g: Lowering, x: Value, *, dtype: int | None = None, k: int = 0) -> Value:
+def eye_like(g: ImportContext, x: Value, *, dtype: int | None = None, k: int = 0) -> Value:
     g.expect_rank(x, 2)
     rows, columns = g.reshape(arange(g, x.shape[0]), (x.shape[0], 1)), arange(g, x.shape[1], -k)
     diagonal = g.pointwise(lambda row, column: row.equals(column), rows, columns)

@@ -11,7 +11,7 @@ import numpy as np
 from tallow.errors import InputError
 from tallow.frontends.common.host_steps import BodyFunction
 from tallow.frontends.common.importers import Flag, Ints
-from tallow.frontends.common.lowering import Inline, Item, Lowering, OnHost
+from tallow.frontends.common.lowering import ImportContext, Inline, Item, OnHost
 from tallow.frontends.common.steps import Body, alias
 from tallow.frontends.onnx.registry import importer
 from tallow.ir.graph import Value
@@ -22,7 +22,7 @@ Flags = tuple[Flag, ...]
 _BODY_NOTE = "the body is native"
 
 
-def _expect_arity(g: Lowering, body: Body, inputs: int, outputs: int) -> None:
+def _expect_arity(g: ImportContext, body: Body, inputs: int, outputs: int) -> None:
     """`outputs` is the least number that the body must have."""
     own = [info for info in body.inputs if info.name not in body.constants]
     if not len(own) <= inputs <= len(body.inputs) or len(body.outputs) < outputs:
@@ -33,7 +33,7 @@ def _expect_arity(g: Lowering, body: Body, inputs: int, outputs: int) -> None:
 
 
 @importer("If", runs="plan", note="ends a stage if its condition depends on data", takes_containers=True)
-def branch(g: Lowering, condition: Value, *, then_branch: Body, else_branch: Body) -> Inline:
+def branch(g: ImportContext, condition: Value, *, then_branch: Body, else_branch: Body) -> Inline:
     for body in (then_branch, else_branch):
         _expect_arity(g, body, 0, len(g.step.outputs))
     truth = g.array(condition)
@@ -62,7 +62,7 @@ def _empty_stacks(step: BodyFunction, declared: Sequence[TensorInfo], *first: An
 
 @importer("Loop", runs="host", note=_BODY_NOTE, takes_containers=True)
 def loop(
-    g: Lowering, count: Value | None = None, condition: Value | None = None, *initial: Item, body: Body
+    g: ImportContext, count: Value | None = None, condition: Value | None = None, *initial: Item, body: Body
 ) -> OnHost:
     carried = len(initial)
     _expect_arity(g, body, 2 + carried, 1 + max(carried, len(g.step.outputs)))
@@ -85,7 +85,7 @@ def loop(
     return OnHost(run, body=body, arity=2 + carried)
 
 
-def _per_tensor(g: Lowering, given: Ints, count: int) -> Ints:
+def _per_tensor(g: ImportContext, given: Ints, count: int) -> Ints:
     if given and len(given) != count:
         raise g.invalid(f"it has {len(given)} axes or directions for {count} tensors")
     return given or (0,) * count
@@ -93,7 +93,7 @@ def _per_tensor(g: Lowering, given: Ints, count: int) -> Ints:
 
 @importer("Scan", runs="host", note=_BODY_NOTE, takes_containers=True)
 def scan(
-    g: Lowering,
+    g: ImportContext,
     first: Value | None = None,
     *others: Value,
     body: Body,
@@ -158,7 +158,7 @@ def scan(
 
 
 @importer("SequenceMap", runs="host", note=_BODY_NOTE, takes_containers=True)
-def sequence_map(g: Lowering, first: Item, *others: Item, body: Body) -> OnHost:
+def sequence_map(g: ImportContext, first: Item, *others: Item, body: Body) -> OnHost:
     _expect_arity(g, body, 1 + len(others), len(g.step.outputs))
 
     def run(step: BodyFunction, *inputs: Any) -> tuple[list[np.ndarray], ...]:

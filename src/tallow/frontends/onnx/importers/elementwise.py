@@ -11,7 +11,7 @@ from typing import Literal
 import numpy as np
 
 from tallow.frontends.common.importers import Flag
-from tallow.frontends.common.lowering import Lowering
+from tallow.frontends.common.lowering import ImportContext
 from tallow.frontends.onnx.dtypes import dtype_of
 from tallow.frontends.onnx.registry import importer
 from tallow.ir.formula import Term, scalar, where
@@ -63,38 +63,38 @@ _KINDS = {
 }
 
 
-def _check_kind(g: Lowering, x: Value) -> None:
+def _check_kind(g: ImportContext, x: Value) -> None:
     if x.dtype.kind not in _KINDS.get(g.step.origin.kind, "iuf"):
         raise g.invalid(f"it can't take {x.dtype} tensors", "cast the input to a type that the op takes")
 
 
 @importer(*_ON_FLOATS)
-def float_function(g: Lowering, x: Value) -> Value:
+def float_function(g: ImportContext, x: Value) -> Value:
     _check_kind(g, x)
     function, real = _ON_FLOATS[g.step.origin.kind], x.dtype if x.dtype.kind == "f" else np.dtype(np.float64)
     return g.pointwise(lambda x: function(x.cast(real)).cast(x.dtype), x)
 
 
 @importer(*_UNARY)
-def unary(g: Lowering, x: Value) -> Value:
+def unary(g: ImportContext, x: Value) -> Value:
     _check_kind(g, x)
     return g.pointwise(_UNARY[g.step.origin.kind], x)
 
 
 @importer("Floor", "Ceil", "Round")
-def rounding(g: Lowering, x: Value) -> Value:
+def rounding(g: ImportContext, x: Value) -> Value:
     return elementwise(g, g.step.origin.kind.lower(), x) if x.dtype.kind == "f" else x
 
 
 @importer("IsInf")
-def is_inf(g: Lowering, x: Value, *, detect_negative: Flag = 1, detect_positive: Flag = 1) -> Value:
+def is_inf(g: ImportContext, x: Value, *, detect_negative: Flag = 1, detect_positive: Flag = 1) -> Value:
     _check_kind(g, x)
     low, high = -math.inf if detect_negative else math.nan, math.inf if detect_positive else math.nan
     x = x if x.dtype.itemsize >= 4 else g.cast(x, np.dtype(np.float32))
     return g.pointwise(lambda x: x.equals(low) | x.equals(high), x)
 
 
-def _placed(g: Lowering, a: Value, b: Value, axis: int | None) -> Value:
+def _placed(g: ImportContext, a: Value, b: Value, axis: int | None) -> Value:
     """Before opset 7, `axis` says where the second operand's axes lie among the first's."""
     if axis is None:
         return b
@@ -102,31 +102,31 @@ def _placed(g: Lowering, a: Value, b: Value, axis: int | None) -> Value:
 
 
 @importer(*_BINARY)
-def binary(g: Lowering, a: Value, b: Value, *, broadcast: int = 0, axis: int | None = None) -> Value:
+def binary(g: ImportContext, a: Value, b: Value, *, broadcast: int = 0, axis: int | None = None) -> Value:
     _check_kind(g, a)
     return g.pointwise(_BINARY[g.step.origin.kind], a, _placed(g, a, b, axis))
 
 
 @importer("Pow")
-def pow_(g: Lowering, a: Value, b: Value, *, broadcast: int = 0, axis: int | None = None) -> Value:
+def pow_(g: ImportContext, a: Value, b: Value, *, broadcast: int = 0, axis: int | None = None) -> Value:
     _check_kind(g, a)
     return power(g, a, _placed(g, a, b, axis))
 
 
 @importer("Mod")
-def mod(g: Lowering, a: Value, b: Value, *, fmod: Flag = 0) -> Value:
+def mod(g: ImportContext, a: Value, b: Value, *, fmod: Flag = 0) -> Value:
     _check_kind(g, a)
     return elementwise(g, "fmod" if fmod else "mod", a, b)
 
 
 @importer("BitShift")
-def bit_shift(g: Lowering, x: Value, amount: Value, *, direction: Literal["LEFT", "RIGHT"]) -> Value:
+def bit_shift(g: ImportContext, x: Value, amount: Value, *, direction: Literal["LEFT", "RIGHT"]) -> Value:
     _check_kind(g, x)
     return elementwise(g, "shl" if direction == "LEFT" else "shr", x, amount)
 
 
 @importer("Sum", "Max", "Min", "Mean")
-def variadic(g: Lowering, first: Value, *others: Value) -> Value:
+def variadic(g: ImportContext, first: Value, *others: Value) -> Value:
     _check_kind(g, first)
     kind = g.step.origin.kind
     for other in others:
@@ -135,11 +135,13 @@ def variadic(g: Lowering, first: Value, *others: Value) -> Value:
 
 
 @importer("Where")
-def select(g: Lowering, condition: Value, yes: Value, no: Value) -> Value:
+def select(g: ImportContext, condition: Value, yes: Value, no: Value) -> Value:
     return g.pointwise(where, condition, yes, no)
 
 
-def cast_to(g: Lowering, x: Value, dtype: np.dtype, saturate: int = 1, round_mode: RoundMode = "up") -> Value:
+def cast_to(
+    g: ImportContext, x: Value, dtype: np.dtype, saturate: int = 1, round_mode: RoundMode = "up"
+) -> Value:
     if g.declared_dtype(x) == dtype:
         return x
     if all(is_ordinary(each) or is_half(each) for each in (x.dtype, dtype)):
@@ -154,13 +156,13 @@ _CAST_NOTE = "a host step for strings and for types of 8 bits or fewer other tha
 
 
 @importer("Cast", note=_CAST_NOTE)
-def cast(g: Lowering, x: Value, *, to: int, saturate: int = 1, round_mode: RoundMode = "up") -> Value:
+def cast(g: ImportContext, x: Value, *, to: int, saturate: int = 1, round_mode: RoundMode = "up") -> Value:
     return cast_to(g, x, dtype_of(to), saturate, round_mode)
 
 
 @importer("CastLike", note=_CAST_NOTE)
 def cast_like(
-    g: Lowering, x: Value, like: Value, *, saturate: int = 1, round_mode: RoundMode = "up"
+    g: ImportContext, x: Value, like: Value, *, saturate: int = 1, round_mode: RoundMode = "up"
 ) -> Value:
     return cast_to(g, x, g.declared_dtype(like), saturate, round_mode)
 
@@ -170,7 +172,7 @@ def _reinterpret(x: np.ndarray, dtype: np.dtype) -> np.ndarray:
 
 
 @importer("BitCast", runs="host")
-def bit_cast(g: Lowering, x: Value, *, to: int) -> Value:
+def bit_cast(g: ImportContext, x: Value, *, to: int) -> Value:
     x, dtype = g.cast(x, g.declared_dtype(x)), dtype_of(to)
     if x.dtype.itemsize != dtype.itemsize or STRING in (x.dtype, dtype):
         raise g.invalid(f"can't read the bits of {x.dtype} as {dtype}")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from tallow.frontends.common.importers import Floats, Ints
-from tallow.frontends.common.lowering import Lowering
+from tallow.frontends.common.lowering import ImportContext
 from tallow.frontends.onnx.importers.slicing import slice_
 from tallow.frontends.onnx.registry import importer
 from tallow.ir.formula import scalar
@@ -16,17 +16,17 @@ from tallow.ops.compose.norms import scale_and_shift
 
 
 @importer("Affine")
-def affine(g: Lowering, x: Value, *, alpha: float = 1.0, beta: float = 0.0) -> Value:
+def affine(g: ImportContext, x: Value, *, alpha: float = 1.0, beta: float = 0.0) -> Value:
     return scale_and_shift(g, x, like(x, alpha), like(x, beta))
 
 
 @importer("Scale")
-def scale_(g: Lowering, x: Value, *, scale: float = 1.0) -> Value:
+def scale_(g: ImportContext, x: Value, *, scale: float = 1.0) -> Value:
     return scaled(g, x, scale)
 
 
 @importer("ImageScaler")
-def image_scaler(g: Lowering, x: Value, *, scale: float = 1.0, bias: Floats = ()) -> Value:
+def image_scaler(g: ImportContext, x: Value, *, scale: float = 1.0, bias: Floats = ()) -> Value:
     g.expect_rank(x, 4)
     if not bias:
         return scaled(g, x, scale)
@@ -35,17 +35,17 @@ def image_scaler(g: Lowering, x: Value, *, scale: float = 1.0, bias: Floats = ()
 
 
 @importer("ScaledTanh")
-def scaled_tanh(g: Lowering, x: Value, *, alpha: float, beta: float) -> Value:
+def scaled_tanh(g: ImportContext, x: Value, *, alpha: float, beta: float) -> Value:
     return g.pointwise(lambda x, a, b: a * scalar("tanh", x * b), x, like(x, alpha), like(x, beta))
 
 
 @importer("ParametricSoftplus")
-def parametric_softplus(g: Lowering, x: Value, *, alpha: float, beta: float) -> Value:
+def parametric_softplus(g: ImportContext, x: Value, *, alpha: float, beta: float) -> Value:
     return g.pointwise(lambda x, a, b: a * softplus_term(x * b), x, like(x, alpha), like(x, beta))
 
 
 @importer("Crop")
-def crop(g: Lowering, x: Value, *, border: Ints, scale: Ints = ()) -> Value:
+def crop(g: ImportContext, x: Value, *, border: Ints, scale: Ints = ()) -> Value:
     """`border` is left, top, right and bottom. A `scale` is the height and the width that are kept."""
     g.expect_rank(x, 4)
     if len(border) != 4 or len(scale) not in (0, 2) or min(border + scale) < 0:
@@ -60,5 +60,5 @@ def crop(g: Lowering, x: Value, *, border: Ints, scale: Ints = ()) -> Value:
 
 
 @importer("DynamicSlice")
-def dynamic_slice(g: Lowering, x: Value, starts: Value, ends: Value, axes: Value | None = None) -> Value:
+def dynamic_slice(g: ImportContext, x: Value, starts: Value, ends: Value, axes: Value | None = None) -> Value:
     return slice_(g, x, starts, ends, axes)

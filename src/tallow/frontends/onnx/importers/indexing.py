@@ -9,7 +9,7 @@ from typing import Literal
 import numpy as np
 
 from tallow.frontends.common.importers import Flag
-from tallow.frontends.common.lowering import Lowering
+from tallow.frontends.common.lowering import ImportContext
 from tallow.frontends.onnx.registry import MICROSOFT, importer
 from tallow.ir.formula import Term, scalar, where
 from tallow.ir.graph import Value
@@ -26,13 +26,13 @@ Reduction = Literal["none", "add", "mul", "max", "min", "mean"]
 
 
 @importer("GatherElements")
-def gather_elements(g: Lowering, x: Value, indices: Value, *, axis: int = 0) -> Value:
+def gather_elements(g: ImportContext, x: Value, indices: Value, *, axis: int = 0) -> Value:
     return indexing.gather_elements(g, x, indices, g.axis(axis, x.rank))
 
 
 @importer("GatherND", domain=MICROSOFT)
 @importer("GatherND")
-def gather_nd(g: Lowering, x: Value, indices: Value, *, batch_dims: int = 0) -> Value:
+def gather_nd(g: ImportContext, x: Value, indices: Value, *, batch_dims: int = 0) -> Value:
     return indexing.gather_tuples(g, x, indices, batch_dims)
 
 
@@ -40,7 +40,9 @@ def _floor_mean(total: Term, count: Term) -> Term:
     return total / count if total.dtype.kind == "f" else (total - scalar("mod", total, count)) / count
 
 
-def _scattered(g: Lowering, scatter: Callable[..., Value], x: Value, updates: Value, how: Reduction) -> Value:
+def _scattered(
+    g: ImportContext, scatter: Callable[..., Value], x: Value, updates: Value, how: Reduction
+) -> Value:
     if how != "mean":
         return scatter(x=x, updates=updates, combine=None if how == "none" else how)
     if x.dtype.kind not in "iuf":
@@ -55,7 +57,13 @@ def _scattered(g: Lowering, scatter: Callable[..., Value], x: Value, updates: Va
 
 @importer("ScatterElements", "Scatter")
 def scatter_elements(
-    g: Lowering, x: Value, indices: Value, updates: Value, *, axis: int = 0, reduction: Reduction = "none"
+    g: ImportContext,
+    x: Value,
+    indices: Value,
+    updates: Value,
+    *,
+    axis: int = 0,
+    reduction: Reduction = "none",
 ) -> Value:
     scatter = functools.partial(indexing.scatter_elements, g, indices=indices, axis=g.axis(axis, x.rank))
     return _scattered(g, scatter, x, updates, reduction)
@@ -63,14 +71,14 @@ def scatter_elements(
 
 @importer("ScatterND")
 def scatter_nd(
-    g: Lowering, x: Value, indices: Value, updates: Value, *, reduction: Reduction = "none"
+    g: ImportContext, x: Value, indices: Value, updates: Value, *, reduction: Reduction = "none"
 ) -> Value:
     return _scattered(
         g, functools.partial(indexing.scatter_tuples, g, indices=indices), x, updates, reduction
     )
 
 
-def in_range(g: Lowering, numbers: Value, limit: Dim) -> Value:
+def in_range(g: ImportContext, numbers: Value, limit: Dim) -> Value:
     """`numbers` as int64. The call fails unless they all lie in `range(limit)`."""
 
     def unwrapped(number: Term, size: Term) -> Term:
@@ -83,7 +91,7 @@ def in_range(g: Lowering, numbers: Value, limit: Dim) -> Value:
 
 @importer("TensorScatter")
 def tensor_scatter(
-    g: Lowering,
+    g: ImportContext,
     cache: Value,
     update: Value,
     starts: Value | None = None,
@@ -108,7 +116,7 @@ def tensor_scatter(
 
 @importer("ReverseSequence")
 def reverse_sequence(
-    g: Lowering, x: Value, lengths: Value, *, batch_axis: Flag = 1, time_axis: Flag = 0
+    g: ImportContext, x: Value, lengths: Value, *, batch_axis: Flag = 1, time_axis: Flag = 0
 ) -> Value:
     if batch_axis == time_axis or x.rank < 2:
         raise g.invalid(f"it needs a batch axis and a time axis, and is given {x.type}")
@@ -122,7 +130,7 @@ def reverse_sequence(
 
 
 @importer("OneHot")
-def one_hot(g: Lowering, indices: Value, depth: Value, values: Value, *, axis: int = -1) -> Value:
+def one_hot(g: ImportContext, indices: Value, depth: Value, values: Value, *, axis: int = -1) -> Value:
     axis, size, wraps = g.axis(axis, indices.rank + 1), g.dim(depth), g.opset >= 11
     require_shape(g, values, (2,), "the values")
     indices = g.reshape(g.cast(indices, INT64), (*indices.shape[:axis], 1, *indices.shape[axis:]))
@@ -136,7 +144,7 @@ def one_hot(g: Lowering, indices: Value, depth: Value, values: Value, *, axis: i
 
 
 @importer("CumSum", "CumProd")
-def cumulate(g: Lowering, x: Value, along: Value, *, exclusive: Flag = 0, reverse: Flag = 0) -> Value:
+def cumulate(g: ImportContext, x: Value, along: Value, *, exclusive: Flag = 0, reverse: Flag = 0) -> Value:
     (given,) = g.ints(along)
     axis = g.axis(given, x.rank)
     combine: Combine = "add" if g.step.origin.kind == "CumSum" else "mul"
@@ -153,7 +161,7 @@ def _log_cumulative_sum(x: np.ndarray, axis: int) -> np.ndarray:
 
 
 @importer("LogCumSumExp", runs="host")
-def log_cum_sum_exp(g: Lowering, x: Value, *, axis: int = 0) -> tuple[Value, ...]:
+def log_cum_sum_exp(g: ImportContext, x: Value, *, axis: int = 0) -> tuple[Value, ...]:
     return g.host(_log_cumulative_sum, [x], [x.type], g.axis(axis, x.rank))
 
 
@@ -179,7 +187,7 @@ def _top(x: np.ndarray, count: int, axis: int, largest: int) -> tuple[np.ndarray
 
 @importer("TopK", runs="host")
 def top_k(
-    g: Lowering,
+    g: ImportContext,
     x: Value,
     wanted: Value | None = None,
     *,

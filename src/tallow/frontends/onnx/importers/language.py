@@ -6,7 +6,7 @@ from typing import Literal
 
 import numpy as np
 
-from tallow.frontends.common.lowering import Lowering
+from tallow.frontends.common.lowering import ImportContext
 from tallow.frontends.onnx.importers.indexing import in_range
 from tallow.frontends.onnx.importers.windows import kernel_sizes, read_window
 from tallow.frontends.onnx.registry import importer
@@ -23,7 +23,7 @@ from tallow.support.checkpoints import stoppable
 
 @importer("CausalConvWithState")
 def causal_conv(
-    g: Lowering,
+    g: ImportContext,
     x: Value,
     weight: Value,
     bias: Value | None = None,
@@ -53,7 +53,7 @@ def _by_group(x: np.ndarray, weights: np.ndarray, groups: np.ndarray) -> np.ndar
 
 @importer("GroupedMatMul", runs="host")
 def grouped_matmul(
-    g: Lowering, x: Value, weights: Value, groups: Value, bias: Value | None = None, *, transB: int = 0
+    g: ImportContext, x: Value, weights: Value, groups: Value, bias: Value | None = None, *, transB: int = 0
 ) -> Value:
     g.expect_rank(weights, 3)
     g.expect_rank(groups, 2)
@@ -100,7 +100,7 @@ def _recur(
 
 @importer("LinearAttention", runs="host")
 def linear_attention(
-    g: Lowering,
+    g: ImportContext,
     query: Value,
     key: Value,
     value: Value,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from tallow.frontends.common.lowering import Lowering
+from tallow.frontends.common.lowering import ImportContext
 from tallow.frontends.onnx.registry import importer
 from tallow.ir.graph import Value
 from tallow.ir.guards import equal
@@ -14,13 +14,13 @@ from tallow.ops.compose.arithmetic import add, broadcast_to, scaled, swap_last
 
 
 @importer("MatMul")
-def matmul(g: Lowering, a: Value, b: Value) -> Value:
+def matmul(g: ImportContext, a: Value, b: Value) -> Value:
     return arithmetic.matmul(g, a, b)
 
 
 @importer("Gemm")
 def gemm(
-    g: Lowering,
+    g: ImportContext,
     a: Value,
     b: Value,
     c: Value | None = None,
@@ -46,13 +46,13 @@ def gemm(
 
 
 @importer("Einsum")
-def einsum(g: Lowering, first: Value, *others: Value, equation: str) -> Value:
+def einsum(g: ImportContext, first: Value, *others: Value, equation: str) -> Value:
     from tallow.ops.compose.einsum import einsum
 
     return einsum(g, equation, [first, *others])
 
 
 @importer("Det", runs="host")
-def det(g: Lowering, x: Value) -> tuple[Value, ...]:
+def det(g: ImportContext, x: Value) -> tuple[Value, ...]:
     g.facts.require(equal(x.shape[-1], x.shape[-2]), "the matrices of {} are not square", x.shape)
     return g.host(np.linalg.det, [x], [x.type.with_shape(x.shape[:-2])], pure=False)

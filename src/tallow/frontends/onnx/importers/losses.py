@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Literal
 
-from tallow.frontends.common.lowering import Lowering
+from tallow.frontends.common.lowering import ImportContext
 from tallow.frontends.onnx.importers.indexing import in_range
 from tallow.frontends.onnx.registry import importer
 from tallow.ir.formula import where
@@ -19,7 +19,7 @@ from tallow.ops.reductions import Softmax
 
 @importer("NegativeLogLikelihoodLoss", "SoftmaxCrossEntropyLoss")
 def loss(
-    g: Lowering,
+    g: ImportContext,
     scores: Value,
     labels: Value,
     weights: Value | None = None,

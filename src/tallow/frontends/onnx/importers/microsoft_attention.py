@@ -6,7 +6,7 @@ import functools
 from typing import Literal, NamedTuple
 
 from tallow.frontends.common.importers import Flag, Ints
-from tallow.frontends.common.lowering import Lowering
+from tallow.frontends.common.lowering import ImportContext
 from tallow.frontends.onnx.importers.microsoft_quantized import scaled_product
 from tallow.frontends.onnx.registry import MICROSOFT, importer
 from tallow.ir.formula import where
@@ -21,7 +21,7 @@ from tallow.ops.compose.indexing import gather_elements
 from tallow.ops.compose.slicing import arange, split
 
 
-def _padding(g: Lowering, mask: Value, q: Value, keys: Dim, fill: float) -> Value:
+def _padding(g: ImportContext, mask: Value, q: Value, keys: Dim, fill: float) -> Value:
     """What is added to the scores, for lengths, ends followed by starts, or ones where keys are seen."""
     g.expect_rank(mask, 1, 2, 3)
     mask, hidden, batch = g.cast(mask, INT32), constant(fill, q.dtype), q.shape[0]
@@ -45,7 +45,7 @@ class _Past(NamedTuple):
     beams: Value | None = None  # [batch, beams, positions]: the beam whose cache holds each position.
 
 
-def _from_beams(g: Lowering, cache: Value, beams: Value) -> Value:
+def _from_beams(g: ImportContext, cache: Value, beams: Value) -> Value:
     g.expect_rank(beams, 3)
     (batch, width, _), (_, heads, length, size) = beams.shape, cache.shape
     chosen = g.reshape(g.slice(beams, 2, 0, length), (batch, width, 1, length, 1))
@@ -53,7 +53,7 @@ def _from_beams(g: Lowering, cache: Value, beams: Value) -> Value:
     return g.reshape(gather_elements(g, g.reshape(cache, shape), g.expand(chosen, shape), 1), cache.shape)
 
 
-def _with_past(g: Lowering, past: _Past, cache: Value, new: Value) -> tuple[Value, Value]:
+def _with_past(g: ImportContext, past: _Past, cache: Value, new: Value) -> tuple[Value, Value]:
     """The keys or values that the queries see, and the present ones."""
     if past.length is None:
         return (joined := g.concat([cache, new], 2)), joined
@@ -68,7 +68,7 @@ def _with_past(g: Lowering, past: _Past, cache: Value, new: Value) -> tuple[Valu
 
 
 def _attend(
-    g: Lowering,
+    g: ImportContext,
     heads: list[Value],
     past: _Past,
     mask: Value | None,
@@ -99,22 +99,22 @@ def _attend(
     )
 
 
-def _parts(g: Lowering, x: Value, axis: int, count: int) -> list[Value]:
+def _parts(g: ImportContext, x: Value, axis: int, count: int) -> list[Value]:
     return [drop_axes(g, part, [axis]) for part in split(g, x, axis, [1] * count)]
 
 
-def _heads(g: Lowering, projected: Value, sizes: Ints, count: int) -> list[Value]:
+def _heads(g: ImportContext, projected: Value, sizes: Ints, count: int) -> list[Value]:
     if count < 1 or len(sizes) not in (0, 3):
         raise g.invalid(f"num_heads={count} and qkv_hidden_sizes={list(sizes)} are not supported")
     parts = split(g, projected, 2, sizes or [projected.shape[2] // 3] * 3)
     return [compose.split_heads(g, part, count) for part in parts]
 
 
-def _with_present(g: Lowering, y: Value, k: Value, v: Value) -> tuple[Value | None, ...]:
+def _with_present(g: ImportContext, y: Value, k: Value, v: Value) -> tuple[Value | None, ...]:
     return y, g.concat([g.with_rank(k, 5), g.with_rank(v, 5)], 0) if g.wants(1) else None
 
 
-def _stacked_past(g: Lowering, past: Value | None, length: Value | None, is_shared: int) -> _Past:
+def _stacked_past(g: ImportContext, past: Value | None, length: Value | None, is_shared: int) -> _Past:
     if past and is_shared and not length:
         raise g.invalid("past_present_share_buffer needs the input past_sequence_length")
     return _Past(_parts(g, past, 0, 2) if past else [], length if is_shared else None)
@@ -122,7 +122,7 @@ def _stacked_past(g: Lowering, past: Value | None, length: Value | None, is_shar
 
 @importer("Attention", domain=MICROSOFT)
 def attention(
-    g: Lowering,
+    g: ImportContext,
     x: Value,
     weight: Value,
     bias: Value | None = None,
@@ -151,7 +151,7 @@ def attention(
 
 @importer("QAttention", domain=MICROSOFT)
 def quantized_attention(
-    g: Lowering,
+    g: ImportContext,
     x: Value,
     weight: Value,
     bias: Value,
@@ -180,7 +180,7 @@ def quantized_attention(
 
 @importer("MultiHeadAttention", domain=MICROSOFT)
 def multi_head_attention(
-    g: Lowering,
+    g: ImportContext,
     query: Value,
     key: Value | None = None,
     value: Value | None = None,

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Literal
 
 from tallow.frontends.common.importers import Flag
-from tallow.frontends.common.lowering import Lowering
+from tallow.frontends.common.lowering import ImportContext
 from tallow.frontends.onnx.importers.attention import rotary_embedding, window_mask
 from tallow.frontends.onnx.registry import MICROSOFT, importer
 from tallow.ir.formula import Term, where
@@ -21,7 +21,7 @@ from tallow.ops.compose.slicing import arange, full, split, take
 
 @importer("RotaryEmbedding", domain=MICROSOFT)
 def rotary(
-    g: Lowering,
+    g: ImportContext,
     x: Value,
     positions: Value,
     cos: Value,
@@ -51,7 +51,7 @@ def rotary(
     )
 
 
-def _appended(g: Lowering, past: Value | None, new: Value, kept: Value, length: Dim) -> Value:
+def _appended(g: ImportContext, past: Value | None, new: Value, kept: Value, length: Dim) -> Value:
     """`length` rows for each head: each sequence's `kept` rows of the past, the new rows, and zeros."""
     batch, heads, count, size = new.shape
     rows = g.concat([*([past] if past else []), new, full(g, replaced(new.shape, 2, 1), 0, new.dtype)], 2)
@@ -71,7 +71,7 @@ def _appended(g: Lowering, past: Value | None, new: Value, kept: Value, length: 
 
 @importer("GroupQueryAttention", domain=MICROSOFT)
 def group_query_attention(
-    g: Lowering,
+    g: ImportContext,
     query: Value,
     key: Value | None = None,
     value: Value | None = None,

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Literal
 
 from tallow.frontends.common.importers import Flag, Floats, Ints
-from tallow.frontends.common.lowering import Lowering
+from tallow.frontends.common.lowering import ImportContext
 from tallow.frontends.onnx.importers import experimental
 from tallow.frontends.onnx.importers.activations import elu, hard_sigmoid, leaky_relu, selu, thresholded_relu
 from tallow.frontends.onnx.importers.linear import gemm
@@ -52,7 +52,7 @@ _WITH_ATTRIBUTES: dict[str, tuple[Callable[..., Value], tuple[str, ...]]] = {
 }
 
 
-def _activated(g: Lowering, x: Value, activation: str, numbers: Floats) -> Value:
+def _activated(g: ImportContext, x: Value, activation: str, numbers: Floats) -> Value:
     wanted = {"LeakyRelu": 1, "HardSigmoid": 2, "Clip": 2}.get(activation, 0)
     if len(numbers) < wanted:
         raise g.invalid(f"the activation {activation} takes {wanted} parameters, and is given {len(numbers)}")
@@ -67,7 +67,7 @@ def _activated(g: Lowering, x: Value, activation: str, numbers: Floats) -> Value
 
 @importer("FusedConv", domain=MICROSOFT)
 def fused_conv(
-    g: Lowering,
+    g: ImportContext,
     x: Value,
     weight: Value,
     bias: Value | None = None,
@@ -89,7 +89,7 @@ def fused_conv(
 
 @importer("FusedGemm", domain=MICROSOFT)
 def fused_gemm(
-    g: Lowering,
+    g: ImportContext,
     a: Value,
     b: Value,
     c: Value | None = None,
@@ -113,7 +113,7 @@ def fused_gemm(
 
 @importer("FusedMatMul", "TransposeMatMul", domain=MICROSOFT)
 def fused_matmul(
-    g: Lowering,
+    g: ImportContext,
     a: Value,
     b: Value,
     *,
@@ -132,17 +132,17 @@ def fused_matmul(
 
 
 @importer("Gelu", "BiasGelu", "FastGelu", domain=MICROSOFT)
-def gelu(g: Lowering, x: Value, bias: Value | None = None) -> Value:
+def gelu(g: ImportContext, x: Value, bias: Value | None = None) -> Value:
     return activations.gelu(g, add(g, x, bias), approximate=g.step.origin.kind == "FastGelu")
 
 
 @importer("QuickGelu", domain=MICROSOFT)
-def quick_gelu(g: Lowering, x: Value, *, alpha: float = 1.702) -> Value:
+def quick_gelu(g: ImportContext, x: Value, *, alpha: float = 1.702) -> Value:
     return activations.silu(g, x, alpha)
 
 
 def _skip_norm(
-    g: Lowering, total: Value, scale: Value, shift: Value | None, epsilon: float, *, centered: bool
+    g: ImportContext, total: Value, scale: Value, shift: Value | None, epsilon: float, *, centered: bool
 ) -> tuple[Value | None, ...]:
     axes = [total.rank - 1]
     y = norms.layer_norm(g, total, axes, scale, shift, epsilon, centered=centered)
@@ -159,7 +159,7 @@ def _skip_norm(
 
 @importer("SkipLayerNormalization", domain=MICROSOFT)
 def skip_layer_normalization(
-    g: Lowering,
+    g: ImportContext,
     x: Value,
     skip: Value,
     scale: Value,
@@ -173,14 +173,20 @@ def skip_layer_normalization(
 
 @importer("SkipSimplifiedLayerNormalization", domain=MICROSOFT)
 def skip_rms_normalization(
-    g: Lowering, x: Value, skip: Value, scale: Value, bias: Value | None = None, *, epsilon: float = 1e-12
+    g: ImportContext,
+    x: Value,
+    skip: Value,
+    scale: Value,
+    bias: Value | None = None,
+    *,
+    epsilon: float = 1e-12,
 ) -> tuple[Value | None, ...]:
     return _skip_norm(g, add(g, add(g, x, bias), skip), scale, None, epsilon, centered=False)
 
 
 @importer("EmbedLayerNormalization", domain=MICROSOFT)
 def embed_layer_normalization(
-    g: Lowering,
+    g: ImportContext,
     ids: Value,
     segment_ids: Value | None = None,
     words: Value | None = None,
@@ -209,7 +215,7 @@ def embed_layer_normalization(
 
 @importer("QEmbedLayerNormalization", domain=MICROSOFT)
 def quantized_embed_layer_normalization(
-    g: Lowering,
+    g: ImportContext,
     ids: Value,
     segment_ids: Value | None = None,
     words: Value | None = None,

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Literal
 
 from tallow.frontends.common.importers import Flag, Ints
-from tallow.frontends.common.lowering import Lowering
+from tallow.frontends.common.lowering import ImportContext
 from tallow.frontends.onnx.importers.quantized import rescaling
 from tallow.frontends.onnx.importers.windows import AutoPad, average_pool
 from tallow.frontends.onnx.registry import MICROSOFT, importer
@@ -24,7 +24,7 @@ from tallow.ops.reductions import Softmax
 
 @importer("MatMulIntegerToFloat", domain=MICROSOFT)
 def scaled_product(
-    g: Lowering,
+    g: ImportContext,
     a: Value,
     b: Value,
     a_scale: Value,
@@ -39,7 +39,12 @@ def scaled_product(
 
 @importer("DynamicQuantizeMatMul", domain=MICROSOFT)
 def dynamic_quantize_matmul(
-    g: Lowering, a: Value, b: Value, b_scale: Value, b_zero: Value | None = None, bias: Value | None = None
+    g: ImportContext,
+    a: Value,
+    b: Value,
+    b_scale: Value,
+    b_zero: Value | None = None,
+    bias: Value | None = None,
 ) -> Value:
     a, scale, zero = g.apply_many(DynamicQuantize(), a)
     return scaled_product(g, a, b, g.reshape(scale, ()), b_scale, g.reshape(zero, ()), b_zero, bias)
@@ -47,7 +52,7 @@ def dynamic_quantize_matmul(
 
 @importer("QGemm", domain=MICROSOFT)
 def quantized_gemm(
-    g: Lowering,
+    g: ImportContext,
     a: Value,
     a_scale: Value,
     a_zero: Value,
@@ -72,11 +77,11 @@ def quantized_gemm(
     return quantized.requantize(g, y, factor, y_zero or constant(0, a.dtype))
 
 
-def _real(g: Lowering, x: Value, scale: Value, zero: Value | None) -> Value:
+def _real(g: ImportContext, x: Value, scale: Value, zero: Value | None) -> Value:
     return quantized.dequantize(g, x, g.reshape(scale, ()), zero and g.reshape(zero, ()))
 
 
-def _like(g: Lowering, x: Value, y: Value, scale: Value | None, zero: Value | None) -> Value:
+def _like(g: ImportContext, x: Value, y: Value, scale: Value | None, zero: Value | None) -> Value:
     """`y`, quantised to the dtype of `x`."""
     if scale is None:
         raise g.invalid("the scale of its output is missing")
@@ -87,7 +92,7 @@ def _like(g: Lowering, x: Value, y: Value, scale: Value | None, zero: Value | No
 
 @importer("QLinearAdd", "QLinearMul", domain=MICROSOFT)
 def binary(
-    g: Lowering,
+    g: ImportContext,
     a: Value,
     a_scale: Value,
     a_zero: Value | None = None,
@@ -107,7 +112,7 @@ def binary(
 
 @importer("QLinearSigmoid", domain=MICROSOFT)
 def sigmoid(
-    g: Lowering,
+    g: ImportContext,
     x: Value,
     x_scale: Value,
     x_zero: Value | None = None,
@@ -119,7 +124,7 @@ def sigmoid(
 
 @importer("QLinearLeakyRelu", domain=MICROSOFT)
 def leaky_relu(
-    g: Lowering,
+    g: ImportContext,
     x: Value,
     x_scale: Value,
     x_zero: Value | None = None,
@@ -133,7 +138,7 @@ def leaky_relu(
 
 @importer("QLinearGlobalAveragePool", domain=MICROSOFT)
 def global_average_pool(
-    g: Lowering,
+    g: ImportContext,
     x: Value,
     x_scale: Value,
     x_zero: Value,
@@ -148,7 +153,7 @@ def global_average_pool(
 
 @importer("QLinearAveragePool", domain=MICROSOFT)
 def windowed_average_pool(
-    g: Lowering,
+    g: ImportContext,
     x: Value,
     x_scale: Value,
     x_zero: Value | None = None,
@@ -179,7 +184,7 @@ def windowed_average_pool(
 
 @importer("QLinearSoftmax", domain=MICROSOFT)
 def softmax(
-    g: Lowering,
+    g: ImportContext,
     x: Value,
     x_scale: Value,
     x_zero: Value | None = None,
@@ -197,7 +202,7 @@ def softmax(
 
 @importer("QLinearWhere", domain=MICROSOFT)
 def select(
-    g: Lowering,
+    g: ImportContext,
     condition: Value,
     yes: Value,
     yes_scale: Value,
@@ -213,7 +218,7 @@ def select(
 
 
 @importer("QLinearConcat", domain=MICROSOFT)
-def concat(g: Lowering, scale: Value, zero: Value, *triples: Value, axis: int) -> Value:
+def concat(g: ImportContext, scale: Value, zero: Value, *triples: Value, axis: int) -> Value:
     if not triples or len(triples) % 3:
         raise g.invalid("each part needs a scale and a zero point")
     parts = [
@@ -223,7 +228,7 @@ def concat(g: Lowering, scale: Value, zero: Value, *triples: Value, axis: int) -
     return g.concat(parts, g.axis(axis, parts[0].rank))
 
 
-def _unpacked(g: Lowering, packed: Value, rows: int, count: int, bits: int) -> Value:
+def _unpacked(g: ImportContext, packed: Value, rows: int, count: int, bits: int) -> Value:
     """The first `count` numbers of each row, which fill its bytes from the low bits up."""
     packed = g.reshape(packed, (rows, packed.type.size // max(rows, 1), 1))
     shifts = constant(range(0, 8, bits), UINT8)
@@ -233,7 +238,7 @@ def _unpacked(g: Lowering, packed: Value, rows: int, count: int, bits: int) -> V
 
 @importer("MatMulNBits", domain=MICROSOFT, note="the weights are widened to float32")
 def matmul_n_bits(
-    g: Lowering,
+    g: ImportContext,
     a: Value,
     b: Value,
     scales: Value,

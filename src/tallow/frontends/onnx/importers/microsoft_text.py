@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from tallow.frontends.common.importers import Flag, Strings
-from tallow.frontends.common.lowering import Lowering, OnHost
+from tallow.frontends.common.lowering import ImportContext, OnHost
 from tallow.frontends.onnx.importers.ml_shared import expect_numbers, is_strings, shape_with, strings_in
 from tallow.frontends.onnx.registry import MICROSOFT, importer
 from tallow.ir.types import STRING
@@ -27,7 +27,7 @@ _PLAIN_PATTERN = re.compile(rf"(?:-|{_CHARACTER}|{_CLASS})\+?", re.ASCII)
 _MARKS = "\x02", "\x03"  # ASCII's start and end of text.
 
 
-def _compiled(g: Lowering, pattern: str) -> Any:
+def _compiled(g: ImportContext, pattern: str) -> Any:
     if pattern.isascii() and _PLAIN_PATTERN.fullmatch(pattern):
         return re.compile(pattern, re.ASCII)
     with needs("text", f"the regular expression {pattern!r:.60}"):
@@ -68,7 +68,7 @@ def _by_matches(pattern: Any, shortest: int) -> Split:
     note="patterns beyond one character or class, perhaps repeated, need `tallow[text]`",
 )
 def tokenizer(
-    g: Lowering,
+    g: ImportContext,
     x: Any,
     *,
     mark: Flag,
@@ -120,7 +120,7 @@ def _murmur3(data: bytes, seed: int) -> int:
 
 
 @importer("MurmurHash3", domain=MICROSOFT, runs="host", takes_containers=True)
-def murmur_hash(g: Lowering, x: Any, *, positive: Flag = 1, seed: int = 0) -> OnHost:
+def murmur_hash(g: ImportContext, x: Any, *, positive: Flag = 1, seed: int = 0) -> OnHost:
     if not is_strings(x):
         expect_numbers(g, x)
 

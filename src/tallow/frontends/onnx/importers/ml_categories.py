@@ -10,7 +10,7 @@ import numpy as np
 
 from tallow.errors import InputError
 from tallow.frontends.common.importers import NO_FLOATS, NO_INTS, Flag, FloatArray, IntArray, Strings
-from tallow.frontends.common.lowering import Lowering, OnHost
+from tallow.frontends.common.lowering import ImportContext, OnHost
 from tallow.frontends.onnx.importers.ml_shared import expect_numbers, is_strings, shape_with, strings_in
 from tallow.frontends.onnx.registry import ML, importer
 from tallow.ir.graph import Value
@@ -21,7 +21,7 @@ from tallow.ops.compose.slicing import arange
 Finder = Callable[[np.ndarray], np.ndarray]
 
 
-def _finder(g: Lowering, x: Any, keys: np.ndarray) -> Finder:
+def _finder(g: ImportContext, x: Any, keys: np.ndarray) -> Finder:
     """Gives each element's position among `keys`, or -1. The last of equal keys counts, and NaN finds NaN."""
     if is_strings(x) != (keys.dtype == STRING):
         raise g.invalid(
@@ -47,7 +47,7 @@ def _finder(g: Lowering, x: Any, keys: np.ndarray) -> Finder:
     return find_numbers
 
 
-def _lookup(g: Lowering, x: Any, keys: np.ndarray, values: np.ndarray, default: Any) -> Any:
+def _lookup(g: ImportContext, x: Any, keys: np.ndarray, values: np.ndarray, default: Any) -> Any:
     if len(keys) != len(values) or not len(keys):
         raise g.invalid(f"it has {len(keys):,} keys and {len(values):,} values")
     find, table = _finder(g, x, keys), np.append(values, np.array([default], values.dtype))
@@ -60,13 +60,15 @@ def _lookup(g: Lowering, x: Any, keys: np.ndarray, values: np.ndarray, default: 
     return g.host(run, [x], [TensorType(table.dtype, x.shape)])
 
 
-def _either_way(g: Lowering, x: Any, strings: Strings, numbers: np.ndarray, defaults: tuple[str, int]) -> Any:
+def _either_way(
+    g: ImportContext, x: Any, strings: Strings, numbers: np.ndarray, defaults: tuple[str, int]
+) -> Any:
     if is_strings(x):
         return _lookup(g, x, np.array(strings, STRING), numbers, defaults[1])
     return _lookup(g, x, numbers, np.array(strings, STRING), defaults[0])
 
 
-def _only(g: Lowering, role: str, *choices: Any) -> np.ndarray:
+def _only(g: ImportContext, role: str, *choices: Any) -> np.ndarray:
     arrays = [np.array(each, STRING) if isinstance(each, tuple) else each for each in choices]
     given = [each.data.ravel() if isinstance(each, Value) else each for each in arrays if each is not None]
     if sum(bool(len(each)) for each in given) != 1:
@@ -76,7 +78,7 @@ def _only(g: Lowering, role: str, *choices: Any) -> np.ndarray:
 
 @importer("LabelEncoder", domain=ML, runs="host", takes_containers=True)
 def label_encoder(
-    g: Lowering,
+    g: ImportContext,
     x: Any,
     *,
     classes_strings: Strings = (),
@@ -112,7 +114,7 @@ def label_encoder(
 
 @importer("CategoryMapper", domain=ML, runs="host", takes_containers=True)
 def category_mapper(
-    g: Lowering,
+    g: ImportContext,
     x: Any,
     *,
     cats_int64s: IntArray,
@@ -130,7 +132,7 @@ def category_mapper(
     takes_containers=True,
 )
 def one_hot_encoder(
-    g: Lowering, x: Any, *, cats_int64s: IntArray = NO_INTS, cats_strings: Strings = (), zeros: Flag = 1
+    g: ImportContext, x: Any, *, cats_int64s: IntArray = NO_INTS, cats_strings: Strings = (), zeros: Flag = 1
 ) -> Value | OnHost:
     categories = _only(g, "categories", cats_int64s, cats_strings)
     find, count = _finder(g, x, categories), len(categories)

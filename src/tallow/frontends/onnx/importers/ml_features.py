@@ -8,7 +8,7 @@ from typing import Any, Literal
 import numpy as np
 
 from tallow.frontends.common.importers import NO_FLOATS, NO_INTS, FloatArray, IntArray, Ints
-from tallow.frontends.common.lowering import Lowering, OnHost
+from tallow.frontends.common.lowering import ImportContext, OnHost
 from tallow.frontends.onnx.importers.ml_shared import expect_numbers, is_strings
 from tallow.frontends.onnx.registry import ML, importer
 from tallow.ir.formula import scalar, where
@@ -22,7 +22,7 @@ from tallow.ops.compose.slicing import full
 from tallow.ops.movement import Gather
 
 
-def _per_feature(g: Lowering, x: Value, name: str, numbers: np.ndarray) -> Value:
+def _per_feature(g: ImportContext, x: Value, name: str, numbers: np.ndarray) -> Value:
     """One number for all the features, or one for each."""
     if len(numbers) == 1:
         return constant(numbers[0].astype(x.dtype))
@@ -34,7 +34,9 @@ def _per_feature(g: Lowering, x: Value, name: str, numbers: np.ndarray) -> Value
 
 
 @importer("Scaler", domain=ML)
-def scaler(g: Lowering, x: Value, *, offset: FloatArray = NO_FLOATS, scale: FloatArray = NO_FLOATS) -> Value:
+def scaler(
+    g: ImportContext, x: Value, *, offset: FloatArray = NO_FLOATS, scale: FloatArray = NO_FLOATS
+) -> Value:
     expect_numbers(g, x)
     x = x if x.dtype == FLOAT64 else g.cast(x, FLOAT32)
     if len(offset):
@@ -46,7 +48,7 @@ def scaler(g: Lowering, x: Value, *, offset: FloatArray = NO_FLOATS, scale: Floa
 
 @importer("Imputer", domain=ML)
 def imputer(
-    g: Lowering,
+    g: ImportContext,
     x: Value,
     *,
     imputed_value_floats: FloatArray = NO_FLOATS,
@@ -71,14 +73,14 @@ def imputer(
 
 
 @importer("Binarizer", domain=ML)
-def binarizer(g: Lowering, x: Value, *, threshold: float = 0.0) -> Value:
+def binarizer(g: ImportContext, x: Value, *, threshold: float = 0.0) -> Value:
     expect_numbers(g, x)
     limit = constant(threshold, x.dtype if x.dtype.kind == "f" else FLOAT64)
     return g.pointwise(lambda x, limit: (x.cast(limit.dtype) > limit).cast(x.dtype), x, limit)
 
 
 @importer("Normalizer", domain=ML)
-def normalizer(g: Lowering, x: Value, *, norm: Literal["MAX", "L1", "L2"] = "MAX") -> Value:
+def normalizer(g: ImportContext, x: Value, *, norm: Literal["MAX", "L1", "L2"] = "MAX") -> Value:
     expect_numbers(g, x)
     g.expect_rank(x, 1, 2)
     x, axes = g.convert(x, FLOAT32), [x.rank - 1]
@@ -98,7 +100,7 @@ def _take_strings(x: np.ndarray, columns: np.ndarray) -> np.ndarray:
 
 
 @importer("ArrayFeatureExtractor", domain=ML, note="a host step for strings", takes_containers=True)
-def array_feature_extractor(g: Lowering, x: Any, columns: Value) -> Value | OnHost:
+def array_feature_extractor(g: ImportContext, x: Any, columns: Value) -> Value | OnHost:
     expect_numbers(g, columns)
     if columns.dtype.kind != "i":
         raise g.facts.error(f"indices are {columns.dtype}", "use signed integers as indices")
@@ -110,7 +112,7 @@ def array_feature_extractor(g: Lowering, x: Any, columns: Value) -> Value | OnHo
 
 
 @importer("FeatureVectorizer", domain=ML)
-def feature_vectorizer(g: Lowering, first: Value, *others: Value, inputdimensions: Ints) -> Value:
+def feature_vectorizer(g: ImportContext, first: Value, *others: Value, inputdimensions: Ints) -> Value:
     """Each input is cut, or padded with zeros, to its number of columns."""
     if len(inputdimensions) != 1 + len(others) or min(inputdimensions) < 0:
         raise g.invalid(f"inputdimensions is {list(inputdimensions)}, for {1 + len(others)} inputs")

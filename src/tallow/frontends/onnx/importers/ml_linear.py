@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from tallow.frontends.common.importers import NO_FLOATS, NO_INTS, FloatArray, IntArray, Strings
-from tallow.frontends.common.lowering import Inline, Lowering
+from tallow.frontends.common.lowering import ImportContext, Inline
 from tallow.frontends.onnx.importers.ml_shared import (
     Transform,
     as_rows,
@@ -24,7 +24,7 @@ from tallow.ops.builder import constant
 from tallow.ops.compose.arithmetic import add, matmul
 
 
-def linear(g: Lowering, x: Value, weights: np.ndarray, intercepts: np.ndarray) -> Value:
+def linear(g: ImportContext, x: Value, weights: np.ndarray, intercepts: np.ndarray) -> Value:
     """`weights` has a row for each column of the result."""
     if len(intercepts) not in (0, len(weights)):
         raise g.invalid(f"it has {len(intercepts):,} intercepts for {len(weights):,} rows of coefficients")
@@ -36,7 +36,7 @@ def linear(g: Lowering, x: Value, weights: np.ndarray, intercepts: np.ndarray) -
 
 @importer("LinearRegressor", domain=ML)
 def linear_regressor(
-    g: Lowering,
+    g: ImportContext,
     x: Value,
     *,
     coefficients: FloatArray,
@@ -50,7 +50,7 @@ def linear_regressor(
 
 @importer("LinearClassifier", domain=ML)
 def linear_classifier(
-    g: Lowering,
+    g: ImportContext,
     x: Value,
     *,
     coefficients: FloatArray,

@@ -10,7 +10,7 @@ import numpy as np
 from tallow.errors import InputError, over_limit
 from tallow.frontends.common.importers import Ints, Strings
 from tallow.frontends.common.limits import MAX_COLUMNS
-from tallow.frontends.common.lowering import Lowering, OnHost
+from tallow.frontends.common.lowering import ImportContext, OnHost
 from tallow.frontends.common.slots import Slot
 from tallow.frontends.onnx.importers.ml_shared import expect_numbers
 from tallow.frontends.onnx.registry import ML, importer
@@ -19,13 +19,13 @@ from tallow.ir.guards import equal
 from tallow.ir.types import FLOAT32, INT64, STRING
 
 
-def _keys(g: Lowering, strings: Strings, integers: Ints) -> Strings | Ints:
+def _keys(g: ImportContext, strings: Strings, integers: Ints) -> Strings | Ints:
     if bool(strings) == bool(integers):
         raise g.invalid("it needs one list of keys, of either strings or integers")
     return strings or integers
 
 
-def _value_dtype(g: Lowering, x: Any) -> np.dtype:
+def _value_dtype(g: ImportContext, x: Any) -> np.dtype:
     if not isinstance(x, Slot) or x.is_tensor:
         raise g.invalid("it takes a map")
     return FLOAT32 if x.dtype is None else x.dtype
@@ -33,7 +33,7 @@ def _value_dtype(g: Lowering, x: Any) -> np.dtype:
 
 @importer("ZipMap", domain=ML, runs="host")
 def zip_map(
-    g: Lowering, x: Value, *, classlabels_int64s: Ints = (), classlabels_strings: Strings = ()
+    g: ImportContext, x: Value, *, classlabels_int64s: Ints = (), classlabels_strings: Strings = ()
 ) -> OnHost:
     labels = _keys(g, classlabels_strings, classlabels_int64s)
     expect_numbers(g, x)
@@ -51,7 +51,7 @@ def zip_map(
 
 @importer("DictVectorizer", domain=ML, runs="host", takes_containers=True)
 def dict_vectorizer(
-    g: Lowering, x: Any, *, int64_vocabulary: Ints = (), string_vocabulary: Strings = ()
+    g: ImportContext, x: Any, *, int64_vocabulary: Ints = (), string_vocabulary: Strings = ()
 ) -> OnHost:
     vocabulary, dtype = _keys(g, string_vocabulary, int64_vocabulary), _value_dtype(g, x)
     columns: dict[Any, list[int]] = {}
@@ -91,7 +91,7 @@ _CASTS: dict[str, tuple[Any, np.dtype, Any]] = {
 
 @importer("CastMap", domain=ML, runs="host", takes_containers=True)
 def cast_map(
-    g: Lowering,
+    g: ImportContext,
     x: Any,
     *,
     cast_to: Literal["TO_FLOAT", "TO_STRING", "TO_INT64"] = "TO_FLOAT",

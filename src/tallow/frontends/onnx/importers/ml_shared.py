@@ -8,7 +8,7 @@ from typing import Any, Literal
 import numpy as np
 
 from tallow.frontends.common.importers import Importer, Strings
-from tallow.frontends.common.lowering import Inline, Lowering, OnHost, Pattern
+from tallow.frontends.common.lowering import ImportContext, Inline, OnHost, Pattern
 from tallow.frontends.common.slots import Slot
 from tallow.frontends.common.steps import unique_name
 from tallow.ir.formula import Term, scalar, where
@@ -40,19 +40,19 @@ def strings_in(held: Any) -> list[str]:
     return strings
 
 
-def expect_numbers(g: Lowering, x: Any) -> None:
+def expect_numbers(g: ImportContext, x: Any) -> None:
     if not isinstance(x, Value) or not is_ordinary(x.dtype):
         raise g.invalid("it takes a tensor of numbers")
 
 
-def as_rows(g: Lowering, x: Value, dtype: np.dtype = FLOAT32) -> Value:
+def as_rows(g: ImportContext, x: Value, dtype: np.dtype = FLOAT32) -> Value:
     """[rows, features]. A vector is one row."""
     expect_numbers(g, x)
     g.expect_rank(x, 1, 2)
     return g.cast(g.with_rank(x, 2), dtype)
 
 
-def matrix(g: Lowering, name: str, numbers: np.ndarray, rows: int) -> np.ndarray:
+def matrix(g: ImportContext, name: str, numbers: np.ndarray, rows: int) -> np.ndarray:
     if rows < 1 or not len(numbers) or len(numbers) % rows:
         raise g.invalid(f"its {len(numbers):,} {name} don't make {rows:,} rows")
     return numbers.reshape(rows, -1)
@@ -67,14 +67,14 @@ def _probit(p: Term) -> Term:
     return where(x < 0, -size, size)
 
 
-def _softmax_zero(g: Lowering, scores: Value) -> Value:
+def _softmax_zero(g: ImportContext, scores: Value) -> Value:
     """Scores of zero stay zero, and have no share."""
     peaks = reduce(g, "max", g.pointwise(lambda x: where(abs(x) <= 1e-7, -math.inf, x), scores), [1])
     shares = g.pointwise(lambda x, peak: where(abs(x) <= 1e-7, 0, scalar("exp", x - peak)), scores, peaks)
     return elementwise(g, "div", shares, reduce(g, "sum", shares, [1]))
 
 
-def transformed(g: Lowering, scores: Value, transform: str) -> Value:
+def transformed(g: ImportContext, scores: Value, transform: str) -> Value:
     match transform:
         case "LOGISTIC":
             return elementwise(g, "sigmoid", scores)
@@ -87,30 +87,30 @@ def transformed(g: Lowering, scores: Value, transform: str) -> Value:
     return scores
 
 
-def both_classes(g: Lowering, score: Value, total: float) -> Value:
+def both_classes(g: ImportContext, score: Value, total: float) -> Value:
     """From the column of the second class's score: `total` less it, and the score itself."""
     return g.concat([g.pointwise(lambda x: total - x if total else -x, score), score], 1)
 
 
-def label_above(g: Lowering, score: Value, threshold: float, labels: np.ndarray) -> Value:
+def label_above(g: ImportContext, score: Value, threshold: float, labels: np.ndarray) -> Value:
     """The second label where a column of scores is above `threshold`, and elsewhere the first."""
     first, second = (constant(label, INT64) for label in labels)
     return g.pointwise(lambda x, a, b: where(x > threshold, b, a), drop_axes(g, score, [1]), first, second)
 
 
-def best_label(g: Lowering, scores: Value, labels: np.ndarray) -> Value:
+def best_label(g: ImportContext, scores: Value, labels: np.ndarray) -> Value:
     best = drop_axes(g, g.apply(ArgReduce("max", 1), scores), [1])
     return best if (labels == np.arange(len(labels))).all() else g.apply(Gather(0), constant(labels), best)
 
 
-def _label_names(g: Lowering, numbers: Value, *, names: Strings) -> OnHost:
+def _label_names(g: ImportContext, numbers: Value, *, names: Strings) -> OnHost:
     return OnHost(np.array(names, STRING).take, shape_with(numbers), converts=True)
 
 
 _LABEL_NAMES = Importer(_label_names, "host", note="", takes_containers=False)
 
 
-def with_named_labels(g: Lowering, numbered: str) -> Inline | None:
+def with_named_labels(g: ImportContext, numbered: str) -> Inline | None:
     """For a classifier whose labels are strings: itself with numbers for labels, and then a lookup.
 
     `numbered` is its attribute for labels that are integers.

@@ -7,7 +7,7 @@ from typing import Literal
 import numpy as np
 
 from tallow.frontends.common.importers import NO_FLOATS, NO_INTS, FloatArray, Floats, IntArray, Ints, Strings
-from tallow.frontends.common.lowering import Inline, Lowering
+from tallow.frontends.common.lowering import ImportContext, Inline
 from tallow.frontends.onnx.importers.ml_linear import linear
 from tallow.frontends.onnx.importers.ml_shared import (
     Transform,
@@ -32,7 +32,7 @@ KernelType = Literal["LINEAR", "POLY", "RBF", "SIGMOID"]
 _COUPLED_AT_ONCE = 2**18  # Elements of the rows' matrices.
 
 
-def _kernel(g: Lowering, x: Value, vectors: np.ndarray, kind: KernelType, parameters: Floats) -> Value:
+def _kernel(g: ImportContext, x: Value, vectors: np.ndarray, kind: KernelType, parameters: Floats) -> Value:
     """[rows, vectors]."""
     if len(parameters) not in (0, 3):
         raise g.invalid(f"kernel_params has {len(parameters)} numbers, and not gamma, coef0 and degree")
@@ -47,19 +47,19 @@ def _kernel(g: Lowering, x: Value, vectors: np.ndarray, kind: KernelType, parame
     return power(g, inner, degree) if kind == "POLY" else elementwise(g, "tanh", inner)
 
 
-def _weighted(g: Lowering, kernel: Value, coefficients: np.ndarray) -> Value:
+def _weighted(g: ImportContext, kernel: Value, coefficients: np.ndarray) -> Value:
     """`coefficients` has a row for each column of the result."""
     return g.apply(Pairwise("product"), kernel, constant(np.ascontiguousarray(coefficients.T), kernel.dtype))
 
 
-def _expect_count(g: Lowering, name: str, numbers: np.ndarray | Ints, count: int) -> None:
+def _expect_count(g: ImportContext, name: str, numbers: np.ndarray | Ints, count: int) -> None:
     if len(numbers) != count:
         raise g.invalid(f"{name} has {len(numbers):,} entries, where it needs {count:,}")
 
 
 @importer("SVMRegressor", domain=ML)
 def svm_regressor(
-    g: Lowering,
+    g: ImportContext,
     x: Value,
     *,
     coefficients: FloatArray,
@@ -85,7 +85,9 @@ def svm_regressor(
     return transformed(g, scores, post_transform)
 
 
-def _decisions(g: Lowering, kernel: Value, coefficients: np.ndarray, counts: Ints, rho: np.ndarray) -> Value:
+def _decisions(
+    g: ImportContext, kernel: Value, coefficients: np.ndarray, counts: Ints, rho: np.ndarray
+) -> Value:
     """A score for each pair of classes, in the order of `triu_indices`. It is positive for the first.
 
     A class's vectors have a row of coefficients for each of the other classes.
@@ -103,7 +105,7 @@ def _decisions(g: Lowering, kernel: Value, coefficients: np.ndarray, counts: Int
     return g.pointwise(lambda a, b, rho: a + b + rho, *shares, constant(rho))
 
 
-def _votes(g: Lowering, decisions: Value, classes: int) -> Value:
+def _votes(g: ImportContext, decisions: Value, classes: int) -> Value:
     pairs = np.zeros((classes, classes), np.int64)
     pairs[np.triu_indices(classes, 1)] = np.arange(classes * (classes - 1) // 2)
     is_other = ~np.eye(classes, dtype=bool)
@@ -155,7 +157,7 @@ def _probabilities(odds: np.ndarray, classes: int) -> np.ndarray:
     "SVMClassifier", domain=ML, note="a host step turns the probabilities of pairs into those of classes"
 )
 def svm_classifier(
-    g: Lowering,
+    g: ImportContext,
     x: Value,
     *,
     coefficients: FloatArray,
@@ -203,7 +205,7 @@ def svm_classifier(
 
 @importer("CDist", domain=MICROSOFT)
 def cdist(
-    g: Lowering, a: Value, b: Value, *, metric: Literal["sqeuclidean", "euclidean"] = "sqeuclidean"
+    g: ImportContext, a: Value, b: Value, *, metric: Literal["sqeuclidean", "euclidean"] = "sqeuclidean"
 ) -> Value:
     g.expect_rank(b, 2)
     squares = g.apply(Pairwise("squared distance"), a, swap_last(g, b))

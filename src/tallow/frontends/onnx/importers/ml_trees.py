@@ -10,7 +10,7 @@ import numpy as np
 from tallow.errors import over_limit
 from tallow.frontends.common.importers import NO_FLOATS, NO_INTS, FloatArray, IntArray, Strings
 from tallow.frontends.common.limits import MAX_COLUMNS
-from tallow.frontends.common.lowering import Inline, Lowering
+from tallow.frontends.common.lowering import ImportContext, Inline
 from tallow.frontends.onnx import forests
 from tallow.frontends.onnx.forests import Branches, NodeIndex, require_one_length
 from tallow.frontends.onnx.importers.ml_shared import (
@@ -30,11 +30,11 @@ from tallow.ops.trees import Aggregate, Forest, Leaves, TreeEnsemble, damaged, r
 _AGGREGATES: dict[str, Aggregate] = {"AVERAGE": "mean", "SUM": "sum", "MIN": "min", "MAX": "max"}
 
 
-def _rows(g: Lowering, x: Value) -> Value:
+def _rows(g: ImportContext, x: Value) -> Value:
     return as_rows(g, x, FLOAT64 if x.dtype == FLOAT64 else FLOAT32)
 
 
-def _numbers(g: Lowering, name: str) -> np.ndarray:
+def _numbers(g: ImportContext, name: str) -> np.ndarray:
     """The floats of an attribute that is a list or a tensor, which may be called `name`_as_tensor."""
     given = (g.step.attributes.get(each, NO_FLOATS) for each in (name, f"{name}_as_tensor"))
     first, second = (each.data.ravel() if isinstance(each, Value) else each for each in given)
@@ -51,11 +51,11 @@ def _base(values: np.ndarray, targets: int) -> np.ndarray:
     return values if len(values) else np.zeros(targets)
 
 
-def _lists(g: Lowering, *names: str) -> dict[str, np.ndarray]:
+def _lists(g: ImportContext, *names: str) -> dict[str, np.ndarray]:
     return {name: g.step.attributes.get(name, NO_INTS) for name in names}
 
 
-def _nan_is_true(g: Lowering, count: int) -> np.ndarray:
+def _nan_is_true(g: ImportContext, count: int) -> np.ndarray:
     given = g.step.attributes.get("nodes_missing_value_tracks_true", NO_INTS)
     return given != 0 if len(given) else np.zeros(count, bool)
 
@@ -69,7 +69,7 @@ def _modes(names: tuple[str, ...]) -> np.ndarray:
 
 
 def _listed_forest(
-    g: Lowering, dtype: np.dtype, prefix: str, targets: np.ndarray, base: np.ndarray
+    g: ImportContext, dtype: np.dtype, prefix: str, targets: np.ndarray, base: np.ndarray
 ) -> Forest:
     """Before opset 5 leaves are among the nodes, and weights have attributes that begin with `prefix`."""
     nodes = _lists(g, *(f"nodes_{name}ids" for name in ("tree", "node", "feature", "truenode", "falsenode")))
@@ -107,7 +107,7 @@ def _listed_forest(
 
 @importer("TreeEnsembleRegressor", domain=ML)
 def tree_ensemble_regressor(
-    g: Lowering,
+    g: ImportContext,
     x: Value,
     *,
     aggregate_function: Literal["AVERAGE", "SUM", "MIN", "MAX"] = "SUM",
@@ -141,7 +141,7 @@ def tree_ensemble_regressor(
 
 @importer("TreeEnsembleClassifier", domain=ML)
 def tree_ensemble_classifier(
-    g: Lowering,
+    g: ImportContext,
     x: Value,
     *,
     base_values: FloatArray = NO_FLOATS,
@@ -192,7 +192,7 @@ def _links(ids: np.ndarray, are_leaves: np.ndarray, leaves: int) -> np.ndarray:
     return np.where(are_leaves, ~ids, ids)
 
 
-def _linked_forest(g: Lowering, dtype: np.dtype, base: np.ndarray) -> Forest:
+def _linked_forest(g: ImportContext, dtype: np.dtype, base: np.ndarray) -> Forest:
     names = ("featureids", "truenodeids", "trueleafs", "falsenodeids", "falseleafs")
     nodes, given = _lists(g, *(f"nodes_{name}" for name in names)), g.step.attributes
     features, true_ids, true_leaves, false_ids, false_leaves = nodes.values()
@@ -219,7 +219,7 @@ def _linked_forest(g: Lowering, dtype: np.dtype, base: np.ndarray) -> Forest:
 
 @importer("TreeEnsemble", domain=ML)
 def tree_ensemble(
-    g: Lowering,
+    g: ImportContext,
     x: Value,
     *,
     leaf_targetids: IntArray,

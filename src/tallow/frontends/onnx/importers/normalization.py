@@ -8,7 +8,7 @@ from typing import Literal
 import numpy as np
 
 from tallow.frontends.common.importers import Flag, Ints
-from tallow.frontends.common.lowering import Lowering
+from tallow.frontends.common.lowering import ImportContext
 from tallow.frontends.onnx.dtypes import dtype_of
 from tallow.frontends.onnx.registry import importer
 from tallow.ir.formula import scalar, where
@@ -27,22 +27,22 @@ from tallow.ops.movement import Repeat
 StashType = int
 
 
-def inverse_root(g: Lowering, variance: Value, epsilon: float) -> Value:
+def inverse_root(g: ImportContext, variance: Value, epsilon: float) -> Value:
     return g.pointwise(lambda x, e: 1 / scalar("sqrt", x + e), variance, like(variance, epsilon))
 
 
-def mean_square(g: Lowering, x: Value, axes: Sequence[int]) -> Value:
+def mean_square(g: ImportContext, x: Value, axes: Sequence[int]) -> Value:
     return reduce(g, "mean", g.pointwise(lambda x: x * x, x), axes)
 
 
-def moments(g: Lowering, x: Value, axes: Sequence[int]) -> tuple[Value, Value]:
+def moments(g: ImportContext, x: Value, axes: Sequence[int]) -> tuple[Value, Value]:
     mean = reduce(g, "mean", x, axes)
     return mean, reduce(g, "mean", g.pointwise(lambda x, mean: (x - mean) * (x - mean), x, mean), axes)
 
 
 @importer("BatchNormalization")
 def batch_normalization(
-    g: Lowering,
+    g: ImportContext,
     x: Value,
     scale: Value,
     bias: Value,
@@ -75,14 +75,14 @@ def batch_normalization(
 
 @importer("InstanceNormalization")
 def instance_normalization(
-    g: Lowering, x: Value, scale: Value, bias: Value, *, epsilon: float = 1e-5
+    g: ImportContext, x: Value, scale: Value, bias: Value, *, epsilon: float = 1e-5
 ) -> Value:
     return norms.instance_norm(g, x, scale, bias, epsilon)
 
 
 @importer("GroupNormalization")
 def group_normalization(
-    g: Lowering,
+    g: ImportContext,
     x: Value,
     scale: Value,
     bias: Value,
@@ -99,7 +99,7 @@ def group_normalization(
 
 @importer("LayerNormalization")
 def layer_normalization(
-    g: Lowering,
+    g: ImportContext,
     x: Value,
     scale: Value,
     bias: Value | None = None,
@@ -120,7 +120,13 @@ def layer_normalization(
 # onnxruntime's optimiser writes the second name into ONNX's own domain.
 @importer("RMSNormalization", "SimplifiedLayerNormalization")
 def rms_normalization(
-    g: Lowering, x: Value, scale: Value, *, axis: int = -1, epsilon: float = 1e-5, stash_type: StashType = 1
+    g: ImportContext,
+    x: Value,
+    scale: Value,
+    *,
+    axis: int = -1,
+    epsilon: float = 1e-5,
+    stash_type: StashType = 1,
 ) -> tuple[Value | None, ...]:
     axes = range(g.axis(axis, x.rank), x.rank)
     normal = norms.layer_norm(g, x, axes, None, None, epsilon, centered=False)
@@ -133,7 +139,7 @@ def rms_normalization(
 
 @importer("MeanVarianceNormalization")
 def mean_variance_normalization(
-    g: Lowering,
+    g: ImportContext,
     x: Value,
     *,
     axes: Ints = (0, 2, 3),
@@ -150,7 +156,7 @@ def mean_variance_normalization(
 
 
 @importer("LpNormalization")
-def lp_normalization(g: Lowering, x: Value, *, axis: int = -1, p: Literal[1, 2] = 2) -> Value:
+def lp_normalization(g: ImportContext, x: Value, *, axis: int = -1, p: Literal[1, 2] = 2) -> Value:
     total = reduce(g, "sum", g.pointwise(lambda x: abs(x) if p == 1 else x * x, x), [g.axis(axis, x.rank)])
     norm = total if p == 1 else elementwise(g, "sqrt", total)
     return g.pointwise(lambda x, norm: where(norm.equals(0), 0, x / norm), x, norm)
@@ -158,7 +164,7 @@ def lp_normalization(g: Lowering, x: Value, *, axis: int = -1, p: Literal[1, 2] 
 
 @importer("LRN")
 def local_response_normalization(
-    g: Lowering, x: Value, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
+    g: ImportContext, x: Value, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
 ) -> Value:
     if g.facts.decide(equal(product(x.shape[1:]), 0), guess=False):
         return x
@@ -171,7 +177,7 @@ def local_response_normalization(
 
 @importer("Dropout", runs="plan", note="a host step in training mode")
 def dropout(
-    g: Lowering,
+    g: ImportContext,
     x: Value,
     share: Value | None = None,
     training: Value | None = None,

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from tallow.frontends.common.lowering import Lowering
+from tallow.frontends.common.lowering import ImportContext
 from tallow.frontends.onnx.dtypes import dtype_of
 from tallow.frontends.onnx.registry import importer
 from tallow.ir.graph import Value
@@ -35,7 +35,7 @@ class _Code(NamedTuple):
         return ceil_div(ceil_div(count, self.group) * self.width, 8 * storage.itemsize)
 
 
-def _code(g: Lowering, bits: int | None, radix: int | None, group: int | None) -> _Code:
+def _code(g: ImportContext, bits: int | None, radix: int | None, group: int | None) -> _Code:
     if bits and 1 <= bits <= 8 and radix is None and group is None:
         return _Code(1 << bits, 1)
     if bits is None and radix and group and 2 <= radix <= 256 and 1 <= group < 63 and radix**group < 2**63:
@@ -67,7 +67,7 @@ def _unpack(x: np.ndarray, axis: int, code: _Code, count: int) -> np.ndarray:
 
 @importer("Pack", runs="host")
 def pack(
-    g: Lowering,
+    g: ImportContext,
     x: Value,
     *,
     axis: int = -1,
@@ -85,7 +85,7 @@ def pack(
 
 @importer("Unpack", runs="host")
 def unpack(
-    g: Lowering,
+    g: ImportContext,
     x: Value,
     length: Value,
     *,

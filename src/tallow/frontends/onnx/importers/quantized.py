@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Literal
 
 from tallow.frontends.common.importers import Ints
-from tallow.frontends.common.lowering import Lowering
+from tallow.frontends.common.lowering import ImportContext
 from tallow.frontends.onnx.dtypes import dtype_of
 from tallow.frontends.onnx.importers.elementwise import cast_to
 from tallow.frontends.onnx.importers.windows import AutoPad, kernel_sizes, read_window
@@ -22,7 +22,7 @@ from tallow.ops.quantized import UINT8, DynamicQuantize
 _NARROW_NOTE = "a host step for types of fewer than 8 bits and for 8-bit floats, unless they are constants"
 
 
-def spread(g: Lowering, parameter: Value, x: Value, axis: int, block_size: int = 0) -> Value:
+def spread(g: ImportContext, parameter: Value, x: Value, axis: int, block_size: int = 0) -> Value:
     """A scale or a zero point for the whole of `x`, for each slice along `axis`, or for each block."""
     if block_size < 0:
         raise g.invalid(f"block_size is {block_size}")
@@ -37,7 +37,7 @@ def spread(g: Lowering, parameter: Value, x: Value, axis: int, block_size: int =
     return broadcast_to(g, parameter, replaced(x.shape, axis, ceil_div(x.shape[axis], block_size)))
 
 
-def _as_float(g: Lowering, x: Value) -> Value:
+def _as_float(g: ImportContext, x: Value) -> Value:
     return g.cast(x, FLOAT32) if x.dtype.isbuiltin == 1 else cast_to(g, x, FLOAT32)
 
 
@@ -49,7 +49,7 @@ def _blocks(x: Value, axis: int, block_size: int) -> tuple[int, int]:
 @importer("QuantizeLinear", note=_NARROW_NOTE)
 @importer("QuantizeLinear", domain=MICROSOFT, note=_NARROW_NOTE)
 def quantize_linear(
-    g: Lowering,
+    g: ImportContext,
     x: Value,
     scale: Value,
     zero: Value | None = None,
@@ -78,7 +78,7 @@ def quantize_linear(
 @importer("DequantizeLinear", note=_NARROW_NOTE)
 @importer("DequantizeLinear", domain=MICROSOFT, note=_NARROW_NOTE)
 def dequantize_linear(
-    g: Lowering,
+    g: ImportContext,
     x: Value,
     scale: Value,
     zero: Value | None = None,
@@ -97,29 +97,29 @@ def dequantize_linear(
 
 
 @importer("DynamicQuantizeLinear")
-def dynamic_quantize_linear(g: Lowering, x: Value) -> tuple[Value, Value, Value]:
+def dynamic_quantize_linear(g: ImportContext, x: Value) -> tuple[Value, Value, Value]:
     y, scale, zero = g.apply_many(DynamicQuantize(), x)
     return y, g.reshape(scale, ()), g.reshape(zero, ())
 
 
-def _by_row(g: Lowering, parameter: Value) -> Value:
+def _by_row(g: ImportContext, parameter: Value) -> Value:
     return g.reshape(parameter, (*parameter.shape, 1)) if parameter.rank == 1 else parameter
 
 
 @importer("MatMulInteger")
 def matmul_integer(
-    g: Lowering, a: Value, b: Value, a_zero: Value | None = None, b_zero: Value | None = None
+    g: ImportContext, a: Value, b: Value, a_zero: Value | None = None, b_zero: Value | None = None
 ) -> Value:
     return quantized.integer_matmul(g, a, b, a_zero and _by_row(g, a_zero), b_zero)
 
 
-def rescaling(g: Lowering, x_scale: Value, weight_scale: Value, y_scale: Value) -> Value:
+def rescaling(g: ImportContext, x_scale: Value, weight_scale: Value, y_scale: Value) -> Value:
     return g.pointwise(lambda x, weight, y: x * weight / y, x_scale, weight_scale, y_scale)
 
 
 @importer("QLinearMatMul")
 def qlinear_matmul(
-    g: Lowering,
+    g: ImportContext,
     a: Value,
     a_scale: Value,
     a_zero: Value,
@@ -138,7 +138,7 @@ def qlinear_matmul(
 
 @importer("ConvInteger")
 def conv_integer(
-    g: Lowering,
+    g: ImportContext,
     x: Value,
     weight: Value,
     x_zero: Value | None = None,
@@ -158,7 +158,7 @@ def conv_integer(
 
 @importer("QLinearConv")
 def qlinear_conv(
-    g: Lowering,
+    g: ImportContext,
     x: Value,
     x_scale: Value,
     x_zero: Value,

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from tallow.frontends.common.importers import Ints
-from tallow.frontends.common.lowering import Lowering
+from tallow.frontends.common.lowering import ImportContext
 from tallow.frontends.onnx.dtypes import dtype_of
 from tallow.frontends.onnx.registry import importer
 from tallow.ir.graph import Value
@@ -36,7 +36,7 @@ def _drawn(method: Method, seeded: np.random.Generator | None, shape: tuple, dty
         return method(seeded or _unseeded(os.getpid()), shape, dtype)
 
 
-def draw(g: Lowering, method: Method, shape: Shape, dtype: np.dtype, seed: float | None) -> Value:
+def draw(g: ImportContext, method: Method, shape: Shape, dtype: np.dtype, seed: float | None) -> Value:
     """`method(generator, shape, dtype)`, anew on every call."""
     seeded = None
     if seed is not None:
@@ -45,19 +45,25 @@ def draw(g: Lowering, method: Method, shape: Shape, dtype: np.dtype, seed: float
 
 
 def _noise(
-    g: Lowering, method: Method, shape: Shape, dtype: np.dtype, seed: float | None, scale: float, shift: float
+    g: ImportContext,
+    method: Method,
+    shape: Shape,
+    dtype: np.dtype,
+    seed: float | None,
+    scale: float,
+    shift: float,
 ) -> Value:
     noise = draw(g, method, shape, FLOAT64 if dtype == FLOAT64 else FLOAT32, seed)
     return g.convert(scale_and_shift(g, noise, like(noise, scale), like(noise, shift)), dtype)
 
 
-def _dtype(g: Lowering, x: Value, code: int | None) -> np.dtype:
+def _dtype(g: ImportContext, x: Value, code: int | None) -> np.dtype:
     return g.declared_dtype(x) if code is None else dtype_of(code)
 
 
 @importer("RandomNormal", runs="host")
 def random_normal(
-    g: Lowering,
+    g: ImportContext,
     *,
     shape: Ints,
     dtype: int = 1,
@@ -70,7 +76,7 @@ def random_normal(
 
 @importer("RandomNormalLike", runs="host")
 def random_normal_like(
-    g: Lowering,
+    g: ImportContext,
     x: Value,
     *,
     dtype: int | None = None,
@@ -83,7 +89,7 @@ def random_normal_like(
 
 @importer("RandomUniform", runs="host")
 def random_uniform(
-    g: Lowering,
+    g: ImportContext,
     *,
     shape: Ints,
     dtype: int = 1,
@@ -96,7 +102,7 @@ def random_uniform(
 
 @importer("RandomUniformLike", runs="host")
 def random_uniform_like(
-    g: Lowering,
+    g: ImportContext,
     x: Value,
     *,
     dtype: int | None = None,
@@ -108,7 +114,9 @@ def random_uniform_like(
 
 
 @importer("Bernoulli", runs="host")
-def bernoulli(g: Lowering, chance: Value, *, dtype: int | None = None, seed: float | None = None) -> Value:
+def bernoulli(
+    g: ImportContext, chance: Value, *, dtype: int | None = None, seed: float | None = None
+) -> Value:
     noise = draw(g, np.random.Generator.random, chance.shape, chance.dtype, seed)
     return g.convert(
         g.pointwise(lambda noise, chance: noise < chance, noise, chance), _dtype(g, chance, dtype)
@@ -126,7 +134,7 @@ def _choose(logits: np.ndarray, noise: np.ndarray) -> np.ndarray:
 
 @importer("Multinomial", runs="host")
 def multinomial(
-    g: Lowering, logits: Value, *, dtype: int = 6, sample_size: int = 1, seed: float | None = None
+    g: ImportContext, logits: Value, *, dtype: int = 6, sample_size: int = 1, seed: float | None = None
 ) -> Value:
     g.expect_rank(logits, 2)
     g.facts.require(at_least(logits.shape[1], 1), "{} has no classes", logits.shape)

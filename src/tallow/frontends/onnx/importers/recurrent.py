@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from tallow.frontends.common.importers import Flag, Floats
-from tallow.frontends.common.lowering import Lowering
+from tallow.frontends.common.lowering import ImportContext
 from tallow.frontends.onnx.registry import importer
 from tallow.ir.formula import Formula, Term, scalar, where
 from tallow.ir.graph import Value
@@ -52,7 +52,7 @@ class Settings(NamedTuple):
     layout: int
 
 
-def _formulas(g: Lowering, cell: Cell, settings: Settings, dtype: np.dtype) -> list[tuple[Formula, ...]]:
+def _formulas(g: ImportContext, cell: Cell, settings: Settings, dtype: np.dtype) -> list[tuple[Formula, ...]]:
     """The activations of each direction."""
     usual, directions = _USUAL[GATES[cell]], 1 + (settings.direction == "bidirectional")
     names = settings.activations or usual * directions
@@ -77,7 +77,7 @@ def _formulas(g: Lowering, cell: Cell, settings: Settings, dtype: np.dtype) -> l
 
 
 def _layer(
-    g: Lowering,
+    g: ImportContext,
     cell: Cell,
     settings: Settings,
     tensors: tuple[Value, Value, Value],
@@ -138,7 +138,7 @@ def _layer(
 
 @importer("RNN", "GRU")
 def rnn_or_gru(
-    g: Lowering,
+    g: ImportContext,
     x: Value,
     weight: Value,
     recurrent: Value,
@@ -165,7 +165,7 @@ def rnn_or_gru(
 
 @importer("LSTM")
 def lstm(
-    g: Lowering,
+    g: ImportContext,
     x: Value,
     weight: Value,
     recurrent: Value,

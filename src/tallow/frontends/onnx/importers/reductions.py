@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from tallow.frontends.common.importers import Flag, Ints
-from tallow.frontends.common.lowering import Lowering
+from tallow.frontends.common.lowering import ImportContext
 from tallow.frontends.onnx.registry import importer
 from tallow.ir.graph import Value
 from tallow.ir.types import FLOAT64
@@ -21,7 +21,7 @@ _PLAIN: dict[str, ReduceKind] = {
 }
 
 
-def _reduced(g: Lowering, op: str, x: Value, axes: Sequence[int]) -> Value:
+def _reduced(g: ImportContext, op: str, x: Value, axes: Sequence[int]) -> Value:
     if op in _PLAIN:
         return reduce(g, _PLAIN[op], x, axes)
     if op == "ReduceL1":
@@ -40,7 +40,7 @@ def _reduced(g: Lowering, op: str, x: Value, axes: Sequence[int]) -> Value:
 
 @importer(*_PLAIN, "ReduceL1", "ReduceL2", "ReduceSumSquare", "ReduceLogSum", "ReduceLogSumExp")
 def reduction(
-    g: Lowering,
+    g: ImportContext,
     x: Value,
     along: Value | None = None,
     *,
@@ -57,7 +57,7 @@ def reduction(
 
 @importer("ArgMax", "ArgMin")
 def arg_extreme(
-    g: Lowering, x: Value, *, axis: int = 0, keepdims: Flag = 1, select_last_index: Flag = 0
+    g: ImportContext, x: Value, *, axis: int = 0, keepdims: Flag = 1, select_last_index: Flag = 0
 ) -> Value:
     axis = g.axis(axis, x.rank)
     op = ArgReduce("max" if g.step.origin.kind == "ArgMax" else "min", axis, bool(select_last_index))

@@ -6,7 +6,7 @@ import math
 from typing import Any, Literal, cast, get_args
 
 from tallow.frontends.common.importers import Flag, Floats, Ints
-from tallow.frontends.common.lowering import Lowering
+from tallow.frontends.common.lowering import ImportContext
 from tallow.frontends.onnx.registry import importer
 from tallow.ir.graph import Value
 from tallow.ir.sizes import Sym, call
@@ -24,7 +24,7 @@ def _rounded_size(size: int, scale: float) -> int:
     return math.floor(size * scale + 0.5)
 
 
-def _by_scales(g: Lowering, x: Value, axes: list[int], scales: list[Any]) -> dict[int, Target]:
+def _by_scales(g: ImportContext, x: Value, axes: list[int], scales: list[Any]) -> dict[int, Target]:
     if len(scales) != len(axes) or not all(isinstance(each, Sym) or 0 < each < math.inf for each in scales):
         raise g.facts.error(f"can't resize {len(axes)} axes by the scales {scales}")
     return {
@@ -33,7 +33,7 @@ def _by_scales(g: Lowering, x: Value, axes: list[int], scales: list[Any]) -> dic
     }
 
 
-def _old_resize(g: Lowering, x: Value, scales: list[Any], mode: Mode) -> Value:
+def _old_resize(g: ImportContext, x: Value, scales: list[Any], mode: Mode) -> Value:
     for axis, target in reversed(_by_scales(g, x, list(range(x.rank)), scales).items()):
         if not isinstance(target.scale, Sym) and target.scale < 1:
             x = resizing.resize(g, x, {axis: target}, Method(mode, "asymmetric", "ceil"))
@@ -45,7 +45,7 @@ def _old_resize(g: Lowering, x: Value, scales: list[Any], mode: Mode) -> Value:
 
 @importer("Upsample")
 def upsample(
-    g: Lowering,
+    g: ImportContext,
     x: Value,
     factors: Value | None = None,
     *,
@@ -60,7 +60,7 @@ def upsample(
 
 @importer("Resize")
 def resize(
-    g: Lowering,
+    g: ImportContext,
     x: Value,
     region: Value | None = None,
     scales: Value | None = None,

@@ -9,7 +9,7 @@ import numpy as np
 
 from tallow.errors import InputError, over_limit
 from tallow.frontends.common.importers import Flag, Ints
-from tallow.frontends.common.lowering import Lowering
+from tallow.frontends.common.lowering import ImportContext
 from tallow.frontends.onnx.importers.windows import kernel_sizes, read_window
 from tallow.frontends.onnx.registry import MICROSOFT, importer
 from tallow.ir.formula import Term
@@ -26,13 +26,13 @@ from tallow.ops.host import Table
 from tallow.support.checkpoints import checkpoint
 
 _MODES: dict[str, Mode] = {"bilinear": "linear", "linear": "linear", "bicubic": "cubic", "cubic": "cubic"}
-_MOST_SAMPLES = 2**14  # Along one side of a region.
+_MAX_SAMPLES = 2**14  # Along one side of a region.
 
 
 @importer("GridSample", domain=MICROSOFT)
 @importer("GridSample")
 def grid_sample(
-    g: Lowering,
+    g: ImportContext,
     x: Value,
     grid: Value,
     *,
@@ -66,7 +66,7 @@ def _unit_grid(align_corners: int, *space: int) -> np.ndarray:
 
 
 @importer("AffineGrid")
-def affine_grid(g: Lowering, theta: Value, size: Value, *, align_corners: Flag = 0) -> Value:
+def affine_grid(g: ImportContext, theta: Value, size: Value, *, align_corners: Flag = 0) -> Value:
     batch, _, *space = g.dims(size)
     require_shape(g, theta, (batch, len(space), len(space) + 1), "the matrices")
     cells = g.apply(Table(_unit_grid, (align_corners, *space), theta.dtype, (product(space), len(space) + 1)))
@@ -79,7 +79,7 @@ def _tap_offsets(axis: int, dilation: int, *window: int) -> np.ndarray:
 
 @importer("DeformConv")
 def deform_conv(
-    g: Lowering,
+    g: ImportContext,
     x: Value,
     weight: Value,
     offsets: Value,
@@ -134,7 +134,7 @@ def _region_taps(
 ) -> tuple[np.ndarray, np.ndarray]:
     """Along one axis, the cells and weights of each bin's samples, as [bins, samples, 2]."""
     samples = ratio if ratio > 0 else np.ceil(length / bins)
-    if not (math.isfinite(start + length) and samples * bins <= _MOST_SAMPLES):
+    if not (math.isfinite(start + length) and samples * bins <= _MAX_SAMPLES):
         raise InputError(f"a region starts at {start} and is {length} long", remedy="check the regions")
     at = start + (np.arange(bins)[:, None] + (np.arange(max(samples, 0)) + 0.5) / samples) * (length / bins)
     inside, at = (at >= -1) & (at <= size), at.clip(0, size - 1)
@@ -187,7 +187,7 @@ def _align(
 
 @importer("RoiAlign", runs="host")
 def roi_align(
-    g: Lowering,
+    g: ImportContext,
     x: Value,
     regions: Value,
     images: Value,
@@ -232,12 +232,12 @@ def _pool_regions(x: np.ndarray, regions: np.ndarray, bins: tuple, scale: float)
 
 @importer("MaxRoiPool", runs="host")
 def max_roi_pool(
-    g: Lowering, x: Value, regions: Value, *, pooled_shape: Ints, spatial_scale: float = 1.0
+    g: ImportContext, x: Value, regions: Value, *, pooled_shape: Ints, spatial_scale: float = 1.0
 ) -> tuple[Value, ...]:
     g.expect_rank(x, 4)
     require_shape(g, regions, (regions.shape[0], 5), "the regions")
     height, width = pooled_shape
-    if max(height * width, height, width) > _MOST_SAMPLES:
-        raise over_limit(f"a region is pooled to {list(pooled_shape)}", _MOST_SAMPLES)
+    if max(height * width, height, width) > _MAX_SAMPLES:
+        raise over_limit(f"a region is pooled to {list(pooled_shape)}", _MAX_SAMPLES)
     types = [x.type.with_shape((regions.shape[0], x.shape[1], height, width))]
     return g.host(_pool_regions, [x, regions], types, pooled_shape, spatial_scale, pure=False)

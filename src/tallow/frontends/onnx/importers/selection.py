@@ -8,7 +8,7 @@ import numpy as np
 
 from tallow.errors import InputError
 from tallow.frontends.common.importers import Flag
-from tallow.frontends.common.lowering import Lowering, OnHost, Pattern
+from tallow.frontends.common.lowering import ImportContext, OnHost, Pattern
 from tallow.frontends.onnx.registry import importer
 from tallow.ir.graph import Value
 from tallow.ops.compose.indexing import require_shape
@@ -20,7 +20,7 @@ def _nonzero(x: np.ndarray) -> np.ndarray:
 
 
 @importer("NonZero", runs="host")
-def non_zero(g: Lowering, x: Value) -> OnHost:
+def non_zero(g: ImportContext, x: Value) -> OnHost:
     return OnHost(_nonzero, [(x.rank, None)], folds=True)
 
 
@@ -29,7 +29,7 @@ def _shortened(x: Value, axis: int | None) -> Pattern:
 
 
 @importer("Compress", runs="host")
-def compress(g: Lowering, x: Value, condition: Value, *, axis: int | None = None) -> OnHost:
+def compress(g: ImportContext, x: Value, condition: Value, *, axis: int | None = None) -> OnHost:
     g.expect_rank(condition, 1)
     axis = None if axis is None else g.axis(axis, x.rank)
 
@@ -50,7 +50,7 @@ def _unique(x: np.ndarray, axis: int | None, is_sorted: int) -> tuple[np.ndarray
 
 
 @importer("Unique", runs="host")
-def unique(g: Lowering, x: Value, *, axis: int | None = None, sorted: Flag = 1) -> OnHost:
+def unique(g: ImportContext, x: Value, *, axis: int | None = None, sorted: Flag = 1) -> OnHost:
     axis = None if axis is None else g.axis(axis, x.rank)
     return OnHost(
         functools.partial(_unique, axis=axis, is_sorted=sorted), [_shortened(x, axis), *[(None,)] * 3]
@@ -100,7 +100,7 @@ def _suppress(
 
 @importer("NonMaxSuppression", runs="host")
 def non_max_suppression(
-    g: Lowering,
+    g: ImportContext,
     boxes: Value,
     scores: Value,
     most: Value | None = None,

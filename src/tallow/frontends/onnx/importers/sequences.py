@@ -13,8 +13,8 @@ import numpy as np
 
 from tallow.errors import InputError, over_limit
 from tallow.frontends.common.importers import Flag
-from tallow.frontends.common.limits import MOST_PARTS
-from tallow.frontends.common.lowering import Lowering, OnHost
+from tallow.frontends.common.limits import MAX_PARTS
+from tallow.frontends.common.lowering import ImportContext, OnHost
 from tallow.frontends.common.slots import Slot
 from tallow.frontends.onnx.registry import importer
 from tallow.ir.graph import Value
@@ -26,7 +26,7 @@ from tallow.ops.compose.arithmetic import drop_axes
 
 Tensors = list[Value] | Slot
 _NOTE = "a host step where the length or position depends on data"
-_MOST_PLANNED_PARTS = 1024
+_MAX_PLANNED_PARTS = 1024
 
 
 def _listed(items: Any) -> list[Any]:
@@ -59,49 +59,51 @@ def _erased(items: list[Any], position: np.ndarray | None = None) -> list[Any]:
     return items[:index] + items[index + 1 :]
 
 
-def _now_or_later(g: Lowering, edit: Callable[..., Any], *inputs: Any, position: Value | None) -> Any:
+def _now_or_later(g: ImportContext, edit: Callable[..., Any], *inputs: Any, position: Value | None) -> Any:
     if isinstance(inputs[0], Slot) or not (position is None or position.is_constant):
         return OnHost(edit)
     result = edit(*inputs, position and position.data)
-    if isinstance(result, list) and len(result) > MOST_PARTS:
-        raise over_limit("a sequence is too long", MOST_PARTS)
+    if isinstance(result, list) and len(result) > MAX_PARTS:
+        raise over_limit("a sequence is too long", MAX_PARTS)
     return result
 
 
 @importer("SequenceEmpty", runs="plan")
-def sequence_empty(g: Lowering, *, dtype: int = 1) -> list[Value]:
+def sequence_empty(g: ImportContext, *, dtype: int = 1) -> list[Value]:
     return []
 
 
 @importer("SequenceConstruct", runs="plan")
-def sequence_construct(g: Lowering, first: Value, *others: Value) -> list[Value]:
+def sequence_construct(g: ImportContext, first: Value, *others: Value) -> list[Value]:
     return [first, *others]
 
 
 @importer("SequenceAt", runs="plan", note=_NOTE, takes_containers=True)
-def sequence_at(g: Lowering, items: Tensors, position: Value) -> Any:
+def sequence_at(g: ImportContext, items: Tensors, position: Value) -> Any:
     return _now_or_later(g, _at, items, position=position)
 
 
 @importer("SequenceInsert", runs="plan", note=_NOTE, takes_containers=True)
-def sequence_insert(g: Lowering, items: Tensors, item: Value, position: Value | None = None) -> Any:
+def sequence_insert(g: ImportContext, items: Tensors, item: Value, position: Value | None = None) -> Any:
     return _now_or_later(g, _inserted, items, item, position=position)
 
 
 @importer("SequenceErase", runs="plan", note=_NOTE, takes_containers=True)
-def sequence_erase(g: Lowering, items: Tensors, position: Value | None = None) -> Any:
+def sequence_erase(g: ImportContext, items: Tensors, position: Value | None = None) -> Any:
     return _now_or_later(g, _erased, items, position=position)
 
 
 @importer("SequenceLength", runs="plan", note=_NOTE, takes_containers=True)
-def sequence_length(g: Lowering, items: Tensors) -> Value | OnHost:
+def sequence_length(g: ImportContext, items: Tensors) -> Value | OnHost:
     if isinstance(items, Slot):
         return OnHost(lambda items: np.array(len(_listed(items)), np.int64), [()])
     return g.sizes(len(_listed(items)))
 
 
 @importer("ConcatFromSequence", note=_NOTE, takes_containers=True)
-def concat_from_sequence(g: Lowering, items: Tensors, *, axis: int, new_axis: Flag = 0) -> Value | OnHost:
+def concat_from_sequence(
+    g: ImportContext, items: Tensors, *, axis: int, new_axis: Flag = 0
+) -> Value | OnHost:
     if isinstance(items, Slot) or not all(isinstance(item, Value) for item in _listed(items)):
         return OnHost(lambda items: (np.stack if new_axis else np.concatenate)(_listed(items), axis))
     if not items:
@@ -116,8 +118,8 @@ def _lengths(size: int, split: np.ndarray | None) -> list[int]:
         lengths = split.tolist()
     else:
         each = 1 if split is None else int(split)
-        if each > 0 and size // each > 16 * MOST_PARTS:
-            raise over_limit("a sequence is too long", 16 * MOST_PARTS)
+        if each > 0 and size // each > 16 * MAX_PARTS:
+            raise over_limit("a sequence is too long", 16 * MAX_PARTS)
         lengths = [each] * (size // each) + [size % each] * bool(size % each) if each > 0 else [-1]
     if min(lengths, default=0) < 0 or sum(lengths) != size:
         raise InputError(f"can't split an axis of size {size} by {split}", remedy="check the lengths")
@@ -126,7 +128,7 @@ def _lengths(size: int, split: np.ndarray | None) -> list[int]:
 
 @importer("SplitToSequence", note=_NOTE)
 def split_to_sequence(
-    g: Lowering, x: Value, split: Value | None = None, *, axis: int = 0, keepdims: Flag = 1
+    g: ImportContext, x: Value, split: Value | None = None, *, axis: int = 0, keepdims: Flag = 1
 ) -> list[Value] | OnHost:
     axis = g.axis(axis, x.rank)
     # The standard ignores `keepdims` beside a `split`, but PyTorch exports `unbind` with a split of 1.
@@ -143,23 +145,23 @@ def split_to_sequence(
         lengths = list(_lengths(static([x.shape[axis]])[0], None if split is None else split.data))
     else:
         return OnHost(run)
-    if len(lengths) > _MOST_PLANNED_PARTS:
+    if len(lengths) > _MAX_PLANNED_PARTS:
         return OnHost(run)
     return [drop_axes(g, part, [axis] * drops) for part in slicing.split(g, x, axis, lengths)]
 
 
 @importer("Optional", runs="plan", takes_containers=True)
-def optional(g: Lowering, x: Any = None, *, type: TensorInfo | None = None) -> Any:
+def optional(g: ImportContext, x: Any = None, *, type: TensorInfo | None = None) -> Any:
     return x
 
 
 @importer("OptionalHasElement", runs="plan", takes_containers=True)
-def optional_has_element(g: Lowering, x: Any = None) -> Value:
+def optional_has_element(g: ImportContext, x: Any = None) -> Value:
     return constant(x is not None)
 
 
 @importer("OptionalGetElement", runs="plan", takes_containers=True)
-def optional_get_element(g: Lowering, x: Any) -> Any:
+def optional_get_element(g: ImportContext, x: Any) -> Any:
     if x is None:
         raise InputError("the optional is empty", remedy="feed a value for it")
     return x

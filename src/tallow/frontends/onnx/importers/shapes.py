@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Literal
 
 from tallow.frontends.common.importers import Flag, Ints
-from tallow.frontends.common.lowering import Lowering
+from tallow.frontends.common.lowering import ImportContext
 from tallow.frontends.onnx.registry import MICROSOFT, importer
 from tallow.ir.graph import Value
 from tallow.ir.guards import at_least, equal
@@ -16,7 +16,7 @@ from tallow.ops.compose.arithmetic import drop_axes
 
 @importer("Reshape")
 def reshape(
-    g: Lowering, x: Value, target: Value | None = None, *, shape: Ints = (), allowzero: Flag = 0
+    g: ImportContext, x: Value, target: Value | None = None, *, shape: Ints = (), allowzero: Flag = 0
 ) -> Value:
     asked = tuple(shape if target is None else g.dims(target))
     sizes: list[Dim] = []
@@ -40,13 +40,13 @@ def reshape(
 
 
 @importer("Flatten")
-def flatten(g: Lowering, x: Value, *, axis: int = 1) -> Value:
+def flatten(g: ImportContext, x: Value, *, axis: int = 1) -> Value:
     axis = axis if axis == x.rank else g.axis(axis, x.rank)
     return g.reshape(x, (product(x.shape[:axis]), product(x.shape[axis:])))
 
 
 @importer("Squeeze")
-def squeeze(g: Lowering, x: Value, chosen: Value | None = None, *, axes: Ints = ()) -> Value:
+def squeeze(g: ImportContext, x: Value, chosen: Value | None = None, *, axes: Ints = ()) -> Value:
     dropped = [g.axis(axis, x.rank) for axis in (axes if chosen is None else g.ints(chosen))]
     if not dropped:
         dropped = [axis for axis, size in enumerate(x.shape) if g.facts.decide(equal(size, 1))]
@@ -57,7 +57,7 @@ def squeeze(g: Lowering, x: Value, chosen: Value | None = None, *, axes: Ints = 
 
 @importer("ExpandDims", domain=MICROSOFT)
 @importer("Unsqueeze")
-def unsqueeze(g: Lowering, x: Value, chosen: Value | None = None, *, axes: Ints = ()) -> Value:
+def unsqueeze(g: ImportContext, x: Value, chosen: Value | None = None, *, axes: Ints = ()) -> Value:
     added, shape = axes if chosen is None else g.ints(chosen), list(x.shape)
     for axis in sorted(g.axes(added, x.rank + len(added))):
         shape.insert(axis, 1)
@@ -65,17 +65,17 @@ def unsqueeze(g: Lowering, x: Value, chosen: Value | None = None, *, axes: Ints 
 
 
 @importer("Transpose")
-def transpose(g: Lowering, x: Value, *, perm: Ints | None = None) -> Value:
+def transpose(g: ImportContext, x: Value, *, perm: Ints | None = None) -> Value:
     return g.transpose(x, range(x.rank)[::-1] if perm is None else g.axes(perm, x.rank))
 
 
 @importer("Expand")
-def expand(g: Lowering, x: Value, shape: Value) -> Value:
+def expand(g: ImportContext, x: Value, shape: Value) -> Value:
     return g.expand(x, g.dims(shape))
 
 
 @importer("Tile")
-def tile(g: Lowering, x: Value, repeats: Value) -> Value:
+def tile(g: ImportContext, x: Value, repeats: Value) -> Value:
     counts = g.dims(repeats)
     if len(counts) != x.rank:
         raise g.facts.error(f"{len(counts)} repeat counts don't fit {x.type}")
@@ -89,7 +89,7 @@ def tile(g: Lowering, x: Value, repeats: Value) -> Value:
 
 
 @importer("Concat")
-def concat(g: Lowering, first: Value, *others: Value, axis: int = 1) -> Value:
+def concat(g: ImportContext, first: Value, *others: Value, axis: int = 1) -> Value:
     # Exporters join an empty list of any rank to a tensor, as PyTorch allows.
     rank = max(part.rank for part in (first, *others))
 
@@ -101,7 +101,7 @@ def concat(g: Lowering, first: Value, *others: Value, axis: int = 1) -> Value:
 
 
 @importer("DepthToSpace", "SpaceToDepth")
-def move_blocks(g: Lowering, x: Value, *, blocksize: int, mode: Literal["DCR", "CRD"] = "DCR") -> Value:
+def move_blocks(g: ImportContext, x: Value, *, blocksize: int, mode: Literal["DCR", "CRD"] = "DCR") -> Value:
     g.expect_rank(x, 4)
     if blocksize < 1:
         raise g.invalid(f"the block size is {blocksize}")

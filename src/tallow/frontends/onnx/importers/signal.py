@@ -9,8 +9,8 @@ import numpy as np
 
 from tallow.errors import InputError
 from tallow.frontends.common.importers import Flag
-from tallow.frontends.common.limits import MOST_FILTER
-from tallow.frontends.common.lowering import Lowering
+from tallow.frontends.common.limits import MAX_FILTER
+from tallow.frontends.common.lowering import ImportContext
 from tallow.frontends.onnx.dtypes import dtype_of
 from tallow.frontends.onnx.registry import importer
 from tallow.ir.graph import Value
@@ -36,7 +36,7 @@ def _transform(x: np.ndarray, length: int, axis: int, inverse: int, onesided: in
     return _parts(transforms[inverse][onesided](_complex(x), length, axis))
 
 
-def _expect_parts(g: Lowering, x: Value, *counts: int) -> None:
+def _expect_parts(g: ImportContext, x: Value, *counts: int) -> None:
     if x.rank < 2 or g.facts.concrete(x.shape[-1]) not in counts:
         cause = f"the last axis of {x.type} must have the size {' or '.join(map(str, counts))}"
         raise g.facts.error(cause, "give real numbers a last axis of 1, and complex ones of 2")
@@ -44,7 +44,7 @@ def _expect_parts(g: Lowering, x: Value, *counts: int) -> None:
 
 @importer("DFT", runs="host")
 def dft(
-    g: Lowering,
+    g: ImportContext,
     x: Value,
     length: Value | None = None,
     along: Value | None = None,
@@ -60,7 +60,7 @@ def dft(
     to_real = inverse and onesided
     size = g.dim(length) if length else 2 * (x.shape[axis] - 1) if to_real else x.shape[axis]
     g.facts.require(at_least(size, 1), "can't make a transform of length {}", size)
-    g.require_at_most((size,), MOST_FILTER)
+    g.require_at_most((size,), MAX_FILTER)
     shape = replaced(x.shape[:-1], axis, size // 2 + 1 if onesided and not inverse else size)
     return g.host(
         _transform, [x], [x.type.with_shape((*shape, 2 - to_real))], size, axis, inverse, onesided, pure=False
@@ -74,7 +74,7 @@ def _short_time(x: np.ndarray, window: np.ndarray, hop: int, onesided: int) -> n
 
 @importer("STFT", runs="host")
 def stft(
-    g: Lowering,
+    g: ImportContext,
     x: Value,
     step: Value,
     window: Value | None = None,
@@ -90,13 +90,13 @@ def stft(
     require_shape(g, window, (size,), "the window")
     for room in (hop - 1, size - 1, x.shape[1] - size):
         g.facts.require(at_least(room, 0), "can't cut {} into frames of {}, {} apart", x.shape, size, hop)
-    g.require_at_most((size,), MOST_FILTER)
+    g.require_at_most((size,), MAX_FILTER)
     shape = (x.shape[0], (x.shape[1] - size) // hop + 1, size // 2 + 1 if onesided else size, 2)
     return g.host(_short_time, [x, window], [x.type.with_shape(shape)], hop, onesided, pure=False)
 
 
-def _table(g: Lowering, table: Table, code: int) -> Value:
-    g.require_at_most(table.shape, MOST_FILTER)
+def _table(g: ImportContext, table: Table, code: int) -> Value:
+    g.require_at_most(table.shape, MAX_FILTER)
     return g.convert(g.apply(table), dtype_of(code))
 
 
@@ -105,20 +105,20 @@ def _cosine_sum(size: int, periodic: int, *factors: float) -> np.ndarray:
     return np.sum([factor * np.cos(order * angles) for order, factor in enumerate(factors)], 0)
 
 
-def _window(g: Lowering, size: Value, periodic: int, code: int, *factors: float) -> Value:
+def _window(g: ImportContext, size: Value, periodic: int, code: int, *factors: float) -> Value:
     length = g.dim(size)
     return _table(g, Table(_cosine_sum, (length, periodic, *factors), FLOAT64, (length,)), code)
 
 
 @importer("HannWindow", "BlackmanWindow", runs="plan")
-def fixed_window(g: Lowering, size: Value, *, output_datatype: int = 1, periodic: Flag = 1) -> Value:
+def fixed_window(g: ImportContext, size: Value, *, output_datatype: int = 1, periodic: Flag = 1) -> Value:
     factors = (0.5, -0.5) if g.step.origin.kind == "HannWindow" else (0.42, -0.5, 0.08)
     return _window(g, size, periodic, output_datatype, *factors)
 
 
 @importer("HammingWindow", runs="plan")
 def hamming_window(
-    g: Lowering,
+    g: ImportContext,
     size: Value,
     *,
     alpha: float = 0.54,
@@ -146,7 +146,7 @@ def _mel_filters(bands: int, length: int, rate: int, lowest: float, highest: flo
 
 @importer("MelWeightMatrix", runs="plan")
 def mel_weight_matrix(
-    g: Lowering,
+    g: ImportContext,
     bands: Value,
     length: Value,
     rate: Value,

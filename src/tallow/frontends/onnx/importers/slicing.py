@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from tallow.frontends.common.importers import Flag, Ints
-from tallow.frontends.common.lowering import Lowering
+from tallow.frontends.common.lowering import ImportContext
 from tallow.frontends.onnx.registry import MICROSOFT, importer
 from tallow.ir.graph import Value
 from tallow.ir.guards import at_least
@@ -17,13 +17,13 @@ from tallow.ops.compose.slicing import PadMode
 
 
 @importer("Gather")
-def gather(g: Lowering, x: Value, indices: Value, *, axis: int = 0) -> Value:
+def gather(g: ImportContext, x: Value, indices: Value, *, axis: int = 0) -> Value:
     return slicing.take(g, x, indices, g.axis(axis, x.rank))
 
 
 @importer("Slice")
 def slice_(
-    g: Lowering,
+    g: ImportContext,
     x: Value,
     from_: Value | None = None,
     to: Value | None = None,
@@ -50,7 +50,7 @@ def slice_(
 
 @importer("Split")
 def split_(
-    g: Lowering,
+    g: ImportContext,
     x: Value,
     lengths: Value | None = None,
     *,
@@ -76,7 +76,7 @@ def split_(
 
 @importer("Pad")
 def pad(
-    g: Lowering,
+    g: ImportContext,
     x: Value,
     amounts: Value | None = None,
     fill: Value | None = None,
@@ -101,7 +101,7 @@ def pad(
 
 
 @importer("CenterCropPad")
-def center_crop_pad(g: Lowering, x: Value, shape: Value, *, axes: Ints | None = None) -> Value:
+def center_crop_pad(g: ImportContext, x: Value, shape: Value, *, axes: Ints | None = None) -> Value:
     before: list[Dim] = [0] * x.rank
     after: list[Dim] = [0] * x.rank
     for axis, size in zip(g.axes(axes or range(x.rank), x.rank), g.dims(shape), strict=True):
@@ -113,6 +113,6 @@ def center_crop_pad(g: Lowering, x: Value, shape: Value, *, axes: Ints | None = 
 
 @importer("Trilu", domain=MICROSOFT)
 @importer("Trilu")
-def trilu(g: Lowering, x: Value, diagonal: Value | None = None, *, upper: Flag = 1) -> Value:
+def trilu(g: ImportContext, x: Value, diagonal: Value | None = None, *, upper: Flag = 1) -> Value:
     diagonal = constant(0, INT64) if diagonal is None else g.reshape(diagonal, ())
     return slicing.triangle(g, x, diagonal, upper=bool(upper))

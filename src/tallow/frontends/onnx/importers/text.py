@@ -8,26 +8,26 @@ from typing import Any, Literal
 import numpy as np
 
 from tallow.frontends.common.importers import Flag, Floats, Ints, Strings
-from tallow.frontends.common.lowering import Lowering, OnHost
+from tallow.frontends.common.lowering import ImportContext, OnHost
 from tallow.frontends.onnx.registry import importer
 from tallow.ir.graph import Value
 from tallow.ir.types import FLOAT32, STRING, TensorType
 from tallow.support.checkpoints import stoppable
 
 
-def _expect_text(g: Lowering, *inputs: Value) -> None:
+def _expect_text(g: ImportContext, *inputs: Value) -> None:
     if any(x.dtype != STRING for x in inputs):
         raise g.invalid(f"it takes strings, and is given {', '.join(str(x.type) for x in inputs)}")
 
 
 @importer("StringConcat", runs="host")
-def string_concat(g: Lowering, a: Value, b: Value) -> OnHost:
+def string_concat(g: ImportContext, a: Value, b: Value) -> OnHost:
     _expect_text(g, a, b)
     return OnHost(lambda a, b: np.asarray(a + b, STRING))
 
 
 @importer("StringSplit", runs="host")
-def string_split(g: Lowering, x: Value, *, delimiter: str = "", maxsplit: int = -1) -> OnHost:
+def string_split(g: ImportContext, x: Value, *, delimiter: str = "", maxsplit: int = -1) -> OnHost:
     _expect_text(g, x)
 
     def run(x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -41,7 +41,7 @@ def string_split(g: Lowering, x: Value, *, delimiter: str = "", maxsplit: int = 
 
 @importer("StringNormalizer", runs="host", note="English and C locales")
 def string_normalizer(
-    g: Lowering,
+    g: ImportContext,
     x: Value,
     *,
     case_change_action: Literal["LOWER", "UPPER", "NONE"] = "NONE",
@@ -83,7 +83,7 @@ def _count_grams(
 
 @importer("TfIdfVectorizer", runs="host")
 def tf_idf_vectorizer(
-    g: Lowering,
+    g: ImportContext,
     x: Value,
     *,
     max_gram_length: int,

@@ -7,7 +7,7 @@ import math
 import numpy as np
 
 from tallow.frontends.common.importers import Ints
-from tallow.frontends.common.lowering import Lowering
+from tallow.frontends.common.lowering import ImportContext
 from tallow.frontends.onnx.importers.indexing import in_range
 from tallow.frontends.onnx.importers.windows import read_window
 from tallow.frontends.onnx.registry import importer
@@ -22,7 +22,7 @@ from tallow.support.checkpoints import stoppable
 
 @importer("MaxUnpool")
 def max_unpool(
-    g: Lowering,
+    g: ImportContext,
     x: Value,
     indices: Value,
     shape: Value | None = None,
@@ -55,7 +55,7 @@ def _fold(columns: np.ndarray, space: tuple, cells: tuple, window: tuple) -> np.
 
 @importer("Col2Im", runs="host")
 def col2im(
-    g: Lowering,
+    g: ImportContext,
     x: Value,
     image: Value,
     block: Value,

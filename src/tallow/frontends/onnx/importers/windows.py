@@ -11,8 +11,8 @@ import numpy as np
 
 from tallow.errors import over_limit
 from tallow.frontends.common.importers import Flag, Ints
-from tallow.frontends.common.limits import MOST_WINDOW
-from tallow.frontends.common.lowering import Lowering
+from tallow.frontends.common.limits import MAX_WINDOW
+from tallow.frontends.common.lowering import ImportContext
 from tallow.frontends.onnx.registry import importer
 from tallow.ir.graph import Value
 from tallow.ir.guards import at_least, equal
@@ -28,7 +28,7 @@ AutoPad = Literal["NOTSET", "SAME_UPPER", "SAME_LOWER", "VALID", ""]
 
 
 def read_window(
-    g: Lowering,
+    g: ImportContext,
     x: Value,
     sizes: Sequence[int],
     strides: Ints,
@@ -40,12 +40,12 @@ def read_window(
     pads = pads if pads and auto_pad in ("", "NOTSET") else (0,) * (2 * rank)
     window = Window(tuple(sizes), strides or (1,) * rank, dilations or (1,) * rank, pads[:rank], pads[rank:])
     window.check(g, x)
-    if max(math.prod(sizes), *window.spans, *strides, *dilations, *map(abs, pads)) > MOST_WINDOW:
-        raise over_limit("its window, stride, dilation or padding is too large", MOST_WINDOW)
+    if max(math.prod(sizes), *window.spans, *strides, *dilations, *map(abs, pads)) > MAX_WINDOW:
+        raise over_limit("its window, stride, dilation or padding is too large", MAX_WINDOW)
     return window.same(x.shape[2:], extra_first=auto_pad == "SAME_LOWER") if "SAME" in auto_pad else window
 
 
-def kernel_sizes(g: Lowering, weight: Value, kernel_shape: Ints) -> Ints:
+def kernel_sizes(g: ImportContext, weight: Value, kernel_shape: Ints) -> Ints:
     sizes = tuple(map(g.facts.concrete, weight.shape[2:]))
     if kernel_shape and kernel_shape != sizes:
         raise g.invalid(f"kernel_shape is {list(kernel_shape)}, but the weights are {weight.type}")
@@ -54,7 +54,7 @@ def kernel_sizes(g: Lowering, weight: Value, kernel_shape: Ints) -> Ints:
 
 @importer("Conv")
 def conv(
-    g: Lowering,
+    g: ImportContext,
     x: Value,
     weight: Value,
     bias: Value | None = None,
@@ -72,7 +72,7 @@ def conv(
 
 @importer("ConvTranspose")
 def conv_transpose(
-    g: Lowering,
+    g: ImportContext,
     x: Value,
     weight: Value,
     bias: Value | None = None,
@@ -105,7 +105,7 @@ def conv_transpose(
 
 
 def _pool(
-    g: Lowering,
+    g: ImportContext,
     kind: Literal["max", "sum", "mean"],
     x: Value,
     window: Window,
@@ -156,7 +156,7 @@ def _peak_positions(x: np.ndarray, peaks: np.ndarray, window: tuple, column_majo
 
 @importer("MaxPool", note="its indices are a host step")
 def max_pool(
-    g: Lowering,
+    g: ImportContext,
     x: Value,
     *,
     kernel_shape: Ints,
@@ -177,7 +177,7 @@ def max_pool(
 
 @importer("AveragePool")
 def average_pool(
-    g: Lowering,
+    g: ImportContext,
     x: Value,
     *,
     kernel_shape: Ints,
@@ -200,13 +200,13 @@ def average_pool(
     return _pool(g, "mean", x, window, overhang, bool(count_include_pad))
 
 
-def _powers(g: Lowering, x: Value, p: float) -> Value:
+def _powers(g: ImportContext, x: Value, p: float) -> Value:
     return power(g, elementwise(g, "abs", x), constant(p, x.dtype))
 
 
 @importer("LpPool")
 def lp_pool(
-    g: Lowering,
+    g: ImportContext,
     x: Value,
     *,
     kernel_shape: Ints,
@@ -223,10 +223,10 @@ def lp_pool(
 
 
 @importer("GlobalAveragePool", "GlobalMaxPool")
-def global_pool(g: Lowering, x: Value) -> Value:
+def global_pool(g: ImportContext, x: Value) -> Value:
     return reduce(g, "max" if g.step.origin.kind == "GlobalMaxPool" else "mean", x, range(2, x.rank))
 
 
 @importer("GlobalLpPool")
-def global_lp_pool(g: Lowering, x: Value, *, p: float = 2) -> Value:
+def global_lp_pool(g: ImportContext, x: Value, *, p: float = 2) -> Value:
     return power(g, reduce(g, "sum", _powers(g, x, p), range(2, x.rank)), constant(1 / p, x.dtype))

@@ -36,7 +36,7 @@ _LOG2_LOW = math.log(2) - _LOG2_HIGH
 # Likewise pi, in doubles. The last term is what the double nearest to pi lacks.
 _PI_HIGH = round(math.pi * 2**28) / 2**28
 _PI_LOW = math.pi - _PI_HIGH + math.sin(math.pi)
-_LARGEST_ANGLE = 2.0**23
+_MAX_ANGLE = 2.0**23
 _DOUBLE_SHIFTER = 1.5 * 2**52
 
 
@@ -143,7 +143,7 @@ def _sine(x: Val, half_turns: float) -> Val:
 
 
 def _periodic(name: str, x: Val, result: Val) -> Val:
-    return _unless_rare(result.to(F32), x.k.intrinsic("fabs", x) > _LARGEST_ANGLE, name, x)
+    return _unless_rare(result.to(F32), x.k.intrinsic("fabs", x) > _MAX_ANGLE, name, x)
 
 
 def sin(x: Val) -> Val:

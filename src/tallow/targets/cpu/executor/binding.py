@@ -12,13 +12,13 @@ from tallow.driver.interrupt import Interrupt
 from tallow.driver.pending import Ticket
 from tallow.driver.state import outputs_with_state
 from tallow.targets.cpu.executor import weights
-from tallow.targets.cpu.executor.bound_steps import BoundSteps, Layout, Plan
-from tallow.targets.cpu.executor.call import Call
+from tallow.targets.cpu.executor.bound_steps import BoundLayout, BoundSteps, CpuPlan
+from tallow.targets.cpu.executor.call import NativeCall
 from tallow.targets.cpu.executor.queue import Queue
 
 
 class CpuBinding(BoundSteps, Binding):
-    def __init__(self, plan: Plan, layout: Layout, queue: Queue) -> None:
+    def __init__(self, plan: CpuPlan, layout: BoundLayout, queue: Queue) -> None:
         super().__init__(plan, layout)
         self._queue = queue
         self._start, self._states = plan.teams.start, plan.template.states
@@ -34,26 +34,26 @@ class CpuBinding(BoundSteps, Binding):
         if self._states:
             out = outputs_with_state(self._states, inputs, out, self.outputs)
         if interrupt or trace.listeners or not self._is_plain:
-            return self._run_attended(inputs, out, interrupt)
+            return self._run_in_steps(inputs, out, interrupt)
         outputs = out or [make(shape, dtype) for make, shape, dtype in self._makers]
         arrays = (*inputs, *outputs, *self._packed(inputs)) if self._frozen else (*inputs, *outputs)
         try:
             status = self._start(self.address, id(arrays), None)
-            if status and not Call(self, arrays).carry_on(status):
-                self._run_attended(inputs, outputs, None)
+            if status and not NativeCall(self, arrays).resume(status):
+                self._run_in_steps(inputs, outputs, None)
         except BaseException:
             self.plan.teams.release(id(arrays))
             raise
         return outputs
 
-    def _run_attended(self, inputs: Arrays, out: Arrays | None, interrupt: Interrupt | None) -> Arrays:
+    def _run_in_steps(self, inputs: Arrays, out: Arrays | None, interrupt: Interrupt | None) -> Arrays:
         with trace.span("dispatch"):
             outputs = out or self._new_outputs()
             with trace.span("upload"):
                 readable = [pool.dense(array) for array in inputs]
             packed = self._packed(inputs)
             if outputs:
-                Call(self, (*readable, *outputs, *self._new_separate(), *packed), interrupt).run()
+                NativeCall(self, (*readable, *outputs, *self._new_separate(), *packed), interrupt).run()
         return outputs
 
     def _packed(self, inputs: Arrays) -> weights.Forms:
@@ -83,7 +83,9 @@ class CpuBinding(BoundSteps, Binding):
 
         if packed is None or not self._is_plain or self.plan.guarded:
             return self._queue.post(in_python, size, after)
-        return self._queue.post(in_python, size, after, Call(self, (*inputs, *outputs, *packed)), outputs)
+        return self._queue.post(
+            in_python, size, after, NativeCall(self, (*inputs, *outputs, *packed)), outputs
+        )
 
 
 class GuardedBinding(CpuBinding):
@@ -107,7 +109,7 @@ class GuardedBinding(CpuBinding):
         ]
         for source, target in self._states.items():
             guarded[target] = inputs[source]
-        self._run_attended(inputs, guarded, interrupt)
+        self._run_in_steps(inputs, guarded, interrupt)
         for array, result in zip(outputs, guarded, strict=True):
             array[...] = result
         return outputs

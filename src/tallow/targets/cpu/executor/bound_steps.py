@@ -19,7 +19,7 @@ from tallow.targets.cpu.executor.template import Template
 from tallow.targets.cpu.steps import HostStep, Schedule
 
 
-class Plan(NamedTuple):
+class CpuPlan(NamedTuple):
     """What the bindings of one executable share."""
 
     schedule: Schedule
@@ -30,7 +30,7 @@ class Plan(NamedTuple):
     guarded: Callable[[int], np.ndarray] | None
 
 
-class Layout(NamedTuple):
+class BoundLayout(NamedTuple):
     """What follows from the sizes."""
 
     sizes: tuple[int, ...]
@@ -44,7 +44,7 @@ class Layout(NamedTuple):
 
 
 class BoundSteps:
-    def __init__(self, plan: Plan, layout: Layout) -> None:
+    def __init__(self, plan: CpuPlan, layout: BoundLayout) -> None:
         self.plan, self.layout, self.outputs = plan, layout, layout.outputs
         self.address = pool.address_of(layout.words)
         self._evaluate: Callable[[Any], Any] | None = None

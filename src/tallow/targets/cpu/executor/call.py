@@ -23,18 +23,18 @@ from tallow.targets.cpu.executor.records import (
     SLICE_NANOSECONDS,
     Controls,
     Status,
-    Table,
+    TableRecord,
     Team,
     trace_row_size,
 )
-from tallow.targets.cpu.executor.teams import Crew
+from tallow.targets.cpu.executor.teams import ThreadTeam
 from tallow.targets.cpu.kernel import FAULT_INDEX, FAULT_LIMIT
 
 _Controls = ctypes.c_int64 * Controls.SIZE
 _cpu_count = functools.cache(system.cpu_count)
 
 
-class Call:
+class NativeCall:
     def __init__(
         self, binding: BoundSteps, arrays: tuple[np.ndarray, ...], interrupt: Interrupt | None = None
     ) -> None:
@@ -51,7 +51,7 @@ class Call:
             return 0
         # Not NumPy: the last call's kernels have pushed its code out of the caches.
         if self.binding.trace_buffer is None:
-            steps, threads = self.binding.layout.words[[Table.STEPS, Table.THREADS]].tolist()
+            steps, threads = self.binding.layout.words[[TableRecord.STEPS, TableRecord.THREADS]].tolist()
             self.binding.trace_buffer = ctypes.c_int64 * trace_row_size(threads) * steps
         self._times = self.binding.trace_buffer()
         return ctypes.addressof(self._times)
@@ -66,14 +66,14 @@ class Call:
                 if self.binding.plan.guarded:
                     teams.release_idle()  # So that the walk comes back before its first step.
                 status = teams.start(self.binding.address, self.handle, controls)
-                if self.carry_on(status):
+                if self.resume(status):
                     break
                 assert status != Status.NOT_DENSE
         finally:
             teams.release(self.handle)
             self.report(threading.get_ident(), trace.call_tag())
 
-    def carry_on(self, status: int) -> bool:
+    def resume(self, status: int) -> bool:
         """Finishes a walk that gave `status`, and frees its team. False if the call must start afresh."""
         teams, words = self.binding.plan.teams, self.binding.layout.words
         if status == Status.DONE:
@@ -82,25 +82,29 @@ class Call:
             teams.add()
             return False
         try:
-            crew = teams.held_by(self.handle)
+            thread_team = teams.held_by(self.handle)
             while status != Status.DONE:
                 if status == Status.NOT_DENSE:
                     return False
                 if status == Status.NEEDS_ROOM:
-                    crew.make_room(*words[[Table.THREADS, Table.ARENA_SIZE, Table.SCRATCH_SIZE]].tolist())
+                    thread_team.make_room(
+                        *words[
+                            [TableRecord.THREADS, TableRecord.ARENA_SIZE, TableRecord.SCRATCH_SIZE]
+                        ].tolist()
+                    )
                 elif status == Status.HOST_STEP:
-                    self._run_host_step(crew)
+                    self._run_host_step(thread_team)
                 elif status == Status.FAULT:
-                    raise self._fault(crew)
+                    raise self._fault(thread_team)
                 elif status == Status.CANCELLED:
                     raise cancelled_error()
-                crew.words[Team.SLICE], crew.words[Team.PATIENCE] = self._pauses()
+                thread_team.words[Team.SLICE], thread_team.words[Team.PATIENCE] = self._pauses()
                 if self.binding.plan.guarded:
-                    self._guard_scratch(crew)
-                status = teams.walk(crew.address)
+                    self._guard_scratch(thread_team)
+                status = teams.walk(thread_team.address)
         finally:
             # A team keeps its arena for the next call, but no more of one than the pool would.
-            is_oversized = words[Table.ARENA_SIZE] > max(pool.host_pool.limit, pool.SMALLEST_POOLED)
+            is_oversized = words[TableRecord.ARENA_SIZE] > max(pool.host_pool.limit, pool.MIN_POOLED)
             if is_oversized or self.binding.plan.guarded:
                 teams.held_by(self.handle).drop_memory()
             teams.release(self.handle)
@@ -121,27 +125,27 @@ class Call:
             return min(left, SLICE_NANOSECONDS), min(left, PATIENCE_NANOSECONDS)
         return left, left
 
-    def _guard_scratch(self, crew: Crew) -> None:
+    def _guard_scratch(self, thread_team: ThreadTeam) -> None:
         layout, allocate = self.binding.layout, self.binding.plan.guarded
-        first = crew.words[Team.NEXT_STEP]
+        first = thread_team.words[Team.NEXT_STEP]
         coming = layout.scratch_sizes[first:][layout.jobs[first:] > 0]
         size = int(coming[0]) if len(coming) else 0
         assert allocate is not None
-        blocks = [allocate(size + -size % pool.ALIGNMENT) for _ in range(crew.words[Team.THREADS])]
-        crew.seat_scratch(blocks, int(layout.words[Table.SCRATCH_SIZE]))
+        blocks = [allocate(size + -size % pool.ALIGNMENT) for _ in range(thread_team.words[Team.THREADS])]
+        thread_team.seat_scratch(blocks, int(layout.words[TableRecord.SCRATCH_SIZE]))
 
-    def _run_host_step(self, crew: Crew) -> None:
-        index, began = crew.words[Team.NEXT_STEP], time.perf_counter_ns()
+    def _run_host_step(self, thread_team: ThreadTeam) -> None:
+        index, began = thread_team.words[Team.NEXT_STEP], time.perf_counter_ns()
         with checking(self.interrupt.check if self.interrupt else None):
-            self.binding.run_host_step(index, self.arrays, crew.arena)
+            self.binding.run_host_step(index, self.arrays, thread_team.arena)
         if self._times is not None:
             self._times[index][:2] = began, time.perf_counter_ns()
-        crew.words[Team.NEXT_STEP] = index + 1
+        thread_team.words[Team.NEXT_STEP] = index + 1
 
-    def _fault(self, crew: Crew) -> Exception:
-        bases = crew.arena[: pool.ALIGNMENT].view(np.int64)
+    def _fault(self, thread_team: ThreadTeam) -> Exception:
+        bases = thread_team.arena[: pool.ALIGNMENT].view(np.int64)
         error = index_error(int(bases[FAULT_INDEX]), int(bases[FAULT_LIMIT]))
-        step = self.binding.plan.schedule.steps[crew.words[Team.NEXT_STEP]]
+        step = self.binding.plan.schedule.steps[thread_team.words[Team.NEXT_STEP]]
         error.origin = next(iter(step.work.origins), None)
         return error
 
@@ -152,7 +156,7 @@ class Call:
 
 
 def _step_spans(binding: BoundSteps, times: Any, thread: int, tag: object) -> Iterator[trace.Span]:
-    team = min(int(binding.layout.words[Table.THREADS]), _cpu_count())
+    team = min(int(binding.layout.words[TableRecord.THREADS]), _cpu_count())
     for (phase, name, detail), (begin, end, *rest) in zip(binding.step_reports(), times, strict=True):
         if end:
             pairs = enumerate(zip(rest[::2], rest[1::2], strict=True))

@@ -16,17 +16,17 @@ from tallow.ir.sizes import evaluator
 from tallow.ops.interpreter import run_reference
 from tallow.targets.cpu.executor import jit
 from tallow.targets.cpu.executor.binding import CpuBinding, GuardedBinding
-from tallow.targets.cpu.executor.bound_steps import Layout, Plan
+from tallow.targets.cpu.executor.bound_steps import BoundLayout, CpuPlan
 from tallow.targets.cpu.executor.queue import Queue
-from tallow.targets.cpu.executor.records import FIRST_ARRAY_BASE, Step, Table
+from tallow.targets.cpu.executor.records import FIRST_ARRAY_BASE, StepRecord, TableRecord
 from tallow.targets.cpu.executor.teams import Teams
 from tallow.targets.cpu.executor.template import Template
 from tallow.targets.cpu.executor.weights import Constants, copy_into
 from tallow.targets.cpu.isa import Isa
 from tallow.targets.cpu.steps import KernelStep, Schedule
 
-_MOST_JOBS = (1 << 31) - 1
-_LARGEST_SIZE = 1 << 62
+_MAX_JOBS = (1 << 31) - 1
+_MAX_SIZE = 1 << 62
 _SMALLER = "use a smaller batch or smaller inputs"
 
 
@@ -46,12 +46,12 @@ class CpuExecutable(Executable):
         self._lowered = lowered
         schedule, template, isa = lowered
         self._guarded: Callable[[int], np.ndarray] | None = None
-        if options.guard:
-            self._guarded = functools.partial(pool.guarded_bytes, at_end=options.guard == "after")
+        if options.guard_pages:
+            self._guarded = functools.partial(pool.guarded_bytes, at_end=options.guard_pages == "after")
         kernels = [step.kernel for step in schedule.steps if isinstance(step, KernelStep)]
         self._functions = np.array(jit.addresses_of(kernels, isa, options.threads), np.int64)
         constants = Constants(store, self._guarded)
-        self.plan = Plan(schedule, template, store, constants, teams, self._guarded)
+        self.plan = CpuPlan(schedule, template, store, constants, teams, self._guarded)
         self._queue = queue
         self._threads = options.threads
         self._addresses = np.zeros(len(template.constants.listed), np.int64)
@@ -66,30 +66,35 @@ class CpuExecutable(Executable):
             words = template.fill(values)
         except OverflowError:
             raise ShapeError("these inputs lead to sizes that overflow 64 bits", remedy=_SMALLER) from None
-        steps = int(words[Table.STEPS])
-        jobs = words[Table.SIZE + Step.JOBS : Table.SIZE + steps * Step.SIZE : Step.SIZE]
+        steps = int(words[TableRecord.STEPS])
+        jobs = words[
+            TableRecord.SIZE + StepRecord.JOBS : TableRecord.SIZE + steps * StepRecord.SIZE : StepRecord.SIZE
+        ]
         most_jobs = int(jobs.max(initial=1))
         threads = min(self._threads, most_jobs)
         scratch_sizes = values[template.scratch_sizes]
         scratch_size = int(scratch_sizes[jobs > 0].max(initial=0))
-        offsets, arena_size = template.arena.lay_out(values[template.temporary_sizes].clip(0, _LARGEST_SIZE))
+        offsets, arena_size = template.arena.lay_out(values[template.temporary_sizes].clip(0, _MAX_SIZE))
         shapes = [tuple([listed[index] for index in shape]) for shape in template.output_shapes]
         outputs = list(zip(shapes, template.output_dtypes, strict=True))
         separate_sizes = values[template.separate_sizes].tolist()
 
         others = sum(separate_sizes) + sum(values[template.table_sizes].tolist())
         pool.check_fits(outputs, arena_size + scratch_size * threads + others)
-        if most_jobs > _MOST_JOBS:
+        if most_jobs > _MAX_JOBS:
             raise ShapeError(f"these inputs split a step into {most_jobs:,} jobs", remedy=_SMALLER)
 
         words[template.function_words] = self._functions
         offsets = offsets + self._bases_size
         words[template.temporaries.words] += offsets[template.temporaries.which]
-        words[Table.SHARED], words[Table.THREADS] = self.plan.teams.address, threads
-        words[Table.ARENA_SIZE], words[Table.SCRATCH_SIZE] = self._bases_size + arena_size, scratch_size
+        words[TableRecord.SHARED], words[TableRecord.THREADS] = self.plan.teams.address, threads
+        words[TableRecord.ARENA_SIZE], words[TableRecord.SCRATCH_SIZE] = (
+            self._bases_size + arena_size,
+            scratch_size,
+        )
         self._place_constants(words, jobs)
         tables = self._place_tables(words, sizes)
-        layout = Layout(sizes, words, jobs, offsets, outputs, separate_sizes, scratch_sizes, tables)
+        layout = BoundLayout(sizes, words, jobs, offsets, outputs, separate_sizes, scratch_sizes, tables)
         return (GuardedBinding if self._guarded else CpuBinding)(self.plan, layout, self._queue)
 
     def saved_form(self) -> Lowered:

@@ -13,25 +13,25 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from tallow.driver import trace
-from tallow.driver.device import MOST_QUEUED_BYTES, MOST_QUEUED_CALLS
+from tallow.driver.device import MAX_QUEUED_BYTES, MAX_QUEUED_CALLS
 from tallow.driver.interrupt import Interrupt, cancelled_error
 from tallow.driver.pending import WAIT_SLICE_SECONDS, Ticket
 from tallow.errors import DeviceError
 from tallow.support import system
 from tallow.targets.cpu.executor import ring
-from tallow.targets.cpu.executor.call import Call
-from tallow.targets.cpu.executor.records import FOREVER, Controls, Entry, Ring, Sleeper, new_record
+from tallow.targets.cpu.executor.call import NativeCall
+from tallow.targets.cpu.executor.records import FOREVER, Controls, QueueEntry, Ring, Sleeper, new_record
 from tallow.targets.cpu.executor.teams import Teams
 
 Work = Callable[[Interrupt], Any]
-_Entry = ctypes.c_int64 * Entry.SIZE
+_Entry = ctypes.c_int64 * QueueEntry.SIZE
 
 
 class QueuedCall(Ticket):
     """With a `call` it runs natively, and `work` is only the way out if that can't start."""
 
     def __init__(
-        self, queue: Queue, work: Work, size: int, after: Sequence[Ticket], call: Call | None
+        self, queue: Queue, work: Work, size: int, after: Sequence[Ticket], call: NativeCall | None
     ) -> None:
         super().__init__(after)
         self.queue, self.size, self.call = queue, size, call
@@ -45,10 +45,10 @@ class QueuedCall(Ticket):
             words[Controls.CANCEL] = ctypes.addressof(self.interrupt.flag)
             call.interrupt, words[Controls.TRACE] = self.interrupt, call.begin_trace()
             words[Controls.SLICE] = words[Controls.PATIENCE] = FOREVER
-            words[Entry.TABLE], words[Entry.ARRAYS] = call.binding.address, call.handle
+            words[QueueEntry.TABLE], words[QueueEntry.ARRAYS] = call.binding.address, call.handle
 
     def is_finished(self) -> bool:
-        return bool(self.words[Entry.WAITER] == Entry.FINISHED)
+        return bool(self.words[QueueEntry.WAITER] == QueueEntry.FINISHED)
 
     def wait(self, seconds: float) -> bool:
         if not self.is_finished() and not self.queue.sleep_on(self, seconds):
@@ -56,10 +56,10 @@ class QueuedCall(Ticket):
         self.queue.retire()
         return True
 
-    def attend(self, status: int) -> None:
+    def finish_in_python(self, status: int) -> None:
         """On the queue's thread: whatever native code could not do."""
         try:
-            if not (self.call and self.call.carry_on(status)):
+            if not (self.call and self.call.resume(status)):
                 self.interrupt.check()
                 self.inherit_failure()
                 if self.work and not self.error:
@@ -81,7 +81,9 @@ class QueuedCall(Ticket):
         if self.error or self.interrupt.flag.value:
             self.value = None
         if self.submitted:
-            trace.report(trace.Span("queued", "", self.submitted, self.words[Entry.BEGAN], thread, self.tag))
+            trace.report(
+                trace.Span("queued", "", self.submitted, self.words[QueueEntry.BEGAN], thread, self.tag)
+            )
             if call:
                 call.report(thread, self.tag)
 
@@ -95,8 +97,8 @@ class Queue:
         atexit.register(self._abandon)
 
     def _reset(self) -> None:
-        self._words = new_record(Ring.ENTRIES + MOST_QUEUED_CALLS)
-        self._words[Ring.CAPACITY] = MOST_QUEUED_CALLS
+        self._words = new_record(Ring.ENTRIES + MAX_QUEUED_CALLS)
+        self._words[Ring.CAPACITY] = MAX_QUEUED_CALLS
         self._address = ctypes.addressof(self._words)
         system.keep_forever(self._words)
         self._calls: dict[int, QueuedCall] = {}  # By their number, from `_retired` on.
@@ -108,7 +110,12 @@ class Queue:
         self._await: Callable[..., int] | None = None
 
     def post(
-        self, work: Work, size: int, after: Sequence[Ticket], call: Call | None = None, value: Any = None
+        self,
+        work: Work,
+        size: int,
+        after: Sequence[Ticket],
+        call: NativeCall | None = None,
+        value: Any = None,
     ) -> Ticket:
         """`value` is the result if `call` runs natively; otherwise `work` returns it."""
         ticket = QueuedCall(self, work, size, after, call)
@@ -118,7 +125,7 @@ class Queue:
                 self.retire()
                 number = self._words[Ring.POSTED]
                 waiting = number - self._retired
-                if not waiting or (waiting < MOST_QUEUED_CALLS and self._bytes + size <= MOST_QUEUED_BYTES):
+                if not waiting or (waiting < MAX_QUEUED_CALLS and self._bytes + size <= MAX_QUEUED_BYTES):
                     if self._thread is None:
                         self._start()
                     # In this order a Ctrl-C between any two lines loses nothing but this call.
@@ -161,7 +168,7 @@ class Queue:
             ) from None
 
     def _post_before_start(self, address: int, entry: int) -> None:
-        self._words[Ring.ENTRIES + self._words[Ring.POSTED] % MOST_QUEUED_CALLS] = entry
+        self._words[Ring.ENTRIES + self._words[Ring.POSTED] % MAX_QUEUED_CALLS] = entry
         self._words[Ring.POSTED] += 1
 
     def _serve(self) -> None:
@@ -188,13 +195,13 @@ class Queue:
             if status == ring.IDLE:
                 self.retire()
             else:
-                self._calls[self._words[Ring.SERVED]].attend(status)
+                self._calls[self._words[Ring.SERVED]].finish_in_python(status)
 
     def _fail_all(self, error: Exception) -> None:
         with self._lock:
             for ticket in self._calls.values():
                 if not ticket.is_finished():
-                    ticket.error, ticket.words[Entry.WAITER] = error, Entry.FINISHED
+                    ticket.error, ticket.words[QueueEntry.WAITER] = error, QueueEntry.FINISHED
                 ticket.inherit_failure()
             self._reset()
 

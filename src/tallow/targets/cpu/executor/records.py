@@ -38,13 +38,13 @@ class Shared:
     SIZE = 3 * LINE
 
 
-class Table:
-    """A binding: this header, a `Step` for each step, and then their arguments."""
+class TableRecord:
+    """A binding: this header, a `StepRecord` for each step, and then their arguments."""
 
     SHARED, STEPS, ARRAYS, THREADS, ARENA_SIZE, SCRATCH_SIZE, SIZE = range(7)
 
 
-class Step:
+class StepRecord:
     FUNCTION, ARGUMENTS, JOBS, SIZE = range(4)  # No function: a host step. Arguments: a word of the table.
 
 
@@ -61,7 +61,7 @@ class Team:
     TABLE, NEXT_STEP = 1, 2
     JOBS_LEFT = 3  # Of a step that was paused half way; each seat has its own as LEFT.
     CANCEL, TRACE, SLICE, PATIENCE = range(4, 4 + Controls.SIZE)
-    SHARED, NEXT_TEAM, THREADS, MOST_THREADS, ARENA, ARENA_SIZE, SCRATCH_SIZE = range(LINE, LINE + 7)
+    SHARED, NEXT_TEAM, THREADS, MAX_THREADS, ARENA, ARENA_SIZE, SCRATCH_SIZE = range(LINE, LINE + 7)
     FINISHED = 2 * LINE  # Jobs that helpers have finished, ever.
     SLEEPER = 2 * LINE + 1  # The leader, when it waits for them.
     SEATS = 3 * LINE
@@ -71,7 +71,7 @@ class Sleeper:
     ASLEEP, LOCK = range(2)
 
 
-class Seat:
+class JobRange:
     """A worker's share of the present step. The other words are only valid to one who has claimed a job."""
 
     RANGE = 0  # The next job in the low half, and the end in the high half.
@@ -89,7 +89,7 @@ class Ring:
     ENTRIES = 3 * LINE
 
 
-class Entry:
+class QueueEntry:
     """A queued call. It starts with its `Controls`; with no table it is Python's to run."""
 
     TABLE, ARRAYS, BEGAN, WAITER, SIZE = range(Controls.SIZE, Controls.SIZE + 5)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from tallow.targets.cpu.codegen.builder import I64, Operand, Val
-from tallow.targets.cpu.executor.records import Entry, Ring, Shared, Status
+from tallow.targets.cpu.executor.records import QueueEntry, Ring, Shared, Status
 from tallow.targets.cpu.executor.routine import Native, Routine, record
 from tallow.targets.cpu.executor.walker import IDLE_BUSY, IDLE_POLITE
 
@@ -21,7 +21,7 @@ def _slot(ring: Val, number: Val) -> Val:
 def _finish(k: Native, ring: Val, entry: Val) -> None:
     """Python may free the entry as soon as it is marked."""
     k.add(ring + Ring.SERVED, 1)
-    waiter = k.swap(entry + Entry.WAITER, Entry.FINISHED)
+    waiter = k.swap(entry + QueueEntry.WAITER, QueueEntry.FINISHED)
     with k.when(waiter.differs(0)):
         k.invoke(k.shared[Shared.RELEASE], waiter)
 
@@ -53,9 +53,11 @@ class Serve(Routine):
                 k.leave_if(k.now() - began >= _IDLE_MICROSECONDS * 1000, IDLE)
             k.end_at(called)
             entry = record(_slot(ring, ring[Ring.SERVED])[0])
-            entry[Entry.BEGAN] = k.now()
-            k.leave_if(entry[Entry.TABLE].equals(0), Status.NEEDS_PYTHON)
-            status = k.invoke(k.shared[Shared.START], entry[Entry.TABLE], entry[Entry.ARRAYS], entry)
+            entry[QueueEntry.BEGAN] = k.now()
+            k.leave_if(entry[QueueEntry.TABLE].equals(0), Status.NEEDS_PYTHON)
+            status = k.invoke(
+                k.shared[Shared.START], entry[QueueEntry.TABLE], entry[QueueEntry.ARRAYS], entry
+            )
             k.leave_if(status.differs(Status.DONE), status)
             _finish(k, ring, entry)
             loop.carried = [k.lift(1)]
@@ -82,11 +84,11 @@ class Await(Routine):
     arity = 3
 
     def body(self, k: Native, *parameters: Any) -> Operand:
-        k.shared, waiter = record(parameters[0]), record(parameters[1]) + Entry.WAITER
+        k.shared, waiter = record(parameters[0]), record(parameters[1]) + QueueEntry.WAITER
         microseconds = parameters[2]
 
         def finished() -> Val:
-            return k.read(waiter).equals(Entry.FINISHED)
+            return k.read(waiter).equals(QueueEntry.FINISHED)
 
         k.leave_if(finished() | microseconds.equals(0), finished().to(I64))
         lock = k.invoke(k.shared[Shared.NEW_LOCK])

@@ -13,7 +13,7 @@ from tallow.ir.graph import Graph
 from tallow.ir.memory import Buffer, View
 from tallow.ir.size_program import compile_sizes
 from tallow.ir.sizes import Dim, Sym, evaluator
-from tallow.targets.cpu.executor.records import ARENA_BASE, FIRST_ARRAY_BASE, Step, Table
+from tallow.targets.cpu.executor.records import ARENA_BASE, FIRST_ARRAY_BASE, StepRecord, TableRecord
 from tallow.targets.cpu.kernel import NO_BASE
 from tallow.targets.cpu.steps import Argument, HostStep, KernelStep, Packed, Schedule, Zeros
 
@@ -66,16 +66,19 @@ class Template:
         }
         self.temporaries.items = {buffer: index for index, buffer in enumerate(lives)}
 
-        self._words: list[Dim] = [0] * (Table.SIZE + len(schedule.steps) * Step.SIZE)
+        self._words: list[Dim] = [0] * (TableRecord.SIZE + len(schedule.steps) * StepRecord.SIZE)
         for index, step in enumerate(schedule.steps):
             self._add_step(index, step)
         for uses in (self.temporaries, self.constants, self.tables, self.frozen):
             uses.finish()
         self.array_count = self._first_separate + len(self.separate) + len(self.frozen.listed)
-        self._words[Table.STEPS], self._words[Table.ARRAYS] = len(schedule.steps), self.array_count
+        self._words[TableRecord.STEPS], self._words[TableRecord.ARRAYS] = (
+            len(schedule.steps),
+            self.array_count,
+        )
 
         kernel_steps = np.flatnonzero([isinstance(step, KernelStep) for step in schedule.steps])
-        self.function_words = Table.SIZE + kernel_steps * Step.SIZE + Step.FUNCTION
+        self.function_words = TableRecord.SIZE + kernel_steps * StepRecord.SIZE + StepRecord.FUNCTION
 
         holes = [at for at, word in enumerate(self._words) if isinstance(word, Sym)]
         self._holes = np.array(holes, np.intp)
@@ -122,11 +125,14 @@ class Template:
         return self._separate_positions.get(buffer)
 
     def _add_step(self, index: int, step: KernelStep | HostStep) -> None:
-        at = Table.SIZE + index * Step.SIZE
+        at = TableRecord.SIZE + index * StepRecord.SIZE
         if isinstance(step, HostStep):
-            self._words[at + Step.JOBS] = 1
+            self._words[at + StepRecord.JOBS] = 1
             return
-        self._words[at + Step.ARGUMENTS], self._words[at + Step.JOBS] = len(self._words), step.jobs
+        self._words[at + StepRecord.ARGUMENTS], self._words[at + StepRecord.JOBS] = (
+            len(self._words),
+            step.jobs,
+        )
         for argument in step.arguments:
             self._words += self._argument_words(argument, len(self._words) + 1, index)
 

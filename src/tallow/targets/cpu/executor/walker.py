@@ -19,11 +19,11 @@ from tallow.targets.cpu.executor.records import (
     PATIENCE_NANOSECONDS,
     SLICE_NANOSECONDS,
     Controls,
-    Seat,
+    JobRange,
     Shared,
     Status,
-    Step,
-    Table,
+    StepRecord,
+    TableRecord,
     Team,
     trace_row_size,
 )
@@ -37,7 +37,7 @@ IDLE_BUSY, IDLE_POLITE, _LEADER_BUSY = 50_000, 950_000, 500_000
 
 
 def _seat(team: Val, worker: Operand) -> Val:
-    return team + Team.SEATS + worker * Seat.SIZE
+    return team + Team.SEATS + worker * JobRange.SIZE
 
 
 def _has_jobs(jobs: Val) -> Val:
@@ -52,7 +52,7 @@ def _withdraw(k: Native, team: Val, width: Val) -> None:
     """Takes back the jobs that nobody has claimed, to be handed out again when the walk goes on."""
     with k.loop(0, width, nonempty=True) as each:
         seat = _seat(team, each.index)
-        seat[Seat.LEFT] = left = k.swap(seat + Seat.RANGE, 0)
+        seat[JobRange.LEFT] = left = k.swap(seat + JobRange.RANGE, 0)
         team[Team.JOBS_LEFT] = team[Team.JOBS_LEFT] + _job_count(left)
 
 
@@ -62,17 +62,17 @@ def _work(k: Native, team: Val, worker: Val, must_pause: Callable[[], Val] | Non
     The leader is the one who asks whether it `must_pause`.
     """
     own = _seat(team, worker)
-    width = k.max(k.read(own + Seat.WIDTH), worker + 1)
+    width = k.max(k.read(own + JobRange.WIDTH), worker + 1)
     with k.loop(0, width, 1, [k.lift(0)]) as visit:
         neighbour = worker + visit.index
         seat = _seat(team, k.select(neighbour < width, neighbour, neighbour - width))
         is_own, drained = visit.index.equals(0), k.new_label()
         with k.forever([k.lift(0)]) as claims:
             (ran,) = claims.carried
-            jobs = k.read(seat + Seat.RANGE)
+            jobs = k.read(seat + JobRange.RANGE)
             k.exit_if(~_has_jobs(jobs), drained)
             rest = k.select(is_own, jobs + 1, jobs - (1 << 32))
-            with k.when(k.replace(seat + Seat.RANGE, jobs, rest), [ran]) as claimed:
+            with k.when(k.replace(seat + JobRange.RANGE, jobs, rest), [ran]) as claimed:
                 _run_job(k, seat, own, worker, k.select(is_own, jobs & _LOW_HALF, rest >> 32))
                 if must_pause:
                     with k.when(must_pause()):
@@ -90,13 +90,15 @@ def _work(k: Native, team: Val, worker: Val, must_pause: Callable[[], Val] | Non
 
 
 def _run_job(k: Native, seat: Val, own: Val, worker: Val, job: Val) -> None:
-    row = seat[Seat.TRACE_ROW]
+    row = seat[JobRange.TRACE_ROW]
     # A helper that is late from a wider step has no place in the row.
-    traced, times = row.differs(0) & (worker < seat[Seat.WIDTH]), record(row) + trace_row_size(worker)
+    traced, times = row.differs(0) & (worker < seat[JobRange.WIDTH]), record(row) + trace_row_size(worker)
     with k.when(traced):
         with k.when(times[0].equals(0)):
             times[0] = k.now()
-    k.invoke(seat[Seat.FUNCTION], seat[Seat.ARGUMENTS], seat[Seat.BASES], job, own[Seat.SCRATCH])
+    k.invoke(
+        seat[JobRange.FUNCTION], seat[JobRange.ARGUMENTS], seat[JobRange.BASES], job, own[JobRange.SCRATCH]
+    )
     with k.when(traced):
         times[1] = k.now()
 
@@ -104,25 +106,25 @@ def _run_job(k: Native, seat: Val, own: Val, worker: Val, job: Val) -> None:
 def _run_step(
     k: Native, team: Val, table: Val, step: Val, threads: Val, row: Val, must_pause: Callable[[], Val]
 ) -> None:
-    function, bases, own = step[Step.FUNCTION], team[Team.ARENA], _seat(team, 0)
-    arguments = (table + step[Step.ARGUMENTS]).to(I64)
+    function, bases, own = step[StepRecord.FUNCTION], team[Team.ARENA], _seat(team, 0)
+    arguments = (table + step[StepRecord.ARGUMENTS]).to(I64)
     resumes = team[Team.JOBS_LEFT] > 0
-    jobs = k.select(resumes, team[Team.JOBS_LEFT], step[Step.JOBS])
+    jobs = k.select(resumes, team[Team.JOBS_LEFT], step[StepRecord.JOBS])
     team[Team.JOBS_LEFT] = 0
     # Calls that run side by side divide the cores between them, step by step.
     leaders = k.read(k.shared + Shared.LEADERS)
     fair_share = k.select(leaders > 1, k.shared[Shared.CORES] // leaders, threads)
-    width = k.select(resumes, own[Seat.WIDTH], k.min(k.min(threads, fair_share), jobs))
+    width = k.select(resumes, own[JobRange.WIDTH], k.min(k.min(threads, fair_share), jobs))
 
     def alone() -> None:
-        end, done = step[Step.JOBS], k.new_label()
+        end, done = step[StepRecord.JOBS], k.new_label()
         with k.loop(end - jobs, end, nonempty=True) as job:
-            k.invoke(function, arguments, bases, job.index, own[Seat.SCRATCH])
+            k.invoke(function, arguments, bases, job.index, own[JobRange.SCRATCH])
             left = end - job.index - 1
             k.exit_if(left.equals(0), done)
             paused = must_pause()
             with k.when(paused):
-                team[Team.JOBS_LEFT], own[Seat.WIDTH] = left, 1
+                team[Team.JOBS_LEFT], own[JobRange.WIDTH] = left, 1
             k.exit_if(paused, done)
         k.end_at(done)
 
@@ -130,11 +132,15 @@ def _run_step(
         before = k.read(team + Team.FINISHED)
         with k.loop(0, width, nonempty=True) as each:
             seat = _seat(team, each.index)
-            seat[Seat.FUNCTION], seat[Seat.ARGUMENTS], seat[Seat.BASES] = function, arguments, bases
-            seat[Seat.WIDTH], seat[Seat.TRACE_ROW] = width, row
+            seat[JobRange.FUNCTION], seat[JobRange.ARGUMENTS], seat[JobRange.BASES] = (
+                function,
+                arguments,
+                bases,
+            )
+            seat[JobRange.WIDTH], seat[JobRange.TRACE_ROW] = width, row
             start, end = jobs * each.index // width, jobs * (each.index + 1) // width
-            k.swap(seat + Seat.RANGE, k.select(resumes, seat[Seat.LEFT], start | (end << 32)))
-            k.wake(seat + Seat.SLEEPER)
+            k.swap(seat + JobRange.RANGE, k.select(resumes, seat[JobRange.LEFT], start | (end << 32)))
+            k.wake(seat + JobRange.SLEEPER)
         ran = _work(k, team, k.lift(0), must_pause)
         target, finished = before + jobs - ran - team[Team.JOBS_LEFT], k.new_label()
 
@@ -164,12 +170,12 @@ class Help(Routine):
         k.flush_denormals()
 
         def ready() -> Val:
-            return _has_jobs(k.read(own + Seat.RANGE))
+            return _has_jobs(k.read(own + JobRange.RANGE))
 
         with k.forever():
             called = k.new_label()
             k.spin(ready, called, IDLE_BUSY, IDLE_POLITE)
-            k.sleep(own + Seat.SLEEPER, ready)
+            k.sleep(own + JobRange.SLEEPER, ready)
             k.end_at(called)
             _work(k, team, worker)
         return 0
@@ -183,15 +189,15 @@ class Walk(Routine):
     def body(self, k: Native, *parameters: Any) -> Operand:
         team = record(parameters[0])
         k.shared, table = record(team[Team.SHARED]), record(team[Team.TABLE])
-        threads = k.min(table[Table.THREADS], team[Team.MOST_THREADS])
+        threads = k.min(table[TableRecord.THREADS], team[Team.MAX_THREADS])
         cramped = (
-            (table[Table.ARENA_SIZE] > team[Team.ARENA_SIZE])
-            | (table[Table.SCRATCH_SIZE] > team[Team.SCRATCH_SIZE])
+            (table[TableRecord.ARENA_SIZE] > team[Team.ARENA_SIZE])
+            | (table[TableRecord.SCRATCH_SIZE] > team[Team.SCRATCH_SIZE])
             | (threads > team[Team.THREADS])
         )
         k.leave_if(cramped, Status.NEEDS_ROOM)
         bases = record(team[Team.ARENA])  # Every arena starts with room for them.
-        self._fill_bases(k, bases, team[Team.OWNER], table[Table.ARRAYS])
+        self._fill_bases(k, bases, team[Team.OWNER], table[TableRecord.ARRAYS])
 
         k.add(k.shared + Shared.LEADERS, 1)
         restore = k.flush_denormals()
@@ -211,15 +217,15 @@ class Walk(Routine):
             return is_cancelled() | (k.now() - began >= team[Team.PATIENCE])
 
         began, first = k.now(), team[Team.NEXT_STEP]
-        with k.loop(first, table[Table.STEPS]) as walk:
-            step = table + Table.SIZE + walk.index * Step.SIZE
-            with k.when(step[Step.JOBS] > 0):
+        with k.loop(first, table[TableRecord.STEPS]) as walk:
+            step = table + TableRecord.SIZE + walk.index * StepRecord.SIZE
+            with k.when(step[StepRecord.JOBS] > 0):
                 team[Team.NEXT_STEP] = walk.index
                 stop_if(is_cancelled(), Status.CANCELLED)
-                stop_if(step[Step.FUNCTION].equals(0), Status.HOST_STEP)
+                stop_if(step[StepRecord.FUNCTION].equals(0), Status.HOST_STEP)
                 with k.when(walk.index > first):
                     stop_if(k.now() - began >= team[Team.SLICE], Status.PAUSED)
-                offset = walk.index * trace_row_size(table[Table.THREADS]) * 8
+                offset = walk.index * trace_row_size(table[TableRecord.THREADS]) * 8
                 row = k.select(team[Team.TRACE].equals(0), 0, team[Team.TRACE] + offset)
                 _run_step(k, team, table, step, threads, row, must_pause)
                 stop_if(bases[FAULT].differs(0), Status.FAULT)
@@ -252,7 +258,7 @@ class Start(Routine):
 
     def body(self, k: Native, *parameters: Any) -> Operand:
         table, arrays, controls = parameters
-        k.shared, leased = record(record(table)[Table.SHARED]), k.new_label()
+        k.shared, leased = record(record(table)[TableRecord.SHARED]), k.new_label()
         with k.forever([k.read(k.shared + Shared.FIRST_TEAM)]) as search:
             k.leave_if(search.carried[0].equals(0), Status.NO_TEAM)
             team = record(search.carried[0])

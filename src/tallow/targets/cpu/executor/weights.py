@@ -72,7 +72,7 @@ class Constants:
         if self._guarded or isinstance(item, Packed) or not pool.is_dense(data):
             return copy_into(self._allocate, data)
         file = snapshots.holding(data)
-        if data.nbytes >= pool.SMALLEST_POOLED and (file is None or file.is_mapped):
+        if data.nbytes >= pool.MIN_POOLED and (file is None or file.is_mapped):
             pool.host_pool.count(data, data.nbytes)
         return data
 
@@ -84,7 +84,7 @@ def _is_ready(item: Buffer | Packed) -> bool:
 
 
 class FrozenForms:
-    """Finds the packed forms of one binding's frozen inputs."""
+    """Finds the packed forms of one binding's weight inputs."""
 
     def __init__(self, store: WeightStore, uses: Sequence[Packed | None], guarded: Allocate | None) -> None:
         """None stands for a form that no step needs at these sizes."""

@@ -41,7 +41,7 @@ def narrow(source: Val, target: Val, count: Val) -> None:
         (target + (at.index >> 1)).store(pairs.bits_as(F32.times(16)))
 
 
-class Narrow(Kernel):
+class ToBfloat16(Kernel):
     """Rounds each pixel's channels to pairs."""
 
     rank: int

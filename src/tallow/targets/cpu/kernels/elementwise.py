@@ -13,7 +13,7 @@ from tallow.targets.cpu.kernels.operands import Strided, each_unit, grid_paramet
 from tallow.targets.cpu.parameters import Fields, Parameters, named_sizes
 
 # How a tensor is stepped through along the axis that vectors run along.
-# "woven" is for `Weave`: rows lie next to each other, and the columns follow without a gap.
+# "woven" is for `MultiRowMap`: rows lie next to each other, and the columns follow without a gap.
 Access = Literal["dense", "same", "strided", "woven"]
 
 
@@ -62,7 +62,7 @@ class Map(Kernel):
                 k.sweep(left, k.min(left + block_columns, columns), lanes, vector)
 
 
-class Weave(Kernel):
+class MultiRowMap(Kernel):
     """`Map` over a few rows at once, for an innermost axis that is too short for vectors: RGB, say."""
 
     formula: Formula

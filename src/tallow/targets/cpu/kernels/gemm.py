@@ -46,7 +46,7 @@ class Gemm(Kernel):
     space: int = 0  # The spatial axes of a convolution, or 0 for plain rows.
     # Multiplies pairs of bfloat16. A chunk's depth counts pairs, and so does a convolution's, whose input
     # is paired already. Plain rows are paired here, into scratch.
-    paired: bool = False
+    is_bfloat16: bool = False
     prefetches_left: bool = True
     prefetches_output: bool = True
 
@@ -72,7 +72,7 @@ class _Emitter:
         k, a = job.k, job.arguments
         batch_sizes, rows, self.columns, self.depth = a.batch, a.rows, a.columns, a.depth
         row_blocks, panel_blocks, by_panels = a.row_blocks, a.panel_blocks, a.by_panels
-        self.pairs_rows, self.row_floats = spec.paired and not spec.space, self.depth
+        self.pairs_rows, self.row_floats = spec.is_bfloat16 and not spec.space, self.depth
         if self.pairs_rows:
             self.depth = (self.depth + 1) >> 1
         self.chunk_taps, self.chunk_depth, weights = a.chunk_taps, a.chunk_depth, Strided(a.panels)
@@ -206,7 +206,7 @@ class _Emitter:
         return self._steps(lines, state, start, stop, 1)
 
     def _steps(self, lines: list[Val], state: list[Val], start: Val, stop: Val, unroll: int) -> list[Val]:
-        product = bfloat.dot if self.spec.paired else None
+        product = bfloat.dot if self.spec.is_bfloat16 else None
         fetches = min(unroll, -(-self.width // block.LINE))
         fetch_step = self.fetch_step * unroll // fetches if unroll > fetches else self.fetch_step
         with self.k.loop(start, stop, unroll, state) as loop:

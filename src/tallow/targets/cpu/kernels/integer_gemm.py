@@ -18,7 +18,7 @@ from tallow.targets.cpu.parameters import SIZE, Parameters, named_sizes
 # "pmaddubsw" saturates unless the weights are small; the others widen to pairs of 16 bits first.
 Dot = Literal["vnni", "sdot", "pmaddubsw", "pmaddwd", "portable"]
 I8, I16 = Type("i", 8), Type("i", 16)
-MOST_UNSATURATED_WEIGHT = 2**15 // (2 * 255)
+MAX_UNSATURATED_WEIGHT = 2**15 // (2 * 255)
 
 
 def best_dot(isa: Isa) -> Dot:
@@ -137,7 +137,9 @@ class IntegerGemm(Kernel):
     rows: int
     vectors: int
     batch: int
-    skewed: bool  # Whether the right side has zero points. Rows must then be packed, with their sums.
+    has_zero_points: (
+        bool  # Whether the right side has zero points. Rows must then be packed, with their sums.
+    )
     to_float: bool
     epilogue: Epilogue
 
@@ -149,7 +151,7 @@ class IntegerGemm(Kernel):
             "panels": Strided.parameters(self.batch, I32),
             "left": by_row,
             "left_zero": by_row,
-            "right_zero": Strided.parameters(self.batch, I32) if self.skewed else None,
+            "right_zero": Strided.parameters(self.batch, I32) if self.has_zero_points else None,
             "output": Output.parameters(self.epilogue, self.batch + 1, result),
             **named_sizes("row_blocks", "panel_blocks"),
             "grid": grid_parameters(self.batch + 1),  # The batch, and row blocks times panel blocks.
@@ -167,7 +169,7 @@ class _Emitter:
         self.rows, self.columns, self.depth = a.rows, a.columns, a.depth
         self.words = (self.depth + (steps - 1)) // steps
         self.panels, self.left, self.left_zero = Strided(a.panels), Strided(a.left), Strided(a.left_zero)
-        self.right_zero = Strided(a.right_zero) if spec.skewed else None
+        self.right_zero = Strided(a.right_zero) if spec.has_zero_points else None
         self.output = Output(job, spec.epilogue)
         # Integer sums pass through the epilogue as the bits of floats.
         self.output.result.start = self.output.result.start.pointing_to(Type.of(spec.epilogue.formula.dtype))

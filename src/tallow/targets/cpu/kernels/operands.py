@@ -16,7 +16,7 @@ from tallow.targets.cpu.parameters import SIZE, Address, Fields, Parameters
 Mode = Literal["scalar", "column", "row", "full"]
 
 # Costlier epilogues are not unrolled over a register block: they would spill it and compile slowly.
-MOST_UNROLLED_COST = 10
+MAX_UNROLLED_COST = 10
 
 
 class Strided:
@@ -92,7 +92,7 @@ class Epilogue(NamedTuple):
 
     @property
     def is_light(self) -> bool:
-        return self.formula.cost <= MOST_UNROLLED_COST
+        return self.formula.cost <= MAX_UNROLLED_COST
 
 
 class Output:

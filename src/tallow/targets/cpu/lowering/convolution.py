@@ -11,7 +11,7 @@ from tallow.ir.memory import View
 from tallow.ir.sizes import Dim
 from tallow.ir.types import FLOAT32, TensorType
 from tallow.ops.windows import Conv
-from tallow.targets.cpu.kernels.bfloat import Narrow
+from tallow.targets.cpu.kernels.bfloat import ToBfloat16
 from tallow.targets.cpu.kernels.block import LINE
 from tallow.targets.cpu.kernels.few_outputs import pack_filters
 from tallow.targets.cpu.kernels.gemm import Gemm
@@ -37,7 +37,7 @@ from tallow.targets.shared.steps import is_packable
 def has_few_outputs(context: Context, task: Task, op: Conv) -> bool:
     weight = task.inputs[1]
     outputs, depth = sizes.static(weight.shape[:2])
-    fixed = weight.is_constant or weight.frozen
+    fixed = weight.is_constant or weight.is_weight
     return (
         op.groups == 1
         and 0 < outputs <= few_outputs.FEW_OUTPUTS
@@ -81,7 +81,9 @@ def _paired_image(context: Context, x: Value, depth: int, chosen: Dim) -> View:
         "result": strided(result, -1),
         "grid": units,
     }
-    context.step("round to bfloat16", Narrow(x.rank - 1), arguments, jobs * chosen, touches=[image, result])
+    context.step(
+        "round to bfloat16", ToBfloat16(x.rank - 1), arguments, jobs * chosen, touches=[image, result]
+    )
     return result
 
 
@@ -121,26 +123,26 @@ def _lower_direct(context: Context, task: Task, op: Conv, chosen: Dim, declined:
 
     matrix = context.layout[weight].permuted([*range(2, x.rank), 1, 0])
     matrix = _split_channels(matrix, x.rank - 1, op.groups)
-    plain, (paired, unpaired) = is_matmul(task, op), uses_bfloat(context, matrix)
-    if paired and not plain and op.groups > 1:
-        paired, unpaired = False, ["not bfloat16: it has groups"]
+    plain, (is_bfloat16, not_bfloat16) = is_matmul(task, op), uses_bfloat(context, matrix)
+    if is_bfloat16 and not plain and op.groups > 1:
+        is_bfloat16, not_bfloat16 = False, ["not bfloat16: it has groups"]
     if plain:
         left = strided(arranged_input(context, context.layout[x], order, arrange), -1)
-    elif paired:
+    elif is_bfloat16:
         left, depth = _tap_table(task, op, _paired_image(context, x, depth, chosen)), ceil_div(depth, 2)
     else:
         left = _tap_table(task, op, _image(context, x))
     block_rows, vectors = best_block(context.isa.blocks, columns, context.isa.lanes)
     packing = matrix, x.rank - 1, vectors * context.isa.lanes
-    packed = paired_panels(*packing) if paired else panels(context, *packing)
+    packed = paired_panels(*packing) if is_bfloat16 else panels(context, *packing)
     output = destination(context, task, order, arrange)
-    kernel = Gemm(block_rows, vectors, output.epilogue, len(batch), 0 if plain else len(window), paired)
+    kernel = Gemm(block_rows, vectors, output.epilogue, len(batch), 0 if plain else len(window), is_bfloat16)
     rows = task.output.shape[0] * sizes.product(task.output.shape[2:])
     jobs, scratch, arguments = gemm_arguments(context, kernel, batch, rows, columns, depth, taps)
     arguments |= {"panels": packed, "left": left, "output": output.arguments}
-    algorithm = ("1x1 matmul" if plain else "implicit GEMM") + ", bfloat16" * paired
+    algorithm = ("1x1 matmul" if plain else "implicit GEMM") + ", bfloat16" * is_bfloat16
     context.step(
-        algorithm, kernel, arguments, jobs * chosen, scratch=scratch, declined=[*declined, *unpaired]
+        algorithm, kernel, arguments, jobs * chosen, scratch=scratch, declined=[*declined, *not_bfloat16]
     )
 
 

@@ -16,19 +16,19 @@ from tallow.targets.cpu.kernels.winograd import STEP, Winograd, scratch_bytes, s
 from tallow.targets.cpu.lowering.context import Context, Draft
 from tallow.targets.cpu.lowering.splits import ceil_div, decide, round_up
 
-MOST_SHARED_BYTES = 12 << 20
+MAX_SHARED_BYTES = 12 << 20
 # Blocks need not fit L2 here, so they are taller than usual, and read the weights less often.
-FEWEST_TILES, BLOCK_TILES = 24, 36
+MIN_TILES, BLOCK_TILES = 24, 36
 
 
 def _split(tiles: int, points: int, quantum: int, room: int, threads: int) -> tuple[int, ...]:
     """1 if sharing pays, and then the tile blocks, the slots of each, and the bytes to keep."""
-    if tiles < FEWEST_TILES * threads:
+    if tiles < MIN_TILES * threads:
         return 0, 0, 0, 0
     blocks = round_up(ceil_div(tiles, BLOCK_TILES), threads)
     slots = ceil_div(ceil_div(tiles, quantum), blocks) * quantum
     size = blocks * shared_bytes(points, slots, room)
-    return (1, blocks, slots, size) if size <= MOST_SHARED_BYTES else (0, 0, 0, 0)
+    return (1, blocks, slots, size) if size <= MAX_SHARED_BYTES else (0, 0, 0, 0)
 
 
 def _either(flag: Dim, yes: Dim, no: Dim) -> Dim:

@@ -10,13 +10,13 @@ from tallow.ir.memory import View
 from tallow.ops.pointwise import Pointwise
 from tallow.targets.cpu.codegen.formulas import can_render
 from tallow.targets.cpu.kernel import Kernel
-from tallow.targets.cpu.kernels.elementwise import Access, Map, TransposingCopy, Weave
+from tallow.targets.cpu.kernels.elementwise import Access, Map, MultiRowMap, TransposingCopy
 from tallow.targets.cpu.lowering.context import Context, NoKernel, Task, strided
 from tallow.targets.cpu.lowering.splits import ceil_div, decide, job_count, round_up
 from tallow.targets.shared import strides
 from tallow.targets.shared.lowering import rearranged
 
-MOST_WOVEN_COST = 100  # The formula is written out for each row.
+MAX_WOVEN_COST = 100  # The formula is written out for each row.
 TRANSPOSE_BLOCK = 32, 256
 
 
@@ -70,7 +70,7 @@ def _map(context: Context, formula: Formula, views: list[View], *, helper: bool)
     elif method == "weave":
         assert isinstance(rows, int)
         access = tuple("woven" if view.strides[-2:] == (1, rows) else _access(view) for view in merged)
-        kernel, cost, rows = Weave(formula, access, len(outer), rows), cost * rows, 1
+        kernel, cost, rows = MultiRowMap(formula, access, len(outer), rows), cost * rows, 1
     jobs, block_rows, block_columns, *blocks = decide(
         _split, 5, sizes.product(outer), rows, columns, cost, *most, context.isa.lanes, context.threads
     )
@@ -95,7 +95,7 @@ def _arrange(formula: Formula, views: list[View], *, is_copy: bool) -> tuple[lis
     def ending(*last: int) -> list[int]:
         return [*(axis for axis in axes if axis not in last), *last]
 
-    for view in views if formula.cost <= MOST_WOVEN_COST else ():
+    for view in views if formula.cost <= MAX_WOVEN_COST else ():
         unit = view.strides.index(1) if 1 in view.strides else None
         if unit is None or unit in long:
             continue

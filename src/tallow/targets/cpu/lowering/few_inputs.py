@@ -15,12 +15,12 @@ from tallow.targets.cpu.lowering.epilogues import destination, with_dense_rows
 from tallow.targets.cpu.lowering.images import pair, picture
 from tallow.targets.cpu.lowering.matmul import best_block, panels
 from tallow.targets.cpu.lowering.splits import ceil_div, decide, job_count, round_up
-from tallow.targets.cpu.lowering.winograd import FEWEST_INPUTS
+from tallow.targets.cpu.lowering.winograd import MIN_INPUTS
 from tallow.targets.shared import strides
 
 BAND_BYTES = 24 << 10  # A staged band stays in L1.
-MOST_STRIP_PIXELS = 512
-LONGEST_REACH = 512  # Of a window or a stride. Beyond it a band would be mostly pixels that nobody reads.
+MAX_STRIP_PIXELS = 512
+MAX_REACH = 512  # Of a window or a stride. Beyond it a band would be mostly pixels that nobody reads.
 
 
 def suits(task: Task, op: Conv) -> bool:
@@ -28,7 +28,7 @@ def suits(task: Task, op: Conv) -> bool:
     reaches = [size * dilation for size, dilation in zip(window, op.dilations, strict=True)] + list(
         op.strides
     )
-    return op.groups == 1 and 0 < depth < FEWEST_INPUTS and len(window) <= 2 and max(reaches) <= LONGEST_REACH
+    return op.groups == 1 and 0 < depth < MIN_INPUTS and len(window) <= 2 and max(reaches) <= MAX_REACH
 
 
 def _split(
@@ -40,7 +40,7 @@ def _split(
     if not images * height * width * pixel_cycles:
         return (0,) * 8
     wanted = ceil_div(job_count(images * height * width * pixel_cycles, threads), images)
-    strips = max(ceil_div(width, MOST_STRIP_PIXELS), wanted // height)
+    strips = max(ceil_div(width, MAX_STRIP_PIXELS), wanted // height)
     columns = round_up(ceil_div(width, strips), run)
     pitch = round_up(((columns - 1) * stride_x + span_x) * pixel, 16)
     fitting = (BAND_BYTES // (4 * planes * pitch) - span_y) // stride_y + 1

@@ -96,7 +96,11 @@ def _split(
     """Jobs, scratch bytes, row blocks, panel blocks, `by_panels`, and a chunk's taps and depth."""
     if not batch * rows * columns:
         return 0, 0, 1, 1, 0, 1, 1
-    block_rows, width, pairs_rows = kernel.rows, kernel.vectors * lanes, kernel.paired and not kernel.space
+    block_rows, width, pairs_rows = (
+        kernel.rows,
+        kernel.vectors * lanes,
+        kernel.is_bfloat16 and not kernel.space,
+    )
     depth = ceil_div(depth, 2) if pairs_rows else depth
     tiles, panel_count = ceil_div(rows, block_rows), ceil_div(columns, width)
     per_row = panel_count * width * (taps * depth + 8)
@@ -168,13 +172,13 @@ def lower_matmul(context: Context, task: Task, op: MatMul) -> None:
     left, right = arranged_input(context, a, range(rank), axes.as_left), axes.as_right(b)
     assert right is not None
     block_rows, vectors = best_block(context.isa.blocks, shape[-1], context.isa.lanes)
-    width, (paired, declined) = vectors * context.isa.lanes, uses_bfloat(context, right)
-    packed = paired_panels(right, 1, width) if paired else panels(context, right, 1, width)
+    width, (is_bfloat16, declined) = vectors * context.isa.lanes, uses_bfloat(context, right)
+    packed = paired_panels(right, 1, width) if is_bfloat16 else panels(context, right, 1, width)
     output = destination(context, task, range(rank), axes.as_left)
-    kernel = Gemm(block_rows, vectors, output.epilogue, len(axes.batch), paired=paired)
+    kernel = Gemm(block_rows, vectors, output.epilogue, len(axes.batch), is_bfloat16=is_bfloat16)
     jobs, scratch, arguments = gemm_arguments(
         context, kernel, left.shape[:-2], left.shape[-2], shape[-1], left.shape[-1]
     )
     arguments |= {"panels": packed, "left": strided(left, -1), "output": output.arguments}
-    algorithm = "packed matmul" + ", bfloat16" * paired
+    algorithm = "packed matmul" + ", bfloat16" * is_bfloat16
     context.step(algorithm, kernel, arguments, jobs, scratch=scratch, declined=declined)

@@ -22,7 +22,7 @@ from tallow.targets.shared.layout import temporary
 from tallow.targets.shared.lowering import dense
 from tallow.targets.shared.steps import is_packable
 
-MOST_BLOCK_BYTES = 256 << 10  # Of the rows that a job takes through its panels, which stay in L2.
+MAX_BLOCK_BYTES = 256 << 10  # Of the rows that a job takes through its panels, which stay in L2.
 
 
 def _range_jobs(count: int, lanes: int, threads: int) -> int:
@@ -43,7 +43,7 @@ def lower_dynamic_quantize(context: Context, task: Task, op: DynamicQuantize) ->
 
 def _dot(isa: Isa, weights: Value) -> Dot:
     """Quantisers offer 7-bit weights for the very CPUs whose product of bytes saturates."""
-    dot, most = integer_gemm.best_dot(isa), integer_gemm.MOST_UNSATURATED_WEIGHT
+    dot, most = integer_gemm.best_dot(isa), integer_gemm.MAX_UNSATURATED_WEIGHT
     if dot == "pmaddwd" and weights.is_constant:
         data = weights.data
         return "pmaddubsw" if -most <= data.min(initial=0) and data.max(initial=0) <= most else dot
@@ -98,7 +98,7 @@ def _split(
     tiles, panels = ceil_div(rows, tile_rows), ceil_div(columns, width)
     cycles = batch * panels * width * (words + 16) * (rows + 4 * lanes // MEMORY_BYTES_PER_CYCLE) // lanes
     jobs = job_count(cycles, threads)
-    wanted, fewest = ceil_div(jobs, batch), max(ceil_div(4 * rows * words, MOST_BLOCK_BYTES), 1)
+    wanted, fewest = ceil_div(jobs, batch), max(ceil_div(4 * rows * words, MAX_BLOCK_BYTES), 1)
     # A thread that keeps to its own rows finds them in its cache, but has to fetch every panel.
     row_blocks = threads * ceil_div(fewest, threads) if tiles >= 4 * threads and wanted > 1 else fewest
     panel_blocks = min(panels, ceil_div(wanted, row_blocks))

@@ -143,8 +143,8 @@ def join(context: Context, chain: Chain, lowered: dict[Node, list[Any]]) -> None
     if len(steps) != len(chain.tasks) or not all(isinstance(step, Draft) for step in steps):
         return
     weights = list(map(_weights, steps))
-    is_paired = any(isinstance(step.kernel, Gemm) and step.kernel.paired for step in steps)
-    if None in weights or is_paired or not _is_in_place(context, chain):
+    is_bfloat16 = any(isinstance(step.kernel, Gemm) and step.kernel.is_bfloat16 for step in steps)
+    if None in weights or is_bfloat16 or not _is_in_place(context, chain):
         return
     kernel = _kernel(chain, [step.kernel for step in steps])
     x, weight = chain.depthwise.inputs

@@ -13,9 +13,9 @@ from typing import Any
 from tallow.ir.sizes import Dim, call, product
 from tallow.targets.cpu.parameters import Arguments
 
-SMALLEST_JOB = 6000  # Below this, handing work to another core costs more than it saves.
-LARGEST_JOB = 50_000_000  # A timeout or Ctrl-C takes effect between jobs.
-MOST_JOBS = 1 << 20
+MIN_JOB = 6000  # Below this, handing work to another core costs more than it saves.
+MAX_JOB = 50_000_000  # A timeout or Ctrl-C takes effect between jobs.
+MAX_JOBS = 1 << 20
 JOBS_PER_THREAD = 4  # Enough for a fast thread to take over from a slow one.
 MEMORY_BYTES_PER_CYCLE = 6
 
@@ -35,8 +35,8 @@ def decide(function: Callable[..., tuple[int, ...]], count: int, *arguments: Any
 
 
 def job_count(cycles: int, threads: int) -> int:
-    jobs = min(cycles // SMALLEST_JOB, threads * JOBS_PER_THREAD if threads > 1 else 1)
-    jobs = max(jobs, min(cycles // LARGEST_JOB, MOST_JOBS))
+    jobs = min(cycles // MIN_JOB, threads * JOBS_PER_THREAD if threads > 1 else 1)
+    jobs = max(jobs, min(cycles // MAX_JOB, MAX_JOBS))
     return jobs - jobs % threads if jobs > threads else max(jobs, 1)
 
 

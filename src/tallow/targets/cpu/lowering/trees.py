@@ -74,7 +74,7 @@ def _tables(forest: Forest, leaves: Leaves, *, single: bool) -> _Tables:
 
 def _block_rows(rows: int, row_bytes: int, row_cycles: int, threads: int) -> int:
     """Blocks of one size, whose number is a multiple of the threads."""
-    most = max(min(max(BLOCK_BYTES // row_bytes, WALKS), MAX_BLOCK_ROWS, splits.LARGEST_JOB // row_cycles), 1)
+    most = max(min(max(BLOCK_BYTES // row_bytes, WALKS), MAX_BLOCK_ROWS, splits.MAX_JOB // row_cycles), 1)
     block = max(splits.ceil_div(rows, splits.round_up(max(splits.ceil_div(rows, most), 1), threads)), 1)
     return splits.round_up(block, WALKS) if block > WALKS else block
 

@@ -22,7 +22,7 @@ from tallow.targets.cpu.steps import Packed, Zeros
 from tallow.targets.shared import strides
 from tallow.targets.shared.winograd import Tiling
 
-FEWEST_INPUTS, WIDEST_WINDOW = 12, 7
+MIN_INPUTS, WIDEST_WINDOW = 12, 7
 # Up to this many pairs of channels the 4x4 tile's weights stay in cache, and it always wins.
 CACHED_CHANNEL_PAIRS = 128 * 128
 MAX_INPUTS = 4096  # The transforms magnify the error of the sum over them.
@@ -97,16 +97,16 @@ def obstacle(context: Context, task: Task, op: Conv) -> str | None:
         return f"it needs stride 1 and a window of up to {WIDEST_WINDOW} on one or two axes"
     if not context.winograd:
         return "the model was loaded with winograd=False"
-    if not (weight.is_constant or weight.frozen):
+    if not (weight.is_constant or weight.is_weight):
         return "the weights may change from call to call"
     if layer.depth > MAX_INPUTS:
         return "a direct sum over so many channels is more accurate"
-    fewest = FEWEST_INPUTS if op.groups == 1 else context.isa.lanes // 2
+    fewest = MIN_INPUTS if op.groups == 1 else context.isa.lanes // 2
     return "there are too few channels" if layer.depth < fewest or not layer.outputs else None
 
 
 def _choose(
-    images: int, height: int, width: int, layer: Layer, quantum: int, paired: bool
+    images: int, height: int, width: int, layer: Layer, quantum: int, is_bfloat16: bool
 ) -> tuple[int, ...]:
     """A flag for the direct sum, and one for each of the layer's tiles.
 
@@ -118,7 +118,7 @@ def _choose(
         memory = 64 * products * layer.depth / MEMORY_BYTES_PER_CYCLE
         return max(arithmetic, memory) + min(arithmetic, memory) / 4
 
-    costs = [cycles(images * height * width, math.prod(layer.window) / (2 if paired else 1), 0)]
+    costs = [cycles(images * height * width, math.prod(layer.window) / (2 if is_bfloat16 else 1), 0)]
     for tile in layer.tiles:
         (tiles,) = sizes.static([layer.tile_count(tile, images, height, width)])
         costs.append(cycles(round_up(tiles, quantum), tile[0].points * tile[1].points, TRANSFORM_CYCLES))
@@ -157,8 +157,10 @@ def lower_winograd(context: Context, task: Task, op: Conv) -> Dim:
     candidates = [(UPSAMPLED, UPSAMPLED)] if task.upsampled else layer.tiles
     flags: list[Dim] = [0, 1]
     if not layer.always_wins:
-        paired = op.groups == 1 and uses_bfloat(context, context.layout[weight])[0]
-        flags = decide(_choose, 1 + len(candidates), images, *size, layer, tile_quantum(block_rows), paired)
+        is_bfloat16 = op.groups == 1 and uses_bfloat(context, context.layout[weight])[0]
+        flags = decide(
+            _choose, 1 + len(candidates), images, *size, layer, tile_quantum(block_rows), is_bfloat16
+        )
     if flags[0] == 1:
         return 1
 

@@ -14,7 +14,7 @@ from tallow.targets.gpu.executor.memory import Lease, Slab
 from tallow.targets.gpu.executor.queued_device import QueuedDevice
 from tallow.targets.gpu.executor.stream import Stream
 
-_LARGEST_KEPT_COPY = 64 << 10  # An upload frees the host's copy of anything larger.
+_MAX_KEPT_COPY = 64 << 10  # An upload frees the host's copy of anything larger.
 
 
 class GpuArray(DeviceArray):
@@ -79,7 +79,7 @@ class GpuArray(DeviceArray):
             with trace.span("upload", "to the gpu"):
                 session.stream.write(lease.slab, np.ascontiguousarray(self.host, STORED[self.dtype]))
             self.lease = lease
-            if self.nbytes > _LARGEST_KEPT_COPY:
+            if self.nbytes > _MAX_KEPT_COPY:
                 self.host = None
         return self.lease.slab
 

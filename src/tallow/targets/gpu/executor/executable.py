@@ -45,7 +45,7 @@ class GpuExecutable(Executable):
         super().__init__()
         variables = variables_of(graph)
         _decompose(graph, profile.limits)
-        self.device, self.frozen = device, [value.frozen for value in graph.inputs]
+        self.device, self.frozen = device, [value.is_weight for value in graph.inputs]
         self.routes: list[tuple[list[int], list[int]]] = []
         self._segments: list[GpuSegment | CpuSegment] = []
         types: dict[int, TensorType] = {}

@@ -12,25 +12,25 @@ from collections.abc import Sequence
 from typing import Any, Literal
 
 from tallow.driver import trace
-from tallow.driver.pool import Block, Memory, OutOfMemory, Pool
 from tallow.driver.pool import Lease as Lease
+from tallow.driver.pool import Memory, MemoryBlock, MemoryPool, OutOfMemory
 from tallow.errors import DeviceError
 
-Slab = Block
+Slab = MemoryBlock
 Usage = Literal["storage", "staging", "uniform", "queries"]  # The host can read a staging buffer.
 SMALLER = "use a smaller batch or smaller inputs, cut images into tiles, or use device='cpu'"
 
-_QUAD, _SMALLEST_CLASS = 16, 1024
+_QUAD, _MIN_CLASS = 16, 1024
 
 
 def _size_class(size: int) -> int:
     """Powers of two while that is cheap, and then four classes to each."""
-    size = max(size, _SMALLEST_CLASS)
+    size = max(size, _MIN_CLASS)
     step = 1 << (size - 1).bit_length()
     return size + -size % (step if step <= 16 << 20 else step // 8)
 
 
-class DeviceMemory(Pool):
+class DeviceMemory(MemoryPool):
     """Only the holder of the session's lock may call its methods."""
 
     def __init__(self, binding_bytes: int) -> None:

@@ -13,7 +13,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from tallow.driver import trace
-from tallow.driver.device import MOST_QUEUED_BYTES, MOST_QUEUED_CALLS
+from tallow.driver.device import MAX_QUEUED_BYTES, MAX_QUEUED_CALLS
 from tallow.driver.interrupt import Interrupt, cancelled_error
 from tallow.driver.pending import WAIT_SLICE_SECONDS, Ticket
 from tallow.errors import DeviceError
@@ -77,7 +77,7 @@ class Queue:
         self._session.check()
         with self._changed:
             while self._unfinished and (
-                len(self._unfinished) >= MOST_QUEUED_CALLS or self._bytes + ticket.size > MOST_QUEUED_BYTES
+                len(self._unfinished) >= MAX_QUEUED_CALLS or self._bytes + ticket.size > MAX_QUEUED_BYTES
             ):
                 with trace.span("queue wait", "full queue"):
                     self._changed.wait(WAIT_SLICE_SECONDS)

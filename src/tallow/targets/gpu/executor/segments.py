@@ -105,7 +105,7 @@ class GpuSegment:
         profile: Profile,
     ) -> None:
         self._device, self._session, self._variables = device, device.session, variables
-        self._profile, self._poisons = profile, bool(options.guard)
+        self._profile, self._poisons = profile, bool(options.guard_pages)
         self._schedule = lower(graph, self._profile, winograd=options.winograd)
         self._template = Template(graph, self._schedule, variables, self._profile)
         programs = [step.kernel.program for step in self._schedule.steps]

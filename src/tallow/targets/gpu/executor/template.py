@@ -20,7 +20,7 @@ from tallow.targets.gpu.lowering.context import Schedule
 from tallow.targets.gpu.profiles import Profile
 
 _SIZE_WITHOUT_HINT = 64
-_LARGEST_SIZE = (1 << 31) - 1
+_MAX_SIZE = (1 << 31) - 1
 
 
 class Launch(NamedTuple):
@@ -119,7 +119,7 @@ class Template:
     def lay_out(self, sizes: Sequence[int]) -> BoundLayout:
         """Sizes that the adapter can't take raise."""
         values, limits = self._evaluate(*sizes), self._profile.limits
-        huge = {place for place, value in enumerate(values) if abs(value) > _LARGEST_SIZE}
+        huge = {place for place, value in enumerate(values) if abs(value) > _MAX_SIZE}
         launches, arena = [], [0] * (max(self.slots.values(), default=-1) + 1)
         others: dict[int, None] = {}
         for step, (groups, iterations, flops, traffic, checked) in enumerate(self._places):

@@ -24,7 +24,7 @@ from tallow.targets.shared.layout import constant_view, dense_view, temporary
 from tallow.targets.shared.lowering import Lowering, Task, copy
 from tallow.targets.shared.steps import Packed, Work, is_packable
 
-_SHORTEST_TRANSPOSED = 8  # Along a shorter axis most of a square would be empty.
+_MIN_TRANSPOSED = 8  # Along a shorter axis most of a square would be empty.
 
 
 class Dispatch(NamedTuple):
@@ -110,9 +110,7 @@ class Context(Lowering):
         to, origin = in_memory_order([result, source])
         last = len(to.shape) - 1
         axis = origin.strides.index(1) if 1 in origin.strides else last
-        is_short = any(
-            isinstance(n, int) and n < _SHORTEST_TRANSPOSED for n in (to.shape[axis], to.shape[last])
-        )
+        is_short = any(isinstance(n, int) and n < _MIN_TRANSPOSED for n in (to.shape[axis], to.shape[last]))
         if axis == last or is_short:
             self.step(
                 "copy", elementwise.pointwise("copy", identity(to.dtype), to, [origin]), touches=[to, origin]

@@ -22,7 +22,7 @@ from tallow.targets.shared.steps import is_packable
 
 _POINTS = winograd.POINTS**2
 _WINOGRAD_MARGIN = 1.15  # It is less exact and needs scratch memory, so a tie goes to the direct method.
-_FEWEST_WINOGRAD_CHANNELS = 16
+_MIN_WINOGRAD_CHANNELS = 16
 
 
 def absorb_upsampling(context: Context, tasks: list[Task]) -> list[Task]:
@@ -109,7 +109,7 @@ def _winograd_obstacle(context: Context, op: Conv, weight: View) -> str | None:
         return "it is switched off"
     if taps != [3, 3] or set(op.strides + op.dilations) != {1} or op.groups != 1:
         return "it needs a 3x3 window without strides, dilation or groups"
-    if min(outputs, depth) < _FEWEST_WINOGRAD_CHANNELS or outputs % 4 or depth % 4:
+    if min(outputs, depth) < _MIN_WINOGRAD_CHANNELS or outputs % 4 or depth % 4:
         return "the channels are too few, or not a multiple of 4"
     if not is_packable(weight):
         return "the weights change from call to call"
