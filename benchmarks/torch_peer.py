@@ -1,7 +1,8 @@
-"""PyTorch as a peer: the graph as the calls that its author would write, channels-last, traced and frozen."""
+"""PyTorch as a peer: the graph as the calls that its author would write, in the fastest of three forms."""
 
 from __future__ import annotations
 
+import timeit
 from collections.abc import Callable
 from typing import Any
 
@@ -107,19 +108,25 @@ def _torch(task: BenchmarkTask) -> Run:
     torch.set_num_threads(task.threads)
     torch.set_grad_enabled(False)
 
-    def tensor(array: np.ndarray) -> Any:
+    def channels_last(array: np.ndarray) -> Any:
         shared = torch.from_numpy(array)
         return shared.contiguous(memory_format=torch.channels_last) if array.ndim == 4 else shared
 
-    function, arrays = network(task, tensor), list(task.feeds.values())
+    def caller(function: Callable[..., Any], tensor: Callable[[np.ndarray], Any]) -> Run:
+        return lambda: [function(*[tensor(array) for array in task.feeds.values()]).numpy()]
+
+    plain, reordered = network(task, torch.from_numpy), network(task, channels_last)
 
     class Network(torch.nn.Module):
         def forward(self, *inputs: Any) -> Any:
-            return function(*inputs)
+            return reordered(*inputs)
 
-    traced = torch.jit.trace(Network().eval(), [tensor(array) for array in arrays], check_trace=False)
+    traced = torch.jit.trace(
+        Network().eval(), list(map(channels_last, task.feeds.values())), check_trace=False
+    )
     frozen = torch.jit.optimize_for_inference(traced)
-    return lambda: [frozen(*[tensor(array) for array in arrays]).numpy()]
+    forms = [caller(plain, torch.from_numpy), caller(reordered, channels_last), caller(frozen, channels_last)]
+    return min(forms, key=lambda run: min(timeit.repeat(run, number=1, repeat=6)))
 
 
 TORCH = Runtime("torch", "torch", _torch)

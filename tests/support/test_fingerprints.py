@@ -13,8 +13,8 @@ from tallow.support import fingerprints
 
 LARGEST = """
 import sys, tallow
-from tallow.driver import sources
-sources.package_digest()
+from tallow.support import fingerprints
+fingerprints.package_digest()
 exec(sys.argv[1])
 print(tallow.tensor([[1.0, 3.0]]).max(1).item())
 """
@@ -41,7 +41,7 @@ def test_every_folder_and_kind_of_file_counts(package, monkeypatch):
         with path.open("ab") as file:
             file.write(b"\n")
         seen.append(fingerprint(package, monkeypatch))
-    (package / "hub.py").rename(package / "hub2.py")
+    (package / "backend.py").rename(package / "backend2.py")
     seen.append(fingerprint(package, monkeypatch))
     assert len(set(seen)) == len(seen) > 20 and None not in seen
 

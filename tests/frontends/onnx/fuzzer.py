@@ -96,7 +96,8 @@ def fuzz(first, count, grace=1.0, seeds=None, report=None):
         while number < first + count:
             stop = min((number // BATCH + 1) * BATCH, first + count)
             environment["TALLOW_GUARD"] = GUARDS[number // BATCH % len(GUARDS)]
-            code = f"from frontends.onnx.fuzzer import work; work({str(seeds_file)!r}, {number}, {stop}, {grace})"
+            arguments = f"{str(seeds_file)!r}, {number}, {stop}, {grace}"
+            code = f"from frontends.onnx.fuzzer import work; work({arguments})"
             worker = subprocess.run(
                 [sys.executable, "-c", code], env=environment, capture_output=True, text=True
             )

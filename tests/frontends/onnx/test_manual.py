@@ -1,7 +1,7 @@
 import runpy
 from pathlib import Path
 
-from tallow.formats import inert_pickles, mapped_files
+from tallow.formats import inert_pickles, mapped_files, protobuf
 from tallow.frontends.common import limits
 from tallow.ir import sizes
 from tallow.ops import trees
@@ -17,9 +17,9 @@ def test_the_operator_tables_are_current():
 
 def test_the_stated_limits_are_the_real_ones():
     page = (ROOT / "SECURITY.md").read_text("utf-8")
-    for module in (limits, trees, sizes, reading, inert_pickles, mapped_files):
+    for module in (limits, protobuf, trees, sizes, reading, inert_pickles, mapped_files):
         for name, limit in vars(module).items():
-            if name.startswith(("MOST_", "MAX_")):
+            if name.startswith("MAX_"):
                 spellings = [f"{limit:,}", f"2^{limit.bit_length() - 1}", f"{limit >> 20} MiB"]
                 is_round = limit & (limit - 1) == 0
                 assert any(f" {each} " in page for each in spellings[: 3 if is_round else 1]), name

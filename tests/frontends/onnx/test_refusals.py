@@ -16,6 +16,7 @@ from frontends.onnx.models import (
     parsed,
     run,
 )
+from tallow.formats import protobuf
 from tallow.frontends.common import limits
 from tallow.frontends.onnx import open_program
 
@@ -111,7 +112,7 @@ def test_deep_subgraphs_and_floods_of_nodes_are_refused():
     for graph, message in [
         (nested, "nested too deeply"),
         (field(1, b"") * (limits.MAX_NODES + 1), "too many nodes"),
-        (b"\x18\x01" * (limits.MAX_REPEATS + 1), "repeats too often"),
+        (b"\x18\x01" * (protobuf.MAX_REPEATS + 1), "repeats too often"),
     ]:
         with pytest.raises(tallow.ModelError, match=message):
             load(b"\x08\x08" + field(7, graph) + field(8, b"\x10\x12"))
