@@ -162,10 +162,11 @@ class HostPool(MemoryPool):
 
     def count(self, owner: Any, size: int) -> None:
         """Reports memory from elsewhere as in use, once, for as long as `owner` lives."""
+        block = MemoryBlock(None, size, None, size)  # Made now: at exit the module's names may be gone.
 
         def uncount(_: object) -> None:
             del self._counted[identity]
-            self._returned.append((MemoryBlock(None, size, None, size), False))
+            self._returned.append((block, False))
 
         with self._lock:
             if (identity := id(owner)) not in self._counted:
