@@ -68,7 +68,7 @@ def test_a_product_of_sizes_wraps_and_a_remainder_by_a_zero_size_is_zero():
         assert_same(on_tallow(model, {"x": floats(*shape)}), wanted)
 
 
-@pytest.mark.parametrize("exponent, fed", itertools.product([1, 2, 3, 4, 0.5, -1, -0.5, 0], [0, 1, 2]))
+@pytest.mark.parametrize("exponent, fed", list(itertools.product([1, 2, 3, 4, 0.5, -1, -0.5, 0], [0, 1, 2])))
 def test_cheap_powers_keep_the_special_values_of_pow(exponent, fed):
     x = np.float32([-np.inf, -2, -0.0, 0, 0.25, np.inf, np.nan])
     with np.errstate(all="ignore"):

@@ -3,7 +3,6 @@
 import contextlib
 
 import numpy as np
-import pytest
 from kernel_checks import whole
 
 from tallow.driver import trace
@@ -13,10 +12,6 @@ from tallow.ir.types import TensorType
 from tallow.ops.builder import GraphBuilder
 from tallow.ops.interpreter import interpret
 from tallow.runtime.graph_runner import GraphRunner
-
-
-def only_on(name):
-    return pytest.mark.parametrize("gpu", [name], indirect=True)
 
 
 @contextlib.contextmanager

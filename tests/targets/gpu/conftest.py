@@ -9,17 +9,12 @@ from targets.gpu.checks import Check
 os.environ.setdefault("LP_NUM_THREADS", "1")  # lavapipe's threads gain nothing on tensors this small.
 
 
-def find(name):
-    with warnings.catch_warnings(action="ignore"):
-        return tallow.device(name)
-
-
-@pytest.fixture(scope="package", params=["gpu"], autouse=True)
-def gpu(request):
-    """Every test runs on each back end."""
+@pytest.fixture(scope="package", autouse=True)
+def gpu():
     with pytest.MonkeyPatch.context() as patch:
         try:
-            device = find(request.param)
+            with warnings.catch_warnings(action="ignore"):
+                device = tallow.device("gpu")
         except tallow.DeviceError as error:
             if os.environ.get("TALLOW_REQUIRE_GPU"):
                 raise

@@ -17,8 +17,7 @@ from targets.gpu.checks import Check
 
 SEEDS = itertools.count()
 CASES = {
-    "one stage": (lambda g, a, b: g.apply(MatMul(), a, b), (16, 96), (96, 16)),
-    "two stages": (lambda g, a, b: g.apply(MatMul(), a, b), (16, 96), (96, 16)),
+    "matmul": (lambda g, a, b: g.apply(MatMul(), a, b), (16, 96), (96, 16)),
     "winograd": (lambda g, x: conv(g, x, 16), (1, 16, 16, 16)),
     "transpose": (lambda g, x: g.transpose(x, (1, 0)), (32, 32)),
     "softmax": (lambda g, x: g.apply(Softmax(1), g.pointwise(lambda x, y: x * y, x, x)), (1, 1000)),
@@ -30,7 +29,7 @@ CASES = {
 def run_edited(monkeypatch, pretend):
     def run(name, *, backwards, without=None):
         """Returns how many barriers the kernels have."""
-        pretend("software", tile=Tile(16, 16, 16, 4, 4, 4, stages=1 + (name == "two stages")), bandwidth=1e13)
+        pretend("software", tile=Tile(16, 16, 16, 4, 4, 4), bandwidth=1e13)
         start, barrier, numbers = Builder.__init__, Builder.barrier, itertools.count()
 
         def renumbered(k, *arguments):
@@ -55,7 +54,7 @@ def test_results_do_not_depend_on_the_order_of_threads(run_edited, name):
     assert run_edited(name, backwards=False) == run_edited(name, backwards=True) > 0
 
 
-@pytest.mark.parametrize("name", ["one stage", "transpose"])
+@pytest.mark.parametrize("name", ["matmul", "transpose"])
 def test_a_missing_barrier_would_show(gpu, run_edited, name):
     if "llvmpipe" not in gpu.description:
         pytest.skip("the order of a real GPU's threads is not known")

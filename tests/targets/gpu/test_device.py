@@ -9,7 +9,7 @@ import tallow
 from tallow.ops.builder import constant
 from tallow.ops.movement import Gather
 from tallow.targets.gpu.tiles import Tile
-from targets.gpu.checks import Check, only_on
+from targets.gpu.checks import Check
 
 
 def test_it_is_one_object_and_listed(gpu):
@@ -19,7 +19,6 @@ def test_it_is_one_object_and_listed(gpu):
         tallow.device(f"{gpu.name}:99")
 
 
-@only_on("gpu")
 def test_more_workgroups_than_one_dimension_holds():
     check = Check(lambda g, x: g.transpose(x, (0, 2, 1)), ("n", "a", "b")).at(n=65537, a=1, b=2)
     assert check.steps[0].jobs > 65535

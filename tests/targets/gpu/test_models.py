@@ -18,7 +18,7 @@ from tallow.driver import trace
 from tallow.ir.types import FLOAT32, FLOAT64
 from tallow.ops.host import HostOp
 from tallow.ops.reductions import Softmax
-from targets.gpu.checks import Check, only_on, reported_steps
+from targets.gpu.checks import Check, reported_steps
 
 
 @pytest.fixture(scope="module")
@@ -35,7 +35,6 @@ def test_new_sizes_build_no_pipeline(classifier):
     assert tallow.stats().kernels_compiled == before.kernels_compiled
 
 
-@only_on("gpu")
 def test_pipelines_count_as_compiled_kernels(spare_gpu):
     before = tallow.stats().kernels_compiled
     for _ in range(2):
@@ -178,7 +177,6 @@ def test_without_timestamps_the_host_times_steps_and_says_so(spare_gpu, monkeypa
     assert all("host's clock" in method for method in timed_steps(spare_gpu))
 
 
-@only_on("gpu")
 def test_timestamps_that_read_zero_give_way_to_the_hosts_clock(spare_gpu, monkeypatch):
     import wgpu.backends.wgpu_native as native
 

@@ -12,7 +12,6 @@ from tallow.selftest import kernels, networks, report
 from tallow.targets.gpu.codegen import elementary
 from tallow.targets.gpu.kernels import lookup
 from tallow.timing.peaks import Peaks
-from targets.gpu.checks import only_on
 
 
 def run_test(gpu, folder):
@@ -28,7 +27,6 @@ def test_it_passes(gpu, tmp_path):
     assert done.exit_code == 0 and data["passed"], done.output
 
 
-@only_on("gpu")
 def test_broken_kernels_fail_it_and_stop_no_other(gpu, tmp_path, monkeypatch):
     def refuse(*arguments):
         raise RuntimeError("the driver refused it")
@@ -47,7 +45,6 @@ def test_broken_kernels_fail_it_and_stop_no_other(gpu, tmp_path, monkeypatch):
     assert (data["version"], data["passed"]) == (1, False)
 
 
-@only_on("gpu")
 @pytest.mark.parametrize("network", networks.REDUCED, ids=lambda network: network.name.split()[0])
 def test_pytorch_runs_the_same_networks(network):
     torch = pytest.importorskip("torch")
@@ -57,7 +54,6 @@ def test_pytorch_runs_the_same_networks(network):
     assert kernels.relative_error(ours, theirs(torch.from_numpy(x)).numpy()) < 1e-5
 
 
-@only_on("gpu")
 def test_the_cpu_is_refused():
     done = CliRunner().invoke(main, ["devices", "--test", "--device", "cpu"])
     assert done.exit_code == 1 and "name of a GPU" in done.output

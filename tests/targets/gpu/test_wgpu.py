@@ -12,10 +12,8 @@ import small_models
 
 import tallow
 from tallow.targets.wgpu import adapters
-from targets.gpu.checks import only_on
 
 ONES = np.ones((2, 3), np.float32)
-pytestmark = only_on("gpu")
 
 
 def python(code, **variables):

@@ -14,7 +14,6 @@ class Tile(NamedTuple):
     thread_rows: int
     thread_columns: int
     slices: int = 1  # Sets of threads that share out the depth, and add up their sums at the end.
-    stages: int = 1  # With room for 2 bands of depth in workgroup memory, each takes one barrier, not two.
 
     @property
     def high(self) -> int:
@@ -39,13 +38,9 @@ class Tile(NamedTuple):
         return self.depth // 4 * self.pitch
 
     @property
-    def stage_quads(self) -> int:
-        return self.left_quads + self.depth * self.columns // 4
-
-    @property
     def room(self) -> int:
         """Quads of workgroup memory."""
-        return max(self.stages * self.stage_quads, self.threads * (self.slices > 1))
+        return max(self.left_quads + self.depth * self.columns // 4, self.threads * (self.slices > 1))
 
     @property
     def shared_bytes(self) -> int:
@@ -54,5 +49,4 @@ class Tile(NamedTuple):
     def __str__(self) -> str:
         return (
             f"{self.rows}x{self.columns}x{self.depth}/{self.thread_rows}x{self.thread_columns}x{self.slices}"
-            + ("+" * (self.stages - 1))
         )

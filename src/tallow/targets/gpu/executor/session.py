@@ -55,10 +55,6 @@ class Session(ABC):
     def _compile(self, program: KernelCode) -> Any:
         """Threads call this side by side, without the lock. It counts the kernel as compiled or loaded."""
 
-    def _current(self) -> contextlib.AbstractContextManager[None]:
-        """Whatever the API needs round a thread's calls."""
-        return contextlib.nullcontext()
-
     def _lost(self, detail: str) -> DeviceError:
         self._failure = f"the GPU was lost ({detail})", _START_AGAIN
         return DeviceError(self._failure[0], remedy=_START_AGAIN)
@@ -82,8 +78,7 @@ class Session(ABC):
                         interrupt.check()
         try:
             self.check()
-            with self._current():
-                yield self.stream
+            yield self.stream
         except BaseException as error:
             failure = self.translated(error)
             self.stream.abandon(failure, submitted_too=bool(self._failure))
@@ -111,5 +106,4 @@ class Session(ABC):
         return [kernels[id(program)] for program in programs]
 
     def _add(self, program: KernelCode) -> None:
-        with self._current():
-            self._kernels[program] = self._compile(program)
+        self._kernels[program] = self._compile(program)

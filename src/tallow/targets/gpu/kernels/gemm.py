@@ -123,7 +123,7 @@ class _Fetcher:
         for held, quad in zip(self._held, quads, strict=True):
             held.value = quad
 
-    def deposit(self, room: SharedMemory, stage: Val) -> None:
+    def deposit(self, room: SharedMemory) -> None:
         k, held = self._k, iter(self._held)
         for threads, cells in (
             (self._left_threads, self._left_cells),
@@ -131,7 +131,7 @@ class _Fetcher:
         ):
             with k.when(k.thread < threads):
                 for cell in cells:
-                    room[stage + cell] = next(held).value
+                    room[cell] = next(held).value
 
 
 def _seat(member: Val, tile: Tile) -> tuple[Val, Val]:
@@ -164,15 +164,13 @@ def matmul(name: str, work: Product, tile: Tile, parts: Dim = 1) -> Kernel:
     members, column_quads = tile.high * tile.wide, tile.columns // 4
     slice_, (y, x) = k.thread // members, _seat(k.thread % members, tile)
     sums = [[k.variable(0, QUAD) for _ in range(tile.thread_columns // 4)] for _ in range(tile.thread_rows)]
-    own_left, own_right = slice_ * tile.pitch + y, slice_ * (4 * column_quads) + x + tile.left_quads
+    left, right = slice_ * tile.pitch + y, slice_ * (4 * column_quads) + x + tile.left_quads
     fetcher.fetch(begin)
-    stage = k.variable(k.lift(0))
     with k.loop(end, begin, tile.depth) as done:
-        fetcher.deposit(room, stage.value)
+        fetcher.deposit(room)
         # Were these loads after the barrier, a compiler would put them off to save registers.
         fetcher.fetch(done + tile.depth)
-        k.barrier()  # Everyone has written this band, and read the last.
-        left, right = stage.value + own_left, stage.value + own_right
+        k.barrier()  # Everyone has written this band.
         for step in range(0, tile.depth // 4, tile.slices):
             a = [room[left + (step * tile.pitch + more)] for more in range(0, tile.rows, tile.high)]
             for lane in LANES:
@@ -182,10 +180,7 @@ def matmul(name: str, work: Product, tile: Tile, parts: Dim = 1) -> Kernel:
                     factor = k.lift(factors[lane], QUAD)
                     for other, total in zip(b, row_sums, strict=True):
                         total.value = k.fma(factor, other, total.value)
-        if tile.stages == 2:
-            stage.value = tile.stage_quads - stage.value
-        else:
-            k.barrier()  # Everyone has read this band.
+        k.barrier()  # Everyone has read this band.
 
     writer, rows, columns = Writer(k, work.output), k.size(work.rows), k.size(work.output.columns)
     first_row = (part * k.size(work.batches) + batch) * rows
@@ -217,7 +212,7 @@ def _add_slices(
     members, found = tile.threads // tile.slices, []
     at_once = min(len(totals), 1 << (tile.room // tile.threads).bit_length() - 1)
     for first in range(0, len(totals), at_once):
-        if first or tile.stages == 2:
+        if first:
             k.barrier()  # Everyone has read what was there.
         for place, total in enumerate(totals[first : first + at_once]):
             room[k.thread + place * tile.threads] = total.value
