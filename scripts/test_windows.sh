@@ -44,7 +44,8 @@ if [ "${1:-}" = python ]; then
     shift
     offline wine "$home/python/python.exe" "$@"
 else
-    # Under wine 8, PyTorch corrupts the heap when it refuses to export a tensor, with or without tallow.
+    # Under wine 8, PyTorch corrupts the heap when it raises errors, with or without tallow.
     offline wine "$home/python/python.exe" -m pytest -p quiet_onnxruntime "$@" \
-        --deselect tests/model/test_feeds.py::test_torch_tensors_are_taken_and_filled
+        --deselect tests/model/test_feeds.py::test_torch_tensors_are_taken_and_filled \
+        --deselect tests/nn/test_argument_ranges.py
 fi

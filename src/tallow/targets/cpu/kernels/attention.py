@@ -105,7 +105,9 @@ class _BlockEmitter(_Emitter):
         self.turned_q = self.scores + (1 + len(self.staged)) * KEY_CHUNK * self.side
         self.totals = self.turned_q + (self.depth + self.lanes) * self.side
         self.sums = self.totals + self.side
-        self.carried = (self.sums + (self.width + self.lanes) * self.side).pointing_to(F64)
+        # Past the last feature, a register block writes up to `rows` more and a transpose reads `lanes`.
+        spare = max(self.rows, self.lanes)
+        self.carried = (self.sums + (self.width + spare) * self.side).pointing_to(F64)
 
     def emit(self) -> None:
         k, side = self.k, self.side
