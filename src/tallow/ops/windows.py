@@ -24,20 +24,20 @@ class WindowOp(Op):
     before: Shape
     after: Shape
 
-    def _output_space(self, facts: SizeFacts, x: TensorType, window: tuple[int, ...]) -> Shape:
-        lengths = {len(part) for part in (window, self.strides, self.dilations, self.before, self.after)}
-        if lengths != {x.rank - 2} or not window:
-            cause = f"a window of {list(window)} does not fit an input of shape {list(x.shape)}"
+    def _output_space(self, facts: SizeFacts, x: TensorType, kernel_size: tuple[int, ...]) -> Shape:
+        lengths = {len(part) for part in (kernel_size, self.strides, self.dilations, self.before, self.after)}
+        if lengths != {x.rank - 2} or not kernel_size:
+            cause = f"a window of {list(kernel_size)} does not fit an input of shape {list(x.shape)}"
             raise facts.error(
                 cause, "give a batch axis, a channel axis, and one axis for each of the window's"
             )
-        if min(window + self.strides + self.dilations) < 1:
+        if min(kernel_size + self.strides + self.dilations) < 1:
             raise facts.error("window sizes, strides and dilations must be positive", "correct the layer")
         space = []
         for axis, size in enumerate(x.shape[2:]):
             for amount in (self.before[axis], self.after[axis]):
                 facts.require(at_least(amount, 0), "the padding {} is negative", amount)
-            span = (window[axis] - 1) * self.dilations[axis] + 1
+            span = (kernel_size[axis] - 1) * self.dilations[axis] + 1
             padded = self.before[axis] + size + self.after[axis]
             facts.require(
                 at_least(padded, span),
@@ -50,13 +50,13 @@ class WindowOp(Op):
         return tuple(space)
 
     def _taps(
-        self, x: np.ndarray, window: tuple[int, ...], fill: float
+        self, x: np.ndarray, kernel_size: tuple[int, ...], fill: float
     ) -> Iterator[tuple[tuple, np.ndarray]]:
         """Each position in the window, with the input that it meets at every output cell."""
-        space = static(self._output_space(SizeFacts(), TensorType(x.dtype, x.shape), window))
+        space = static(self._output_space(SizeFacts(), TensorType(x.dtype, x.shape), kernel_size))
         widths = [(0, 0), (0, 0), *zip(static(self.before), static(self.after), strict=True)]
         padded = np.pad(x, widths, constant_values=fill)
-        for tap in stoppable(np.ndindex(*window)):
+        for tap in stoppable(np.ndindex(*kernel_size)):
             cuts = [
                 slice(t * dilation, t * dilation + (size - 1) * stride + 1, stride)
                 for t, dilation, size, stride in zip(tap, self.dilations, space, self.strides, strict=True)
@@ -109,26 +109,26 @@ class Pool(WindowOp):
     """
 
     kind: Literal["max", "sum", "mean"]
-    window: tuple[int, ...]
+    kernel_size: tuple[int, ...]
     counted: tuple[tuple[Dim, Dim], ...] = ()
 
     def infer(self, facts: SizeFacts, x: TensorType) -> TensorType:
-        return x.with_shape((*x.shape[:2], *self._output_space(facts, x, self.window)))
+        return x.with_shape((*x.shape[:2], *self._output_space(facts, x, self.kernel_size)))
 
     def reference(self, x: np.ndarray) -> np.ndarray:
         if self.kind == "max":
             lowest = np.iinfo(x.dtype).min if x.dtype.kind in "iu" else -np.inf
-            return functools.reduce(np.maximum, (seen for _, seen in self._taps(x, self.window, lowest)))
+            return functools.reduce(np.maximum, (seen for _, seen in self._taps(x, self.kernel_size, lowest)))
         total = functools.reduce(
-            np.add, (seen for _, seen in self._taps(x.astype(np.float64), self.window, 0))
+            np.add, (seen for _, seen in self._taps(x.astype(np.float64), self.kernel_size, 0))
         )
         for axis, size in enumerate(x.shape[2:] if self.kind == "mean" else ()):
             low, high = static(self.counted[axis]) if self.counted else (0, 0)
             starts = np.arange(total.shape[axis + 2]) * self.strides[axis] - static(self.before)[axis]
-            cells = starts[:, None] + np.arange(self.window[axis]) * self.dilations[axis]
+            cells = starts[:, None] + np.arange(self.kernel_size[axis]) * self.dilations[axis]
             count = ((cells >= -low) & (cells < size + high)).sum(1)
             total = total / np.maximum(count, 1).reshape(-1, *[1] * (x.ndim - axis - 3))
         return total.astype(x.dtype)
 
     def flops(self, output: TensorType, x: TensorType) -> Dim:
-        return output.size * math.prod(self.window)
+        return output.size * math.prod(self.kernel_size)

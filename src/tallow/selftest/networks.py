@@ -108,20 +108,20 @@ def _transformer(net: Layers, layers: int, width: int) -> Layer:
     return _chain(*(block() for _ in range(layers)))
 
 
-class Network(NamedTuple):
+class SeededNetwork(NamedTuple):
     name: str
     build: Callable[[Layers], Layer]
     shape: tuple[int, ...]
 
 
 FULL_SIZE = [
-    Network("Real-ESRGAN x4, 64x64", lambda net: _real_esrgan(net, 23), (1, 3, 64, 64)),
-    Network("ResNet-50, 224x224", lambda net: _resnet(net, (3, 4, 6, 3)), (1, 3, 224, 224)),
-    Network("BERT-base's layers, 128 tokens", lambda net: _transformer(net, 12, 768), (1, 128, 768)),
+    SeededNetwork("Real-ESRGAN x4, 64x64", lambda net: _real_esrgan(net, 23), (1, 3, 64, 64)),
+    SeededNetwork("ResNet-50, 224x224", lambda net: _resnet(net, (3, 4, 6, 3)), (1, 3, 224, 224)),
+    SeededNetwork("BERT-base's layers, 128 tokens", lambda net: _transformer(net, 12, 768), (1, 128, 768)),
 ]
 # For a GPU on which the others would take minutes.
 REDUCED = [
-    Network("Real-ESRGAN x4, 1 block, 8x8", lambda net: _real_esrgan(net, 1), (1, 3, 8, 8)),
-    Network("ResNet, 2 blocks, 32x32", lambda net: _resnet(net, (1, 1)), (1, 3, 32, 32)),
-    Network("transformer, 1 layer, 16 tokens", lambda net: _transformer(net, 1, 128), (1, 16, 128)),
+    SeededNetwork("Real-ESRGAN x4, 1 block, 8x8", lambda net: _real_esrgan(net, 1), (1, 3, 8, 8)),
+    SeededNetwork("ResNet, 2 blocks, 32x32", lambda net: _resnet(net, (1, 1)), (1, 3, 32, 32)),
+    SeededNetwork("transformer, 1 layer, 16 tokens", lambda net: _transformer(net, 1, 128), (1, 16, 128)),
 ]

@@ -38,14 +38,14 @@ def _peaks(device: Device) -> Entry:
     return {"gflops": peaks.gflops, "gigabytes_per_second": peaks.gbytes}
 
 
-def _on_tallow(network: networks.Network, x: np.ndarray, device: Device) -> Callable[[], np.ndarray]:
+def _on_tallow(network: networks.SeededNetwork, x: np.ndarray, device: Device) -> Callable[[], np.ndarray]:
     layers = networks.Layers(nn.functional, tallow.concat, lambda array: nn.Parameter(array, device=device))
     compiled = tallow.compile(network.build(layers), assume_constant=True)
     return lambda: compiled(tallow.tensor(x, device=device)).numpy()
 
 
 def _beside_pytorch(
-    network: networks.Network, x: np.ndarray, ours: Callable[[], Any], expected: np.ndarray, device: str
+    network: networks.SeededNetwork, x: np.ndarray, ours: Callable[[], Any], expected: np.ndarray, device: str
 ) -> Entry:
     import torch
 
@@ -64,7 +64,7 @@ def _beside_pytorch(
     return {"form": best, "seconds": times[best].median, "speedup": times.ratio(best, "tallow")._asdict()}
 
 
-def _time(network: networks.Network, device: Device, peer: str | None) -> Entry:
+def _time(network: networks.SeededNetwork, device: Device, peer: str | None) -> Entry:
     x = np.random.default_rng(0).random(network.shape, np.float32)
     expected, ours = _on_tallow(network, x, tallow.device("cpu"))(), _on_tallow(network, x, device)
     began = time.perf_counter()

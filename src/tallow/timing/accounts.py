@@ -65,7 +65,7 @@ class Step(NamedTuple):
         return self.traffic / self.seconds / 1e9 if self.seconds else 0.0
 
 
-class Call(NamedTuple):
+class TimedCall(NamedTuple):
     """One piece of work that was handed to a device. Times are seconds since the report began."""
 
     site: Site | None
@@ -242,14 +242,14 @@ def by_call(spans: Iterable[Span]) -> dict[CallTag, list[Span]]:
     return groups
 
 
-def list_calls(spans: Iterable[Span], zero: int) -> list[Call]:
+def list_calls(spans: Iterable[Span], zero: int) -> list[TimedCall]:
     calls = []
     for tag, group in by_call(spans).items():
         queued = next((span for span in group if span.phase == "queued"), None)
         times = (group[0].begin, queued.end if queued else group[0].begin, max(span.end for span in group))
         made, begin, end = ((time - zero) * NANOSECOND for time in times)
         seconds = sum(map(_own_time, filter(is_step, group))) * NANOSECOND
-        calls.append(Call(tag.site, tag.thread, queued is not None, made, begin, end, seconds))
+        calls.append(TimedCall(tag.site, tag.thread, queued is not None, made, begin, end, seconds))
     return calls
 
 

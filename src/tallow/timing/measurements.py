@@ -12,7 +12,7 @@ from tallow.errors import InputError
 from tallow.support.forks import cached_property
 
 if TYPE_CHECKING:
-    from tallow.timing.accounts import Call, Step, Wait
+    from tallow.timing.accounts import Step, TimedCall, Wait
     from tallow.timing.peaks import Peaks
 
 
@@ -82,7 +82,7 @@ class Measurements:
         return list(accounts.sum_steps(self._spans).values())
 
     @cached_property
-    def calls(self) -> list[Call]:
+    def calls(self) -> list[TimedCall]:
         from tallow.timing import accounts
 
         return accounts.list_calls(self._spans, self._begin)

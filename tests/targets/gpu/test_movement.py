@@ -25,7 +25,7 @@ def test_transposes_pass_through_workgroup_memory():
     assert check.algorithms == {"transposing copy"}
 
 
-def test_broadcasts_and_every_remainder_of_a_quad():
+def test_broadcasts_and_every_remainder_of_a_vec4():
     def build(g, x, row, column):
         return [g.pointwise(lambda x, a, b: x * a - b, x, row, column), g.pointwise(lambda x: x + 1, x)]
 

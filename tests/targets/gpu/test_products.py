@@ -76,7 +76,7 @@ def test_batches_broadcast_and_both_sides_may_be_transposed(tiny_tiles):
 
 
 def test_infinity_in_one_row_stays_there(tiny_tiles):
-    """A quad that reaches past the end of a row must not multiply its neighbour by zero."""
+    """A vec4 that reaches past the end of a row must not multiply its neighbour by zero."""
     a, b = whole(9, 5), np.abs(whole(5, 3)) + 1
     a[4, 0] = np.inf
     Check(matmul, (9, 5), (5, 3)).on(a, b)

@@ -23,16 +23,16 @@ class Extents(NamedTuple):
     depth: int
 
 
-class Method(NamedTuple):
+class MatMulMethod(NamedTuple):
     """One kernel."""
 
     tile: Tile
     is_cut: bool
 
 
-class Choice(NamedTuple):
+class MatMulChoice(NamedTuple):
     seconds: float
-    method: Method
+    method: MatMulMethod
     parts: int
 
 
@@ -51,7 +51,7 @@ def seconds(profile: Profile, tile: Tile, speed: float, extents: Extents, parts:
     return total + profile.seconds(0, 2 * parts * result) * (parts > 1)
 
 
-def _choices(profile: Profile, method: Method, extents: Extents) -> list[Choice]:
+def _choices(profile: Profile, method: MatMulMethod, extents: Extents) -> list[MatMulChoice]:
     tile, (batches, rows, columns, depth) = method.tile, extents
     is_long = depth > _MAX_UNCUT_TERMS * tile.slices
     room = profile.limits.binding_bytes // max(4 * batches * rows * (columns + 3), 1)
@@ -65,20 +65,21 @@ def _choices(profile: Profile, method: Method, extents: Extents) -> list[Choice]
         counts = [parts for parts in _PARTS if parts <= min(room, depth // tile.depth)]
     speed, penalty = dict(profile.tiles)[tile], 1e6 if is_long and not method.is_cut else 1
     return [
-        Choice(seconds(profile, tile, speed, extents, parts) * penalty, method, parts) for parts in counts
+        MatMulChoice(seconds(profile, tile, speed, extents, parts) * penalty, method, parts)
+        for parts in counts
     ]
 
 
 @functools.lru_cache(4096)
-def choose(profile: Profile, methods: tuple[Method, ...], *extents: int) -> Choice:
+def choose(profile: Profile, methods: tuple[MatMulMethod, ...], *extents: int) -> MatMulChoice:
     return min(choice for method in methods for choice in _choices(profile, method, Extents(*extents)))
 
 
 @functools.lru_cache(1024)
-def shortlist(profile: Profile, *known: int | None) -> tuple[Method, ...]:
+def shortlist(profile: Profile, *known: int | None) -> tuple[MatMulMethod, ...]:
     """Few methods, with a good one for every size. `known` are `Extents`, with None for what varies."""
     tiles = [tile for tile, _ in profile.tiles if tile.shared_bytes <= profile.limits.shared_bytes]
-    methods = [Method(tile, is_cut) for is_cut in (False, True) for tile in tiles]
+    methods = [MatMulMethod(tile, is_cut) for is_cut in (False, True) for tile in tiles]
     batches, rows, columns, depth = known
     cases = [
         Extents(batches or 1, down, across, deep)
@@ -94,7 +95,7 @@ def shortlist(profile: Profile, *known: int | None) -> tuple[Method, ...]:
     }
     best = [min(column) for column in zip(*times.values(), strict=True)]
 
-    def regret(chosen: list[Method]) -> float:
+    def regret(chosen: list[MatMulMethod]) -> float:
         reached = (min(column) for column in zip(*(times[method] for method in chosen), strict=True))
         return sum(
             math.log(max(time / least / _TOLERANCE, 1)) for time, least in zip(reached, best, strict=True)

@@ -30,17 +30,17 @@ class Tile(NamedTuple):
 
     @property
     def pitch(self) -> int:
-        """From one quad of the left side's depth to the next. It puts neighbours in different banks."""
+        """From one vec4 of the left side's depth to the next. It puts neighbours in different banks."""
         return self.rows + max(32 // self.depth, 1)
 
     @property
-    def left_quads(self) -> int:
+    def left_vec4s(self) -> int:
         return self.depth // 4 * self.pitch
 
     @property
     def room(self) -> int:
-        """Quads of workgroup memory."""
-        return max(self.left_quads + self.depth * self.columns // 4, self.threads * (self.slices > 1))
+        """Vec4s of workgroup memory."""
+        return max(self.left_vec4s + self.depth * self.columns // 4, self.threads * (self.slices > 1))
 
     @property
     def shared_bytes(self) -> int:

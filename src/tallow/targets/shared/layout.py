@@ -18,7 +18,7 @@ from tallow.ops.movement import Concat, Pad
 from tallow.ops.views import Reshape, Transpose
 from tallow.targets.shared.strides import narrowed, reshaped
 
-MAX_NESTING = 40  # Of homes within homes, which are found by recursion. A longer chain copies once.
+MAX_NESTING = 40  # Of destinations, which are found by recursion. A longer chain copies once.
 
 
 class Inside(NamedTuple):
@@ -44,7 +44,7 @@ class Layout:
     def __init__(self, graph: Graph) -> None:
         self._views: dict[Value, View] = {}
         # Where a value would best be: a view, a block of another value, or what a view op makes of it.
-        self._homes: dict[Value, View | Inside | Node] = {}
+        self._destinations: dict[Value, View | Inside | Node] = {}
         for position, value in enumerate(graph.inputs):
             buffer = Buffer("input", value.type.size * value.dtype.itemsize, position, value)
             self._views[value] = dense_view(buffer, value.type)
@@ -52,19 +52,19 @@ class Layout:
             dense_view(Buffer("output", value.type.size * value.dtype.itemsize, position), value.type)
             for position, value in enumerate(graph.outputs)
         ]
-        # A state is read and written in its output, which is nothing else's home.
+        # A state is read and written in its output, which is nothing else's destination.
         for source, target in graph.states.items():
             self._views[graph.inputs[source]] = self.outputs[target]
         states = set(graph.states.values())
         for position, (value, view) in enumerate(zip(graph.outputs, self.outputs, strict=True)):
             if position not in states:
-                self._homes.setdefault(value, view)
+                self._destinations.setdefault(value, view)
         depths: dict[Value, int] = {}
         for node in reversed(graph.nodes):
             if (depth := depths.get(node.outputs[0], 0) if node.outputs else 0) < MAX_NESTING:
-                homeless = [value for value in node.inputs if value not in self._homes]
-                self._offer_homes(node)
-                depths.update((value, depth + 1) for value in homeless if value in self._homes)
+                unplaced = [value for value in node.inputs if value not in self._destinations]
+                self._offer_destinations(node)
+                depths.update((value, depth + 1) for value in unplaced if value in self._destinations)
 
     def __getitem__(self, value: Value) -> View:
         if value not in self._views:
@@ -85,33 +85,33 @@ class Layout:
         self[new] = self[old]._replace(buffer=Buffer("output", buffer.size, buffer.position))
 
     def place(self, value: Value, order: Sequence[int], accept: Callable[[View], bool] | None = None) -> View:
-        """Where to write `value`: its home if `accept` takes that, or else a new buffer in `order`."""
+        """Where to write `value`: its destination if `accept` takes that, or else a new buffer in `order`."""
         if value not in self._views:
-            home = self._home(value, tuple(order))
-            if home is None or (accept is not None and not accept(home)):
-                home = temporary(value.type, order)
-            self._views[value] = home
+            destination = self._destination(value, tuple(order))
+            if destination is None or (accept is not None and not accept(destination)):
+                destination = temporary(value.type, order)
+            self._views[value] = destination
         return self._views[value]
 
-    def _home(self, value: Value, order: tuple[int, ...]) -> View | None:
-        home = self._homes.get(value)
-        if isinstance(home, Inside):
+    def _destination(self, value: Value, order: tuple[int, ...]) -> View | None:
+        destination = self._destinations.get(value)
+        if isinstance(destination, Inside):
             # The first part to be computed decides the order of the whole.
-            view = self.place(home.whole, order)
-            for axis, start in home.starts:
+            view = self.place(destination.whole, order)
+            for axis, start in destination.starts:
                 view = narrowed(view, axis, start, value.shape[axis])
             return view
-        if not isinstance(home, Node):
-            return home
-        if isinstance(home.op, Transpose):
-            forward = home.op.order
-            seen = self._home(home.output, tuple(forward.index(axis) for axis in order))
+        if not isinstance(destination, Node):
+            return destination
+        if isinstance(destination.op, Transpose):
+            forward = destination.op.order
+            seen = self._destination(destination.output, tuple(forward.index(axis) for axis in order))
             return seen and seen.permuted([forward.index(axis) for axis in range(value.rank)])
-        seen = self._home(home.output, tuple(range(home.output.rank)))
+        seen = self._destination(destination.output, tuple(range(destination.output.rank)))
         return seen and reshaped(seen, value.shape)
 
-    def _offer_homes(self, node: Node) -> None:
-        op, homes = node.op, self._homes
+    def _offer_destinations(self, node: Node) -> None:
+        op, destinations = node.op, self._destinations
         if isinstance(op, Concat):
             self._offer_blocks(node, op.axis)
         elif isinstance(op, Pad):
@@ -121,21 +121,24 @@ class Layout:
             self._offer_block(node.inputs[0], node.output, [(axis, op.before[axis]) for axis in padded])
         elif isinstance(op, Reshape | Transpose):
             (x,) = node.inputs
-            if node.output in homes:
-                homes.setdefault(x, node)
+            if node.output in destinations:
+                destinations.setdefault(x, node)
             elif isinstance(op, Reshape) and x.node and isinstance(x.node.op, Transpose):
-                homes.setdefault(x, temporary(x.type))  # In C order the reshape needs no copy.
+                destinations.setdefault(x, temporary(x.type))  # In C order the reshape needs no copy.
 
     def _offer_blocks(self, node: Node, axis: int) -> None:
         starts: list[Dim] = [0]
         for part in node.inputs:
             starts.append(starts[-1] + part.shape[axis])
         # A dense block joins longer and longer runs of the same parts; all fit in the last one's buffer.
-        first = self._homes.get(node.inputs[0])
+        first = self._destinations.get(node.inputs[0])
         if isinstance(first, Inside) and [at for at, _ in first.starts] == [axis]:
             blocks = [Inside(first.whole, ((axis, first.starts[0][1] + start),)) for start in starts]
-            if all(self._homes.get(part) == block for part, block in zip(node.inputs, blocks, strict=False)):
-                self._homes.setdefault(node.output, first)
+            if all(
+                self._destinations.get(part) == block
+                for part, block in zip(node.inputs, blocks, strict=False)
+            ):
+                self._destinations.setdefault(node.output, first)
                 return
         for part, start in zip(node.inputs, starts, strict=False):
             self._offer_block(part, node.output, [(axis, start)])
@@ -143,4 +146,4 @@ class Layout:
     def _offer_block(self, part: Value, whole: Value, starts: list[tuple[int, Dim]]) -> None:
         others = (axis for axis in range(part.rank) if axis not in dict(starts))
         if all((part.shape[axis] == 1) == (whole.shape[axis] == 1) for axis in others):
-            self._homes.setdefault(part, Inside(whole, tuple(starts)))
+            self._destinations.setdefault(part, Inside(whole, tuple(starts)))

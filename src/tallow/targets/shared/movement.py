@@ -28,7 +28,7 @@ def lower_view(context: Lowering, task: Task, op: Op) -> None:
     if result is None:
         order = strides.order_after_reshape(source, task.output.shape)
         result = context.layout.place(
-            task.output, order, lambda home: strides.reshaped(home, source.shape) is not None
+            task.output, order, lambda view: strides.reshaped(view, source.shape) is not None
         )
         unshaped = strides.reshaped(result, source.shape)
         assert unshaped is not None

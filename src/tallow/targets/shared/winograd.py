@@ -25,12 +25,12 @@ class Tiling(NamedTuple):
     """`outputs` results of a `window`, with one product for each of `points`."""
 
     points: int
-    window: int
+    kernel_size: int
     zoom: int = 1  # 2 where the convolution's input is the stored one with every pixel doubled.
 
     @property
     def outputs(self) -> int:
-        return self.points - self.window + self.zoom
+        return self.points - self.kernel_size + self.zoom
 
     @property
     def reads(self) -> int:
@@ -42,8 +42,8 @@ class Tiling(NamedTuple):
             return _DOUBLED_FILTERS
         finite = [0.0, *(sign * point for point in _PAIRS[self.points] for sign in (1, -1))]
         scales = [math.prod(point - other for other in finite if other != point) for point in finite]
-        rows = np.vander(finite, self.window, increasing=True) / np.array(scales)[:, None]
-        return np.vstack([rows, np.eye(self.window)[-1]])[: self.points]
+        rows = np.vander(finite, self.kernel_size, increasing=True) / np.array(scales)[:, None]
+        return np.vstack([rows, np.eye(self.kernel_size)[-1]])[: self.points]
 
     def transform_input(self, d: Sequence[Val]) -> list[Val]:
         if self.points == 1:

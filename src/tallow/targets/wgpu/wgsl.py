@@ -23,7 +23,7 @@ _EXPRESSIONS = {
     "convert": "{type}({0})",
     "bitcast": "bitcast<{type}>({0})",
     "pair": "{type}({all})",
-    "quad": "{type}({all})",
+    "vec4": "{type}({all})",
     "high": "{0}.y",
     "lane": "{0}[{detail}]",
     "get": "{0}",

@@ -61,7 +61,7 @@ def test_depthwise_on_a_signal_with_a_costly_epilogue(isa):
         Pool((2, 2), (1, 1), (1, 1), (1, 1), "mean", (3, 3), ((1, 1), (0, 1))),
         Pool((1, 1), (1, 1), (0, 20), (0, 20), "max", (2, 41)),
     ],
-    ids=lambda pool: f"{pool.kind}{pool.window}",
+    ids=lambda pool: f"{pool.kind}{pool.kernel_size}",
 )
 def test_pooling(isa, pool):
     check = Check(lambda g, x: g.apply(pool, x), images(19), tolerance=1e-6, isa=isa).on_images(LARGER)

@@ -21,7 +21,7 @@ class _Layers(NamedTuple):
     """The axis z of a volume."""
 
     size: Val
-    window: Val
+    kernel_size: Val
     stride: Val
     dilation: Val
     before: Val
@@ -38,7 +38,7 @@ class Channelwise(Kernel):
     """
 
     kind: Literal["weighted", "max", "sum"]
-    window: int  # These three are along x.
+    kernel_size: int  # These three are along x.
     stride: int
     dilation: int
     pixels: int
@@ -52,7 +52,7 @@ class Channelwise(Kernel):
     def reach(self) -> list[int]:
         """The input columns under a run of pixels."""
         return sorted(
-            {i * self.stride + j * self.dilation for i in range(self.pixels) for j in range(self.window)}
+            {i * self.stride + j * self.dilation for i in range(self.pixels) for j in range(self.kernel_size)}
         )
 
     @property
@@ -84,7 +84,7 @@ class Channelwise(Kernel):
         window_height, stride, dilation = a.kernel_height, a.stride, a.dilation
         above, before, band_rows, slab = a.above, a.before, a.band_rows, a.slab_channels
         layers = _Layers(*(getattr(a.layers, name) for name in _Layers._fields)) if self.volume else None
-        window_lines = window_height * layers.window if layers else window_height
+        window_lines = window_height * layers.kernel_size if layers else window_height
         filters = a.filters if self.kind == "weighted" else job.scratch
         output = Output(job, self.epilogue)
         table = (job.scratch + 16 * self.pixels).pointing_to(I64)
@@ -110,14 +110,14 @@ class Channelwise(Kernel):
         def point_at(y: Val) -> None:
             if layers is None:
                 return point_at_picture(y, outer, height, table)
-            with k.loop(0, layers.window, nonempty=True) as tap:
+            with k.loop(0, layers.kernel_size, nonempty=True) as tap:
                 z, entries = layers.at(outer[1], tap.index), table + tap.index * window_height * self.pitch
                 point_at_picture(y, [outer[0], z], k.select(z.below(layers.size), height, 0), entries)
 
         def compute(row: list[Val], channel: Val) -> None:
             remaining = channels - channel
             mask = k.first_lanes(remaining, lanes) if self.ragged else None
-            weights = filters + channel * window_lines * self.window
+            weights = filters + channel * window_lines * self.kernel_size
             if self.prefetches:
                 with k.when((channel & (block.LINE - 1)).equals(0)):
                     for column in reach[-self.pixels * self.stride :]:
@@ -127,7 +127,7 @@ class Channelwise(Kernel):
                 with k.loop(start, stop, 1, totals, nonempty=True) as tap:
                     entries = (table + tap.index * self.pitch).pointing_to(PTR)
                     factors = block.side_by_side(
-                        job, weights + tap.index * (self.window * lanes), self.window
+                        job, weights + tap.index * (self.kernel_size * lanes), self.kernel_size
                     )
                     tap.carried = self._add_line(job, tap.carried, entries, channel, mask, factors)
                 return tap.carried
@@ -136,7 +136,7 @@ class Channelwise(Kernel):
             self._write(job, output, totals, row, pixels, channel, remaining, mask)
 
         with each_unit(job) as (*outer, band, run):
-            newest = [outer[0], layers.at(outer[1], layers.window - 1)] if layers else outer
+            newest = [outer[0], layers.at(outer[1], layers.kernel_size - 1)] if layers else outer
             x, top = run * self.pixels, band * band_rows
             left, pixels = x * self.stride - before, k.min(output_width - x, self.pixels)
             across = [(step + left).below(width) for step in steps]
@@ -159,7 +159,7 @@ class Channelwise(Kernel):
             x = (entries[index] + channel).load(lanes, mask)
             for i, total in enumerate(totals):
                 j, between = divmod(column - i * self.stride, self.dilation)
-                if between or not 0 <= j < self.window:
+                if between or not 0 <= j < self.kernel_size:
                     continue
                 if self.kind == "weighted":
                     totals[i] = job.k.fma(x, factor(j), total)

@@ -37,20 +37,20 @@ class Band:
     def __init__(self, job: Job) -> None:
         self.job, k, a = job, job.k, job.arguments.band
         self.source, self.planes, self.pixel = Strided(a.source), a.planes, a.pixel
-        self.source_size, size, self.window = a.input_size, a.output_size, a.kernel_size
+        self.source_size, size, self.kernel_size = a.input_size, a.output_size, a.kernel_size
         self.strides, self.dilations, self.before = a.strides, a.dilations, a.before
         most, blocks, self.staged_rows, self.pitch = a.block_size, a.blocks, a.staged_rows, a.pitch
         self.image, *place = unravel(job.index, [self.planes, *blocks])
         self.top, self.left = (index * extent for index, extent in zip(place, most, strict=True))
         self.height, self.width = k.min(most[0], size[0] - self.top), k.min(most[1], size[1] - self.left)
-        self.depth = self.planes * self.window[0] * self.window[1] * self.pixel
+        self.depth = self.planes * self.kernel_size[0] * self.kernel_size[1] * self.pixel
         self.offsets = (job.scratch + SPILL_FLOATS).pointing_to(I64)
         self.staged = job.scratch + (((self.depth * 2 + 15) & -16) + SPILL_FLOATS)
         self._list_offsets()
         self._stage()
 
     def _list_offsets(self) -> None:
-        k, grid = self.job.k, [self.planes, *self.window, self.pixel]
+        k, grid = self.job.k, [self.planes, *self.kernel_size, self.pixel]
         with k.loop(0, self.depth, 1, [k.lift(0)] * 4) as tap:
             plane, y, x, channel = tap.carried
             line = plane * self.staged_rows + y * self.dilations[0]
@@ -63,7 +63,7 @@ class Band:
         skip = left * self.pixel
         start = k.min(k.max(-skip, 0), self.pitch)
         stop = k.max(k.min(self.source_size[1] * self.pixel - skip, self.pitch), start)
-        needed = (self.height - 1) * self.strides[0] + (self.window[0] - 1) * self.dilations[0] + 1
+        needed = (self.height - 1) * self.strides[0] + (self.kernel_size[0] - 1) * self.dilations[0] + 1
         zero = block.zeros(self.job, 1)[0]
         with k.loop(0, self.planes) as plane, k.loop(0, needed) as row:
             target = self.staged + (plane.index * self.staged_rows + row.index) * self.pitch

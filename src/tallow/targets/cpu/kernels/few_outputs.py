@@ -22,7 +22,7 @@ AHEAD = 24  # Pixels by which fetching the input leads.
 
 
 def pack_filters(weight: np.ndarray, lanes: int) -> np.ndarray:
-    """[outputs, inputs, *window] to [tap, group of inputs, outputs, lane], padded with zeros."""
+    """[outputs, inputs, *kernel_size] to [tap, group of inputs, outputs, lane], padded with zeros."""
     outputs, depth = weight.shape[:2]
     padded = np.pad(weight.reshape(outputs, depth, -1), [(0, 0), (0, -depth % lanes), (0, 0)])
     return padded.reshape(outputs, -1, lanes, padded.shape[-1]).transpose(3, 1, 0, 2)

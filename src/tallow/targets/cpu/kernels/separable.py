@@ -80,7 +80,7 @@ class _Emitter:
         self.spec, self.job, self.k, a = spec, job, job.k, job.arguments
         self.source, self.height, self.width, self.channels = Strided(a.source), a.height, a.width, a.channels
         self.output_height, self.output_width = a.output_height, a.output_width
-        self.window, self.stride, self.dilation = a.kernel_height, a.stride, a.dilation
+        self.kernel_size, self.stride, self.dilation = a.kernel_height, a.stride, a.dilation
         self.above, self.before, self.step, self.slab = a.above, a.before, a.step_rows, a.slab_channels
         bands, self.pitch = a.bands, a.pitch
         self.expanded, self.filtered = (job.scratch + offset for offset in (a.expanded, a.filtered))
@@ -96,7 +96,7 @@ class _Emitter:
         with k.loop(self.first, self.stop, self.step, [k.lift(0)] * 2) as y:
             rows, top = k.min(self.step, self.stop - y.index), y.index * self.stride - self.above
             if self.expand:
-                bottom = top + (rows - 1) * self.stride + (self.window - 1) * self.dilation + 1
+                bottom = top + (rows - 1) * self.stride + (self.kernel_size - 1) * self.dilation + 1
                 low, high = (k.min(k.max(line, 0), self.height) for line in (top, bottom))
                 self._expand(self.expand, low, high, *y.carried)
                 y.carried = [low, high]
@@ -143,7 +143,7 @@ class _Emitter:
             "channels": self.channels,
             "output_height": rows,
             "output_width": self.output_width,
-            "kernel_height": self.window,
+            "kernel_height": self.kernel_size,
             "stride": self.stride,
             "dilation": self.dilation,
             "above": above,

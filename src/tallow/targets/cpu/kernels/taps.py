@@ -32,11 +32,11 @@ class TapTable:
 
     def __init__(self, job: Job, a: Fields) -> None:
         self.job, self.zeros, self.image = job, a.zeros, Strided(a.image)
-        self.sizes, self.space, self.window = a.input_size, a.output_size, a.kernel_size
+        self.sizes, self.space, self.kernel_size = a.input_size, a.output_size, a.kernel_size
         self.strides, self.dilations, self.before = a.strides, a.dilations, a.before
         self.rank = len(self.sizes)
         self.taps = job.k.lift(1)
-        for size in self.window:
+        for size in self.kernel_size:
             self.taps = self.taps * size
 
     def build(self, memory: Val, first: Val, count: Val, channel: Val | int = 0) -> None:
@@ -64,7 +64,7 @@ class TapTable:
                     inside = ((place + group.index).load(GROUP) + distance).below(size)
                     target = k.select(inside, target, self.zeros.to(I64))
                 (self.entries + (tap.index * self.pitch + group.index)).store(target)
-            tap.carried = advance(k, tap.carried, self.window)
+            tap.carried = advance(k, tap.carried, self.kernel_size)
 
     def pointers(self, tap: Val, pixel: Val, count: int) -> list[Val]:
         row = (self.entries + (tap * self.pitch + pixel)).pointing_to(PTR)

@@ -14,7 +14,7 @@ Tile = tuple[Tiling, Tiling]  # Along y and x.
 def pack_filters(
     weight: np.ndarray, tile: Tile, width: int, step: int, groups: int, merged: int
 ) -> np.ndarray:
-    """[outputs, inputs, *window] to [group, panel, point, inputs rounded up to `step`, width].
+    """[outputs, inputs, *kernel_size] to [group, panel, point, inputs rounded up to `step`, width].
 
     Each of the `groups` is `merged` groups of the convolution, with zeros between them.
     """
@@ -26,7 +26,9 @@ def pack_filters(
         for i, part in enumerate(parts):
             matrix[..., i * depth : (i + 1) * depth, i * outputs : (i + 1) * outputs] = part
     down, across = (tiling.filters().astype(np.float32) for tiling in tile)
-    panels = pack_panels(matrix, 2, width).reshape(-1, tile[0].window, tile[1].window, steps * width)
+    panels = pack_panels(matrix, 2, width).reshape(
+        -1, tile[0].kernel_size, tile[1].kernel_size, steps * width
+    )
     packed = np.empty((len(panels), len(down), len(across), steps * width), np.float32)
     for panel, result in zip(panels, packed, strict=True):  # One at a time stays in cache.
         np.einsum("qb,pbx->pqx", across, np.einsum("pa,abx->pbx", down, panel), out=result)

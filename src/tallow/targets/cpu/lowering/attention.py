@@ -38,7 +38,7 @@ def lower_attention(context: Context, task: Task, op: Attention) -> None:
     operands = [_operand(context, context.layout[value], keys) for value in task.inputs[3:]]
     # Laid out like q, the heads can be joined again without a copy.
     order = [*(axis for axis in strides.memory_order(q) if axis != rank - 1), rank - 1]
-    result = context.layout.place(task.output, order, lambda home: strides.is_unit(home, -1))
+    result = context.layout.place(task.output, order, lambda view: strides.is_unit(view, -1))
     batch = [axis for axis in range(rank - 2) if shape[axis] != 1]
 
     def by_row(view: View) -> Arguments:

@@ -40,8 +40,10 @@ RUN_PIXELS, BAND_ROWS = 7, 8
 
 
 def suits_depthwise(task: Task, op: Conv) -> bool:
-    outputs, depth, *window = sizes.static(task.inputs[1].shape)
-    return op.groups == outputs > 1 and depth == 1 and len(window) <= 3 and window[-1] <= WIDEST_FILTER
+    outputs, depth, *kernel_size = sizes.static(task.inputs[1].shape)
+    return (
+        op.groups == outputs > 1 and depth == 1 and len(kernel_size) <= 3 and kernel_size[-1] <= WIDEST_FILTER
+    )
 
 
 def run_pixels(width: Dim) -> int:
@@ -54,7 +56,7 @@ def _bands(height: int, threads: int) -> int:
 
 def slab_channels(kernel: Channelwise, window_lines: int) -> int:
     """As many as keep a run's windows and weights in L1."""
-    floats = window_lines * (len(kernel.reach) + kernel.window) + kernel.pixels
+    floats = window_lines * (len(kernel.reach) + kernel.kernel_size) + kernel.pixels
     return max(system.cache_sizes().l1 * 3 // 4 // (4 * floats) // 32, 1) * 32
 
 
@@ -68,18 +70,18 @@ def _step(
     output: Destination,
 ) -> None:
     """`geometry` is the window, stride, dilation and padding before, each along (y, x) or (z, y, x)."""
-    *along_z, along_y, (window, stride, dilation, before) = zip(*geometry, strict=True)
+    *along_z, along_y, (kernel_size, stride, dilation, before) = zip(*geometry, strict=True)
     images, *layers, height, width, channels = image.shape
     lanes, window_lines, pixels = context.isa.lanes, math.prod(geometry[0][:-1]), run_pixels(size[-1])
     ragged = channels % lanes != 0
     # A pool's passes, one for each axis, add up their errors.
     run = MAX_RUN // 4 if kind == "sum" else MAX_RUN
-    summation = Summation() if kind == "max" else Summation.of(window_lines, window, run)
+    summation = Summation() if kind == "max" else Summation.of(window_lines, kernel_size, run)
     kernel = Channelwise(
-        kind, window, stride, dilation, pixels, output.epilogue, ragged, summation, volume=bool(layers)
+        kind, kernel_size, stride, dilation, pixels, output.epilogue, ragged, summation, volume=bool(layers)
     )
     band_rows = sizes.ceil_div(size[-2], sizes.call(_bands, size[-2], context.threads))
-    cycles = sizes.ceil_div(channels, lanes) * band_rows * pixels * (window_lines * window + 4)
+    cycles = sizes.ceil_div(channels, lanes) * band_rows * pixels * (window_lines * kernel_size + 4)
     grid_sizes = [images, *size[:-2], sizes.ceil_div(size[-2], band_rows), sizes.ceil_div(size[-1], pixels)]
     jobs, units = grid(grid_sizes, cycles, context.threads)
     arguments: Arguments = {"image": strided(image, -1), "height": height, "width": width}
@@ -89,7 +91,7 @@ def _step(
     arguments |= {"layers": None, "filters": filters, "output": output.arguments, "grid": units}
     if layers:
         z = arguments["layers"] = {"size": layers[0]}
-        z["window"], z["stride"], z["dilation"], z["before"] = along_z[0]
+        z["kernel_size"], z["stride"], z["dilation"], z["before"] = along_z[0]
     scratch = 4 * (kernel.scratch_floats(window_lines) + channels + 16)
     algorithm = "depthwise" if kind == "weighted" else f"{kind} pooling"
     context.step(algorithm, kernel, arguments, jobs, scratch=scratch)
@@ -100,8 +102,11 @@ def _per_axis(values: Sequence[Dim], default: int) -> tuple[Dim, ...]:
     return pair(values, default) if len(values) == 1 else tuple(values)
 
 
-def _geometry(op: Conv | Pool, window: Sequence[int]) -> list[tuple]:
-    return [*(_per_axis(part, 1) for part in (window, op.strides, op.dilations)), _per_axis(op.before, 0)]
+def _geometry(op: Conv | Pool, kernel_size: Sequence[int]) -> list[tuple]:
+    return [
+        *(_per_axis(part, 1) for part in (kernel_size, op.strides, op.dilations)),
+        _per_axis(op.before, 0),
+    ]
 
 
 def _channels_last(rank: int) -> tuple[tuple[int, ...], Arrange]:
@@ -124,16 +129,23 @@ def lower_depthwise(context: Context, task: Task, op: Conv) -> None:
 def _shares(op_axes: tuple[tuple[int, ...], ...]) -> np.ndarray:
     """One over the number of cells that each output of a mean counts."""
     counts = np.ones(())
-    for outputs, size, window, stride, dilation, before, low, high in op_axes:
-        cells = np.arange(outputs)[:, None] * stride - before + np.arange(window) * dilation
+    for outputs, size, kernel_size, stride, dilation, before, low, high in op_axes:
+        cells = np.arange(outputs)[:, None] * stride - before + np.arange(kernel_size) * dilation
         counts = np.multiply.outer(counts, np.maximum(((cells >= -low) & (cells < size + high)).sum(1), 1))
     return 1 / counts
 
 
 def _mean_factor(context: Context, task: Task, op: Pool) -> View:
-    space, counted = task.output.shape[2:], op.counted or ((0, 0),) * len(op.window)
+    space, counted = task.output.shape[2:], op.counted or ((0, 0),) * len(op.kernel_size)
     axes = zip(
-        space, task.inputs[0].shape[2:], op.window, op.strides, op.dilations, op.before, counted, strict=True
+        space,
+        task.inputs[0].shape[2:],
+        op.kernel_size,
+        op.strides,
+        op.dilations,
+        op.before,
+        counted,
+        strict=True,
     )
     type_ = TensorType(FLOAT32, (1, 1, *space))
     buffer = Buffer("constant", 4 * type_.size)
@@ -155,12 +167,14 @@ class _Pass(NamedTuple):
 
 def _passes(op: Pool, channels: Dim, lanes: int) -> list[_Pass]:
     """Maxima and sums separate. Returns no passes where one step for the whole window is better."""
-    rank = len(op.window) + 2
+    rank = len(op.kernel_size) + 2
     is_thin = isinstance(channels, int) and 4 * channels <= lanes
-    if is_thin and rank == 4 and min(op.window) > max(op.strides):
+    if is_thin and rank == 4 and min(op.kernel_size) > max(op.strides):
         # The channels would leave vectors empty, so these run along the axis that is not being pooled.
         return [_Pass(3, (0, 1, 3, 2), [[0], [3], [1], [2]]), _Pass(2, (0, 1, 2, 3), [[0], [2], [1], [3]])]
-    if (rank <= 4 and op.window[-1] <= WIDEST_POOL) or (rank == 5 and math.prod(op.window) <= WIDEST_POOL):
+    if (rank <= 4 and op.kernel_size[-1] <= WIDEST_POOL) or (
+        rank == 5 and math.prod(op.kernel_size) <= WIDEST_POOL
+    ):
         return []
     return [
         _Pass(axis, strides.channels_last(rank), [[0, *range(2, axis)], [axis], range(axis + 1, rank), [1]])
@@ -183,11 +197,11 @@ def lower_pool(context: Context, task: Task, op: Pool) -> None:
 
     passes = _passes(op, shape[1], context.isa.lanes)
     order, arrange = (passes[-1].order, passes[-1].arrange) if passes else _channels_last(len(shape))
-    result = context.layout.place(task.output, order, lambda home: fits(arrange, home))
+    result = context.layout.place(task.output, order, lambda view: fits(arrange, view))
     final = destination_of(context, result, epilogue, operands, order, arrange)
     if not passes:
         image = arranged_input(context, x, order, arrange)
-        _step(context, kind, image, _per_axis(shape[2:], 1), _geometry(op, op.window), None, final)
+        _step(context, kind, image, _per_axis(shape[2:], 1), _geometry(op, op.kernel_size), None, final)
     for each in passes:
         image, at = arranged_input(context, x, each.order, each.arrange), each.axis - 2
         if each is passes[-1]:
@@ -195,5 +209,5 @@ def lower_pool(context: Context, task: Task, op: Pool) -> None:
         else:
             x = temporary(TensorType(FLOAT32, replaced(x.shape, each.axis, shape[each.axis])), each.order)
             output = destination_of(context, x, identity(FLOAT32), [], each.order, each.arrange)
-        geometry = [(op.window[at], 1), (op.strides[at], 1), (op.dilations[at], 1), (op.before[at], 0)]
+        geometry = [(op.kernel_size[at], 1), (op.strides[at], 1), (op.dilations[at], 1), (op.before[at], 0)]
         _step(context, kind, image, (shape[each.axis], image.shape[2]), geometry, None, output)

@@ -113,8 +113,8 @@ def _split_channels(view: View, axis: int, groups: int) -> View:
 def _lower_direct(context: Context, task: Task, op: Conv, chosen: Dim, declined: Sequence[str]) -> None:
     """`chosen` is 1 for the sizes that this step is to run at, and else 0."""
     x, weight = task.inputs
-    outputs, depth, *window = sizes.static(weight.shape)
-    order, taps, columns = strides.channels_last(x.rank), math.prod(window), outputs // op.groups
+    outputs, depth, *kernel_size = sizes.static(weight.shape)
+    order, taps, columns = strides.channels_last(x.rank), math.prod(kernel_size), outputs // op.groups
     batch = [op.groups] if op.groups > 1 else []
 
     def arrange(view: View) -> View | None:
@@ -136,7 +136,9 @@ def _lower_direct(context: Context, task: Task, op: Conv, chosen: Dim, declined:
     packing = matrix, x.rank - 1, vectors * context.isa.lanes
     packed = paired_panels(*packing) if is_bfloat16 else panels(context, *packing)
     output = destination(context, task, order, arrange)
-    kernel = Gemm(block_rows, vectors, output.epilogue, len(batch), 0 if plain else len(window), is_bfloat16)
+    kernel = Gemm(
+        block_rows, vectors, output.epilogue, len(batch), 0 if plain else len(kernel_size), is_bfloat16
+    )
     rows = task.output.shape[0] * sizes.product(task.output.shape[2:])
     jobs, scratch, arguments = gemm_arguments(context, kernel, batch, rows, columns, depth, taps)
     arguments |= {"panels": packed, "left": left, "output": output.arguments}
@@ -149,13 +151,13 @@ def _lower_direct(context: Context, task: Task, op: Conv, chosen: Dim, declined:
 def _lower_few_outputs(context: Context, task: Task, op: Conv) -> None:
     weight, rank, isa = context.layout[task.inputs[1]], task.output.rank, context.isa
     assert is_packable(weight)
-    outputs, depth, *window = sizes.static(weight.shape)
+    outputs, depth, *kernel_size = sizes.static(weight.shape)
     image = _image(context, task.inputs[0])
     flat = strides.grouped(image, [[0], range(1, rank - 1), [rank - 1]]) if is_matmul(task, op) else None
-    source, window = (strided(flat, -1), []) if flat else (_tap_table(task, op, image), window)
+    source, kernel_size = (strided(flat, -1), []) if flat else (_tap_table(task, op, image), kernel_size)
     output = destination(
         context, task, range(rank), lambda view: strides.grouped(view, [[0], [1], range(2, rank)])
     )
     shape = task.output.shape[0], outputs, sizes.product(task.output.shape[2:])
     filters = Packed(weight, pack_filters, (isa.lanes,))
-    few_outputs.add_step(context, "few output channels", shape, depth, window, filters, source, output)
+    few_outputs.add_step(context, "few output channels", shape, depth, kernel_size, filters, source, output)

@@ -32,7 +32,7 @@ def lower_pointwise(context: Context, task: Task, op: Pointwise) -> None:
     inner = [axis for axis in order if task.output.shape[axis] != 1][-1:]
     if inner and strides.is_short(task.output.shape[inner[0]]):
         inner = []  # Vectors will run along another axis, so one layout is as good as another.
-    result = context.layout.place(task.output, order, lambda home: all(home.strides[a] == 1 for a in inner))
+    result = context.layout.place(task.output, order, lambda view: all(view.strides[a] == 1 for a in inner))
     # A transposing copy and a dense loop are quicker than one loop that gathers.
     inputs = [rearranged(context, x, order) if _is_crosswise(x, inner) else x for x in inputs]
     _map(context, op.formula, [result, *(strides.broadcast(x, result.shape) for x in inputs)], helper=False)

@@ -40,12 +40,12 @@ def with_dense_rows(context: Context, view: View) -> View:
 
 
 def dense_result(context: Context, value: Value, order: Sequence[int]) -> View:
-    return context.layout.place(value, order, lambda home: strides.is_dense(home, order))
+    return context.layout.place(value, order, lambda view: strides.is_dense(view, order))
 
 
 def destination(context: Context, task: Task, order: Sequence[int], arrange: Arrange) -> Destination:
     """Places the task's result. `arrange` must accept a tensor that is dense in `order`."""
-    result = context.layout.place(task.output, order, lambda home: fits(arrange, home))
+    result = context.layout.place(task.output, order, lambda view: fits(arrange, view))
     operands = [context.layout[value] for value in task.operands]
     return destination_of(context, result, task.epilogue, operands, order, arrange)
 

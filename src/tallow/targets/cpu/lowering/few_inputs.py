@@ -24,11 +24,11 @@ MAX_REACH = 512  # Of a window or a stride. Beyond it a band would be mostly pix
 
 
 def suits(task: Task, op: Conv) -> bool:
-    _, depth, *window = sizes.static(task.inputs[1].shape)
-    reaches = [size * dilation for size, dilation in zip(window, op.dilations, strict=True)] + list(
+    _, depth, *kernel_size = sizes.static(task.inputs[1].shape)
+    reaches = [size * dilation for size, dilation in zip(kernel_size, op.dilations, strict=True)] + list(
         op.strides
     )
-    return op.groups == 1 and 0 < depth < MIN_INPUTS and len(window) <= 2 and max(reaches) <= MAX_REACH
+    return op.groups == 1 and 0 < depth < MIN_INPUTS and len(kernel_size) <= 2 and max(reaches) <= MAX_REACH
 
 
 def _split(
@@ -70,13 +70,13 @@ def _planes(context: Context, image: View, planar: bool) -> View:
 
 def lower_few_inputs(context: Context, task: Task, op: Conv) -> None:
     (x, weight), isa, rank = task.inputs, context.isa, task.output.rank
-    outputs, channels, *window = sizes.static(weight.shape)
+    outputs, channels, *kernel_size = sizes.static(weight.shape)
     planar = task.output in context.readers.outputs and op.strides[-1] == 1 and not task.pooled
     source = _planes(context, context.layout[x], planar)
     pixel = channels if source.shape[-1] != 1 else 1
     spatial = range(2, rank)
     matrix = context.layout[weight].permuted([*spatial, 1, 0] if pixel > 1 else [1, *spatial, 0])
-    summation = Summation.of(channels * math.prod(window))
+    summation = Summation.of(channels * math.prod(kernel_size))
     kernel: FewInputs | FewInputsPlanar
     if planar:
         block_rows, vectors = (8, 3) if isa.registers > 16 and isa.lanes > 4 else (4, 2 + (isa.lanes > 4))
@@ -96,7 +96,7 @@ def lower_few_inputs(context: Context, task: Task, op: Conv) -> None:
 
     size: tuple[Dim, Dim] = pair(task.output.shape[2:], 1)
     size = size[0] * lines, size[1] * lines
-    taps, steps, dilations = pair(window, 1), pair(op.strides, 1), pair(op.dilations, 1)
+    taps, steps, dilations = pair(kernel_size, 1), pair(op.strides, 1), pair(op.dilations, 1)
     depth = channels * taps[0] * taps[1]
     shape = channels // pixel, pixel, depth, (depth + 4) * ceil_div(outputs, isa.lanes), lines, run
     geometry = (*((n - 1) * d + 1 for n, d in zip(taps, dilations, strict=True)), *steps)

@@ -37,20 +37,22 @@ def add_step(
     algorithm: str,
     shape: tuple[Dim, int, Dim],
     depth: Dim,
-    window: Sequence[int],
+    kernel_size: Sequence[int],
     filters: View | Packed,
     source: Arguments,
     output: Destination,
 ) -> None:
-    """`shape` is the result's images, channels and pixels. With a `window`, `source` is a `TapTable`."""
-    (images, outputs, area), isa, taps = shape, context.isa, math.prod(window)
+    """`shape` is the result's images, channels and pixels. With a `kernel_size`, `source` is a `TapTable`."""
+    (images, outputs, area), isa, taps = shape, context.isa, math.prod(kernel_size)
     pixels = next(n for n in (8, 4, 2) if n <= isa.lanes and (n + 1) * outputs < isa.registers)
     vectors, run = sizes.ceil_div(depth, isa.lanes), MAX_RUN // 2
-    over_taps = Summation.of(taps, sizes.static([vectors])[0], run) if window else Summation()
+    over_taps = Summation.of(taps, sizes.static([vectors])[0], run) if kernel_size else Summation()
     summations = over_taps, Summation.of(vectors, max_run=run)
-    kernel = FewOutputs(outputs, pixels, len(window), output.epilogue, depth % isa.lanes != 0, *summations)
+    kernel = FewOutputs(
+        outputs, pixels, len(kernel_size), output.epilogue, depth % isa.lanes != 0, *summations
+    )
     cycles = taps * outputs * vectors
-    blocks, scratch = decide(_split, 2, images, area, cycles, taps, len(window), context.threads)
+    blocks, scratch = decide(_split, 2, images, area, cycles, taps, len(kernel_size), context.threads)
     arguments = {
         "area": area,
         "blocks": blocks,

@@ -47,7 +47,7 @@ def _pooling_after(context: Context, task: Task) -> Node | None:
     if node is None or not isinstance(pool := node.op, Pool):
         return None
     plain = (
-        pool.window == pool.strides == (2, 2)
+        pool.kernel_size == pool.strides == (2, 2)
         and pool.dilations == (1, 1)
         and set(pool.before + pool.after) == {0}
     )

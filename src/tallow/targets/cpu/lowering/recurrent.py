@@ -29,7 +29,7 @@ def lower_recurrence(context: Context, task: Task, op: Recurrence) -> None:
     dense_rows = functools.partial(with_dense_rows, context)
 
     result, *last = (
-        context.layout.place(value, range(value.rank), lambda home: strides.is_unit(home, -1))
+        context.layout.place(value, range(value.rank), lambda view: strides.is_unit(view, -1))
         for value in task.node.outputs
     )
     line = 3 * sizes.round_up(hidden, 16) + sizes.round_up(columns, 16) + sizes.round_up(vectors * lanes, 16)

@@ -43,7 +43,7 @@ class Lines(NamedTuple):
 
     def place(self, context: Context, task: Task) -> Arguments:
         result = self.arrange(
-            context.layout.place(task.output, self.order, lambda home: fits(self.arrange, home))
+            context.layout.place(task.output, self.order, lambda view: fits(self.arrange, view))
         )
         assert result is not None
         return strided(result, -1)

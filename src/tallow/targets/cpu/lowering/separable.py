@@ -150,9 +150,9 @@ def join(context: Context, chain: Chain, lowered: dict[Node, list[Any]]) -> None
     x, weight = chain.depthwise.inputs
     op, output = core_of(chain.depthwise.node.op), chain.depthwise.output
     assert isinstance(op, Conv)
-    channels, _, window, _ = sizes.static(weight.shape)
-    pitch, span = round_up(channels, LINE), (window - 1) * op.dilations[0] + 1
-    fixed = round_up(KERNEL_SCRATCH_FLOATS + kernel.depthwise.scratch_floats(window) + pitch, LINE)
+    channels, _, kernel_size, _ = sizes.static(weight.shape)
+    pitch, span = round_up(channels, LINE), (kernel_size - 1) * op.dilations[0] + 1
+    fixed = round_up(KERNEL_SCRATCH_FLOATS + kernel.depthwise.scratch_floats(kernel_size) + pitch, LINE)
     partial = max(
         PARTIAL_FLOATS * product.vectors * context.isa.lanes * (_chunk_depth(task) != task.inputs[1].shape[1])
         for task, product in ((chain.expand, kernel.expand), (chain.project, kernel.project))
@@ -172,13 +172,13 @@ def join(context: Context, chain: Chain, lowered: dict[Node, list[Any]]) -> None
         "channels": channels,
         "output_height": output.shape[2],
         "output_width": output.shape[3],
-        "kernel_height": window,
+        "kernel_height": kernel_size,
         "stride": op.strides[0],
         "dilation": op.dilations[0],
         "above": op.before[0],
         "before": op.before[1],
         "step_rows": step_rows,
-        "slab_channels": channelwise.slab_channels(kernel.depthwise, window),
+        "slab_channels": channelwise.slab_channels(kernel.depthwise, kernel_size),
         "bands": bands,
         "pitch": pitch,
         "expanded": expanded,

@@ -39,12 +39,12 @@ class Layer(NamedTuple):
     merged: int
     depth: int
     outputs: int
-    window: tuple[int, int]
+    kernel_size: tuple[int, int]
     dilations: tuple[int, int]
 
     @staticmethod
     def of(context: Context, task: Task, op: Conv) -> Layer:
-        outputs, depth, *window = sizes.static(task.inputs[1].shape)
+        outputs, depth, *kernel_size = sizes.static(task.inputs[1].shape)
         outputs //= op.groups
         most = min(op.groups, max(context.isa.lanes // max(outputs, 1), 1))
         merged = next(count for count in range(most, 0, -1) if op.groups % count == 0)
@@ -53,13 +53,13 @@ class Layer(NamedTuple):
             merged,
             depth * merged,
             outputs * merged,
-            pair(window, 1),
+            pair(kernel_size, 1),
             pair(op.dilations, 1),
         )
 
     @property
     def is_plain_3x3(self) -> bool:
-        return self.window == (3, 3) and self.dilations == (1, 1)
+        return self.kernel_size == (3, 3) and self.dilations == (1, 1)
 
     @property
     def always_wins(self) -> bool:
@@ -69,10 +69,11 @@ class Layer(NamedTuple):
     def tiles(self) -> list[Tile]:
         """Those worth compiling. More points save products, and cost rounding error and cache."""
         counts = [
-            (8 if size > 4 else 6) if 1 not in self.window else 10 if size > 5 else 8 for size in self.window
+            (8 if size > 4 else 6) if 1 not in self.kernel_size else 10 if size > 5 else 8
+            for size in self.kernel_size
         ]
         down, across = (
-            Tiling(n if size > 1 else 1, size) for n, size in zip(counts, self.window, strict=True)
+            Tiling(n if size > 1 else 1, size) for n, size in zip(counts, self.kernel_size, strict=True)
         )
         smaller = [(Tiling(4, 3), Tiling(4, 3))] if self.is_plain_3x3 and not self.always_wins else []
         return [(down, across), *smaller]
@@ -85,9 +86,12 @@ class Layer(NamedTuple):
 
 
 def could_apply(task: Task, op: Conv) -> bool:
-    window = sizes.static(task.inputs[1].shape[2:])
+    kernel_size = sizes.static(task.inputs[1].shape[2:])
     return (
-        len(window) <= 2 and max(window) <= WIDEST_WINDOW and math.prod(window) > 1 and set(op.strides) == {1}
+        len(kernel_size) <= 2
+        and max(kernel_size) <= WIDEST_WINDOW
+        and math.prod(kernel_size) > 1
+        and set(op.strides) == {1}
     )
 
 
@@ -118,7 +122,7 @@ def _choose(
         memory = 64 * products * layer.depth / MEMORY_BYTES_PER_CYCLE
         return max(arithmetic, memory) + min(arithmetic, memory) / 4
 
-    costs = [cycles(images * height * width, math.prod(layer.window) / (2 if is_bfloat16 else 1), 0)]
+    costs = [cycles(images * height * width, math.prod(layer.kernel_size) / (2 if is_bfloat16 else 1), 0)]
     for tile in layer.tiles:
         (tiles,) = sizes.static([layer.tile_count(tile, images, height, width)])
         costs.append(cycles(round_up(tiles, quantum), tile[0].points * tile[1].points, TRANSFORM_CYCLES))
@@ -166,7 +170,7 @@ def lower_winograd(context: Context, task: Task, op: Conv) -> Dim:
 
     order = strides.channels_last(x.rank)
     if flags[0] != 0:  # The direct sum writes to the same place, and is more particular about it.
-        context.layout.place(task.output, order, lambda home: fits(pixel_rows, home))
+        context.layout.place(task.output, order, lambda view: fits(pixel_rows, view))
     image = arranged_input(context, context.layout[x], order, picture)
     output = destination(context, task, order, picture)
     ragged = layer.depth % isa.lanes != 0, layer.outputs % isa.lanes != 0

@@ -36,7 +36,7 @@ def _operator(op: str, *, swapped: bool = False) -> Callable[[Val, Operand], Val
 
 
 class Val:
-    """A Python number takes the type of the value beside it, and a float beside a quad fills it."""
+    """A Python number takes the type of the value beside it, and a float beside a vec4 fills it."""
 
     __slots__ = ("k", "ref", "type")
     __array_ufunc__ = None
@@ -118,7 +118,7 @@ class GlobalMemory:
 
     def __init__(self, k: Builder, number: int, dtype: np.dtype) -> None:
         self._k, self._number, self.dtype, self.type = k, number, dtype, type_of(dtype)
-        self.slot = BufferSlot(self.type.quad)
+        self.slot = BufferSlot(self.type.vec4)
 
     def _moves(self, type_: Type, *, written: bool = False) -> None:
         narrowest = type_ if type_.lanes == 1 else self.slot.type
@@ -197,9 +197,9 @@ class Builder:
             return Val(self, Ref(type_, bits % (1 << 8 * type_.element.bytes), True))
         if x.type == type_:
             return x
-        if x.type.quad != type_:
+        if x.type.vec4 != type_:
             raise TypeError(f"{self.name} has {x.type} where it needs {type_}")
-        return self.quad([x] * 4)
+        return self.vec4([x] * 4)
 
     def _unify(self, operands: Sequence[Operand]) -> list[Val]:
         type_ = max([x.type for x in operands if isinstance(x, Val)], default=U32)
@@ -226,11 +226,11 @@ class Builder:
     def fma(self, a: Operand, b: Operand, c: Operand) -> Val:
         return self.apply("fma", a, b, c)
 
-    def quad(self, lanes: Sequence[Val]) -> Val:
-        return self.emit("quad", lanes[0].type.quad, *lanes)
+    def vec4(self, lanes: Sequence[Val]) -> Val:
+        return self.emit("vec4", lanes[0].type.vec4, *lanes)
 
-    def by_lane(self, function: Callable[..., Val], *quads: Val) -> Val:
-        return self.quad([function(*(quad[lane] for quad in quads)) for lane in range(4)])
+    def by_lane(self, function: Callable[..., Val], *vec4s: Val) -> Val:
+        return self.vec4([function(*(vec4[lane] for vec4 in vec4s)) for lane in range(4)])
 
     def pair(self, low: Val, high: Val) -> Val:
         return self.emit("pair", I64, low, high)

@@ -10,10 +10,10 @@
 | select | condition, yes, no | | |
 | convert, bitcast | x | | A float must be in the integer's range. int64 converts from any float. |
 | pair, high | low, high; x | | An int64 from two u32, and its high word |
-| quad, lane | four values; x | the lane | |
+| vec4, lane | four values; x | the lane | |
 | thread, group, word | | the word's index | |
 | variable, get, set | initial; variable; variable, value | | |
-| load, store | address; address, value | the slot | A quad's address is a multiple of 4 |
+| load, store | address; address, value | the slot | A vec4's address is a multiple of 4 |
 | read, write | index; index, value | the shared array | |
 | claim | | the slot | Whether this thread is the first to set the slot's word 0 |
 | call | arguments | the function | |
@@ -54,7 +54,7 @@ class Subroutine(NamedTuple):
 class BufferSlot(NamedTuple):
     """A buffer. WebGPU forbids binding one twice if it is written, so its views share a slot."""
 
-    type: Type  # A quad's, if nothing but quads is moved.
+    type: Type  # A vec4's, if nothing but vec4s is moved.
     written: bool = False
     claimed: bool = False
 

@@ -1,4 +1,4 @@
-"""Views as a kernel sees them: one element at a time, or in quads of four along the last axis."""
+"""Views as a kernel sees them: one element at a time, or in vec4s of four along the last axis."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from tallow.ir.sizes import Dim, Sym, ceil_div, product
 from tallow.ir.types import INT64
 from tallow.targets.gpu.codegen import formulas
 from tallow.targets.gpu.codegen.builder import Builder, Val
-from tallow.targets.gpu.codegen.types import QUAD
+from tallow.targets.gpu.codegen.types import VEC4
 from tallow.targets.shared import strides
 
 LANES = range(4)
@@ -24,7 +24,7 @@ def _is_multiple_of_four(size: Dim) -> bool:
 
 
 def is_aligned(view: View) -> bool:
-    """Whether each quad is a vec4 of the buffer that holds nothing else. Buffers end in spare room."""
+    """Whether each vec4 is a vec4 of the buffer that holds nothing else. Buffers end in spare room."""
     length = view.shape[-1]
     is_whole = length * view.dtype.itemsize == view.buffer.size and not any(s != 0 for s in view.strides[:-1])
     return (
@@ -68,8 +68,8 @@ class Elements(_Tensor):
         return self[self.address(coordinates)]
 
 
-class Quads(_Tensor):
-    """A view that is moved in quads. Each is given by the address of its row and its first column.
+class Vec4s(_Tensor):
+    """A view that is moved in vec4s. Each is given by the address of its row and its first column.
 
     The column is a multiple of four and lies in the row. What lanes past the row's end read is
     unspecified, and they are not written.
@@ -79,7 +79,7 @@ class Quads(_Tensor):
         return self._k.call(self._load, row, column)
 
     def load_or_zero(self, row: Val, column: Val, inside: Val) -> Val:
-        """A float quad, with zeros past the row's end and wherever `inside` is false. Any column will do."""
+        """A float vec4, with zeros past the row's end and wherever `inside` is false. Any column will do."""
         return self._k.call(self._load_or_zero, row, column, inside)
 
     def store(self, row: Val, column: Val, value: Val) -> None:
@@ -88,24 +88,24 @@ class Quads(_Tensor):
     def _load(self, row: Val, column: Val) -> Val:
         k, view = self._k, self.view
         if (number := lone_number(view)) is not None:
-            return k.quad([k.number(number, view.dtype)] * 4)
+            return k.vec4([k.number(number, view.dtype)] * 4)
         memory = k.memory(view.buffer, view.dtype)
         if is_aligned(view):
             return memory.load(row + column, 4)
         if view.strides[-1] == 0:
-            return k.quad([memory.load(row)] * 4)
+            return k.vec4([memory.load(row)] * 4)
         last, stride = k.size(view.shape[-1] - 1), k.stride(view.strides[-1])
-        return k.quad([memory.load(row + k.min(column + lane, last) * stride) for lane in LANES])
+        return k.vec4([memory.load(row + k.min(column + lane, last) * stride) for lane in LANES])
 
     def _load_or_zero(self, row: Val, column: Val, inside: Val) -> Val:
         k, length = self._k, self._k.size(self.view.shape[-1])
-        quad = k.variable(0, QUAD)
+        vec4 = k.variable(0, VEC4)
         with k.when(inside & (column < length)):
             loaded = self._load(row, column)
             if not (is_aligned(self.view) and _is_multiple_of_four(self.view.shape[-1])):
-                loaded = k.quad([k.select(column + lane < length, loaded[lane], 0) for lane in LANES])
-            quad.value = loaded
-        return quad.value
+                loaded = k.vec4([k.select(column + lane < length, loaded[lane], 0) for lane in LANES])
+            vec4.value = loaded
+        return vec4.value
 
     def _store(self, row: Val, column: Val, value: Val) -> None:
         k, view = self._k, self.view
@@ -156,42 +156,42 @@ class Output(NamedTuple):
         return self.views[0].shape[-1]
 
 
-class OutputQuad(NamedTuple):
-    """A quad of an output before its epilogue. Its place lies in the output even if it is not `wanted`."""
+class OutputVec4(NamedTuple):
+    """A vec4 of an output before its epilogue. Its place lies in the output even if it is not `wanted`."""
 
     row: Val
     column: Val
-    quad: Val
+    vec4: Val
     wanted: Val
 
 
 class Writer:
     def __init__(self, k: Builder, output: Output) -> None:
         self._k, self._epilogue = k, formulas.as_function(output.epilogue)
-        self._result, *self._operands = (Quads(k, view) for view in merged(output.views, keep_last=True))
+        self._result, *self._operands = (Vec4s(k, view) for view in merged(output.views, keep_last=True))
 
-    def write(self, row: Val, column: Val, quad: Val) -> None:
-        self._k.call(self._store, row, column, self._k.call(self._finish, row, column, quad))
+    def write(self, row: Val, column: Val, vec4: Val) -> None:
+        self._k.call(self._store, row, column, self._k.call(self._finish, row, column, vec4))
 
-    def write_all(self, cells: Sequence[OutputQuad]) -> None:
+    def write_all(self, cells: Sequence[OutputVec4]) -> None:
         """All the epilogues come before any store, so that their loads wait for memory together."""
         k = self._k
-        finished = [k.call(self._finish, cell.row, cell.column, cell.quad) for cell in cells]
-        for cell, quad in zip(cells, finished, strict=True):
+        finished = [k.call(self._finish, cell.row, cell.column, cell.vec4) for cell in cells]
+        for cell, vec4 in zip(cells, finished, strict=True):
             with k.when(cell.wanted):
-                k.call(self._store, cell.row, cell.column, quad)
+                k.call(self._store, cell.row, cell.column, vec4)
 
-    def _finish(self, row: Val, column: Val, quad: Val) -> Val:
+    def _finish(self, row: Val, column: Val, vec4: Val) -> Val:
         at = self._k.unravel(row, self._result.view.shape[:-1])
-        return self._k.by_lane(self._epilogue, quad, *(x.load(x.address(at), column) for x in self._operands))
+        return self._k.by_lane(self._epilogue, vec4, *(x.load(x.address(at), column) for x in self._operands))
 
-    def _store(self, row: Val, column: Val, quad: Val) -> None:
+    def _store(self, row: Val, column: Val, vec4: Val) -> None:
         result = self._result
-        result.store(result.address(self._k.unravel(row, result.view.shape[:-1])), column, quad)
+        result.store(result.address(self._k.unravel(row, result.view.shape[:-1])), column, vec4)
 
 
-def each_quad(k: Builder, rows: Dim, columns: Dim) -> tuple[Val, Val]:
-    """Gives each thread a row and the first column of a quad."""
-    quads = ceil_div(columns, 4)
-    row, quad = k.unravel(k.each_item(rows * quads), [rows, quads])
-    return row, quad * 4
+def each_vec4(k: Builder, rows: Dim, columns: Dim) -> tuple[Val, Val]:
+    """Gives each thread a row and the first column of a vec4."""
+    vec4s = ceil_div(columns, 4)
+    row, vec4 = k.unravel(k.each_item(rows * vec4s), [rows, vec4s])
+    return row, vec4 * 4

@@ -16,10 +16,10 @@ UINT32 = np.dtype(np.uint32)
 
 class Type(NamedTuple):
     name: str
-    lanes: int = 1  # 4 for a quad. Only quads of floats have arithmetic.
+    lanes: int = 1  # 4 for a vec4. Only vec4s of floats have arithmetic.
 
     @property
-    def quad(self) -> Type:
+    def vec4(self) -> Type:
         return Type(self.name, 4)
 
     @property
@@ -32,7 +32,7 @@ class Type(NamedTuple):
 
 
 BIT, U32, I32, I64, F32 = map(Type, ("bool", "u32", "i32", "i64", "f32"))
-QUAD = F32.quad
+VEC4 = F32.vec4
 
 _HELD_AS: dict[np.dtype, str] = {
     FLOAT32: "float32 float16",

@@ -20,7 +20,7 @@ Slab = MemoryBlock
 Usage = Literal["storage", "staging", "uniform", "queries"]  # The host can read a staging buffer.
 SMALLER = "use a smaller batch or smaller inputs, cut images into tiles, or use device='cpu'"
 
-_QUAD, _MIN_CLASS = 16, 1024
+_VEC4, _MIN_CLASS = 16, 1024
 
 
 def _size_class(size: int) -> int:
@@ -49,10 +49,10 @@ class DeviceMemory(MemoryPool):
         """Work that has been submitted may still be using it."""
 
     def take(self, size: int, usage: Usage = "storage", *, lasting: bool = False) -> Lease:
-        """At least `size` bytes, in whole quads. A `lasting` slab has no room to spare and is not reused."""
+        """At least `size` bytes, in whole vec4s. A `lasting` slab has no room to spare and is not reused."""
         if size > self._largest:
             raise too_large("a tensor", size, self._largest)
-        size = max(size + -size % _QUAD, _QUAD) if lasting else min(_size_class(size), self._largest)
+        size = max(size + -size % _VEC4, _VEC4) if lasting else min(_size_class(size), self._largest)
         return self._lend(size, size, usage, not lasting)
 
     def arena(self, sizes: Sequence[int]) -> list[Slab]:

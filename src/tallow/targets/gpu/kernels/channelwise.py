@@ -9,34 +9,34 @@ from tallow.ir.memory import View
 from tallow.ir.sizes import Dim
 from tallow.targets.gpu.codegen import elementary
 from tallow.targets.gpu.codegen.builder import Builder, Kernel, Val
-from tallow.targets.gpu.codegen.tensors import Output, Quads, Writer, each_quad
-from tallow.targets.gpu.codegen.types import BIT, F32, QUAD, U32
-from tallow.targets.gpu.kernels.patches import Patches, Window
+from tallow.targets.gpu.codegen.tensors import Output, Vec4s, Writer, each_vec4
+from tallow.targets.gpu.codegen.types import BIT, F32, U32, VEC4
+from tallow.targets.gpu.kernels.patches import Patches, PatchGeometry
 
 _TAPS_IN_A_RUN = 256  # A longer sum is made of such runs, which keeps it exact.
 
 
 def _sum_of_taps(k: Builder, taps: int, add: Callable[[Val, Val], Val]) -> Val:
     """`add(total, tap)` gives the total with one more tap."""
-    total = k.variable(0, QUAD)
+    total = k.variable(0, VEC4)
     k.iterations = taps + taps // _TAPS_IN_A_RUN
     if taps <= _TAPS_IN_A_RUN:
         with k.loop(taps) as tap:
             total.value = add(total.value, tap)
         return total.value
     with k.loop(taps, step=_TAPS_IN_A_RUN) as first:
-        run = k.variable(0, QUAD)
+        run = k.variable(0, VEC4)
         with k.loop(k.min(first + _TAPS_IN_A_RUN, taps), first) as tap:
             run.value = add(run.value, tap)
         total.value += run.value
     return total.value
 
 
-def depthwise(x: View, window: Window, weights: View, output: Output) -> Kernel:
+def depthwise(x: View, window: PatchGeometry, weights: View, output: Output) -> Kernel:
     """`x` is [batch, *space, channels] and `weights` are [taps, channels]."""
     k = Builder("depthwise")
-    row, channel = each_quad(k, output.rows, output.columns)
-    patches, factors = Patches(k, x, window), Quads(k, weights)
+    row, channel = each_vec4(k, output.rows, output.columns)
+    patches, factors = Patches(k, x, window), Vec4s(k, weights)
     corner = patches.corner(row)
 
     def add(total: Val, tap: Val) -> Val:
@@ -47,9 +47,11 @@ def depthwise(x: View, window: Window, weights: View, output: Output) -> Kernel:
     return k.finish()
 
 
-def pool(kind: str, x: View, window: Window, counted: tuple[tuple[Dim, Dim], ...], output: Output) -> Kernel:
+def pool(
+    kind: str, x: View, window: PatchGeometry, counted: tuple[tuple[Dim, Dim], ...], output: Output
+) -> Kernel:
     k = Builder(f"{kind}_pool")
-    row, channel = each_quad(k, output.rows, output.columns)
+    row, channel = each_vec4(k, output.rows, output.columns)
     patches, always = Patches(k, x, window), k.lift(1, BIT)
     corner, count, space = patches.corner(row), k.variable(0, U32), x.shape[1:-1]
 
@@ -64,7 +66,7 @@ def pool(kind: str, x: View, window: Window, counted: tuple[tuple[Dim, Dim], ...
         return total + patches.load(point, channel, always)
 
     if kind == "max":
-        k.iterations, peak = window.taps, k.variable(-math.inf, QUAD)
+        k.iterations, peak = window.taps, k.variable(-math.inf, VEC4)
         with k.loop(window.taps) as tap:
             point = corner.moved(patches.reach(tap))
             larger = k.by_lane(elementary.maximum, peak.value, patches.load(point, channel, always))

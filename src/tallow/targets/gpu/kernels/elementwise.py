@@ -9,7 +9,7 @@ from tallow.ir.memory import View
 from tallow.ir.sizes import ceil_div, product
 from tallow.targets.gpu.codegen import formulas
 from tallow.targets.gpu.codegen.builder import THREADS, Builder, Kernel
-from tallow.targets.gpu.codegen.tensors import Elements, Quads, each_quad
+from tallow.targets.gpu.codegen.tensors import Elements, Vec4s, each_vec4
 from tallow.targets.gpu.codegen.types import type_of
 
 SQUARE = 32
@@ -18,9 +18,9 @@ SQUARE = 32
 def pointwise(name: str, formula: Formula, result: View, inputs: Sequence[View]) -> Kernel:
     """All views have one shape."""
     k = Builder(name)
-    row, column = each_quad(k, product(result.shape[:-1]), result.shape[-1])
+    row, column = each_vec4(k, product(result.shape[:-1]), result.shape[-1])
     at = k.unravel(row, result.shape[:-1])
-    target, sources = Quads(k, result), [Quads(k, view) for view in inputs]
+    target, sources = Vec4s(k, result), [Vec4s(k, view) for view in inputs]
     loaded = [source.load(source.address(at), column) for source in sources]
     target.store(target.address(at), column, k.by_lane(formulas.as_function(formula), *loaded))
     return k.finish()

@@ -9,9 +9,9 @@ from tallow.ir import sizes
 from tallow.ir.memory import View
 from tallow.ir.sizes import Dim, ceil_div, product, round_up
 from tallow.targets.gpu.codegen.builder import Builder, Kernel, SharedMemory, Val, Variable
-from tallow.targets.gpu.codegen.tensors import LANES, Output, OutputQuad, Quads, Writer, each_quad
-from tallow.targets.gpu.codegen.types import QUAD
-from tallow.targets.gpu.kernels.patches import Patches, Window
+from tallow.targets.gpu.codegen.tensors import LANES, Output, OutputVec4, Vec4s, Writer, each_vec4
+from tallow.targets.gpu.codegen.types import VEC4
+from tallow.targets.gpu.kernels.patches import Patches, PatchGeometry
 from tallow.targets.gpu.tiles import Tile
 from tallow.targets.shared import strides
 
@@ -23,11 +23,11 @@ class Product(NamedTuple):
     """For each batch entry, `rows` rows of the left side times one matrix on the right.
 
     `left` is [*batch, *rows, *space, channels] and `right` is [*batch, depth, columns]. The depth runs
-    over the window's taps and, within each, over the channels, rounded up to whole quads.
+    over the window's taps and, within each, over the channels, rounded up to whole vec4s.
     """
 
     left: View
-    window: Window
+    window: PatchGeometry
     right: View
     output: Output
     rows: Dim
@@ -53,7 +53,7 @@ def _is_crosswise(view: View) -> bool:
 class _Fetcher:
     """Brings one band of depth after another from device memory to registers, and on to workgroup memory.
 
-    There the left side is [quad of depth, row] and the right side [depth, quad of columns].
+    There the left side is [vec4 of depth, row] and the right side [depth, vec4 of columns].
     """
 
     def __init__(
@@ -66,18 +66,18 @@ class _Fetcher:
         depths: tuple[Val, Val],
     ) -> None:
         self._k, self._tile, (top, first_column), (begin, self._end) = k, tile, corner, depths
-        self._left, self._right = Patches(k, work.left, work.window), Quads(k, work.right)
-        depth_quads, column_quads = tile.depth // 4, tile.columns // 4
+        self._left, self._right = Patches(k, work.left, work.window), Vec4s(k, work.right)
+        depth_vec4s, column_vec4s = tile.depth // 4, tile.columns // 4
 
-        # A thread takes one quad of depth from several rows. Rows past the end repeat the last.
-        at_once = min(tile.threads // depth_quads, tile.rows)
+        # A thread takes one vec4 of depth from several rows. Rows past the end repeat the last.
+        at_once = min(tile.threads // depth_vec4s, tile.rows)
         assert tile.rows % at_once == 0
-        self._left_threads, rows = at_once * depth_quads, k.size(work.rows)
-        row, quad = _spread(k.thread, at_once, depth_quads, first_is_fast=_is_crosswise(work.left))
+        self._left_threads, rows = at_once * depth_vec4s, k.size(work.rows)
+        row, vec4 = _spread(k.thread, at_once, depth_vec4s, first_is_fast=_is_crosswise(work.left))
         own_rows = [row + more for more in range(0, tile.rows, at_once)]
         self._corners = [self._left.corner(batch * rows + k.min(top + each, rows - 1)) for each in own_rows]
-        self._left_cells = [quad * tile.pitch + each for each in own_rows]
-        self._at = k.variable(begin + quad * 4)
+        self._left_cells = [vec4 * tile.pitch + each for each in own_rows]
+        self._at = k.variable(begin + vec4 * 4)
         self._channels = None
         if work.window.sizes:  # The tap and the channel advance without a division.
             channels = sizes.maximum(round_up(work.left.shape[-1], 4), 4)
@@ -86,18 +86,18 @@ class _Fetcher:
             self._tap = k.variable(self._at.value // self._channels)
             self._channel = k.variable(self._at.value - self._tap.value * self._channels)
 
-        self._right_threads = min(count := tile.depth * column_quads, tile.threads)
+        self._right_threads = min(count := tile.depth * column_vec4s, tile.threads)
         assert count % self._right_threads == 0
         is_crosswise = _is_crosswise(work.right)
         cells = [
-            _spread(k.thread + more, tile.depth, column_quads, first_is_fast=is_crosswise)
+            _spread(k.thread + more, tile.depth, column_vec4s, first_is_fast=is_crosswise)
             for more in range(0, count, tile.threads)
         ]
-        self._right_cells = [tile.left_quads + at * column_quads + quad for at, quad in cells]
-        self._right_places = [(at, first_column + quad * 4) for at, quad in cells]
+        self._right_cells = [tile.left_vec4s + at * column_vec4s + vec4 for at, vec4 in cells]
+        self._right_places = [(at, first_column + vec4 * 4) for at, vec4 in cells]
         self._right_start = self._right.address(k.unravel(batch, work.right.shape[:-2]))
         self._right_step = k.stride(work.right.strides[-2])
-        self._held = [k.variable(0, QUAD) for _ in (*self._left_cells, *cells)]
+        self._held = [k.variable(0, VEC4) for _ in (*self._left_cells, *cells)]
 
     def _among(self, threads: int, condition: Val) -> Val:
         return condition if threads == self._k.threads else condition & (self._k.thread < threads)
@@ -114,14 +114,14 @@ class _Fetcher:
             wraps = following >= self._channels
             self._channel.value = k.select(wraps, following - self._channels, following)
             self._tap.value += self._leaps[0] + k.select(wraps, 1, 0)
-        quads = [self._left.load(point, channel, wanted) for point in points]
+        vec4s = [self._left.load(point, channel, wanted) for point in points]
         for at, column in self._right_places:
             row = self._right_start + (done + at) * self._right_step
-            quads.append(
+            vec4s.append(
                 self._right.load_or_zero(row, column, self._among(self._right_threads, done + at < self._end))
             )
-        for held, quad in zip(self._held, quads, strict=True):
-            held.value = quad
+        for held, vec4 in zip(self._held, vec4s, strict=True):
+            held.value = vec4
 
     def deposit(self, room: SharedMemory) -> None:
         k, held = self._k, iter(self._held)
@@ -135,9 +135,9 @@ class _Fetcher:
 
 
 def _seat(member: Val, tile: Tile) -> tuple[Val, Val]:
-    """The first row and quad of a thread of a slice; its others are spread out from there.
+    """The first row and vec4 of a thread of a slice; its others are spread out from there.
 
-    Threads sit in squares of four, since workgroup memory is faster where neighbours read the same quad.
+    Threads sit in squares of four, since workgroup memory is faster where neighbours read the same vec4.
     """
     if tile.high % 2:
         return member // tile.wide, member % tile.wide
@@ -158,13 +158,13 @@ def matmul(name: str, work: Product, tile: Tile, parts: Dim = 1) -> Kernel:
     end = k.min(begin + k.size(span), k.size(work.depth))
     fetcher, room = (
         _Fetcher(k, work, tile, batch, (top, first_column), (begin, end)),
-        k.shared(QUAD, tile.room),
+        k.shared(VEC4, tile.room),
     )
 
-    members, column_quads = tile.high * tile.wide, tile.columns // 4
+    members, column_vec4s = tile.high * tile.wide, tile.columns // 4
     slice_, (y, x) = k.thread // members, _seat(k.thread % members, tile)
-    sums = [[k.variable(0, QUAD) for _ in range(tile.thread_columns // 4)] for _ in range(tile.thread_rows)]
-    left, right = slice_ * tile.pitch + y, slice_ * (4 * column_quads) + x + tile.left_quads
+    sums = [[k.variable(0, VEC4) for _ in range(tile.thread_columns // 4)] for _ in range(tile.thread_rows)]
+    left, right = slice_ * tile.pitch + y, slice_ * (4 * column_vec4s) + x + tile.left_vec4s
     fetcher.fetch(begin)
     with k.loop(end, begin, tile.depth) as done:
         fetcher.deposit(room)
@@ -174,10 +174,10 @@ def matmul(name: str, work: Product, tile: Tile, parts: Dim = 1) -> Kernel:
         for step in range(0, tile.depth // 4, tile.slices):
             a = [room[left + (step * tile.pitch + more)] for more in range(0, tile.rows, tile.high)]
             for lane in LANES:
-                start = (4 * step + lane) * column_quads
-                b = [room[right + (start + more)] for more in range(0, column_quads, tile.wide)]
+                start = (4 * step + lane) * column_vec4s
+                b = [room[right + (start + more)] for more in range(0, column_vec4s, tile.wide)]
                 for factors, row_sums in zip(a, sums, strict=True):
-                    factor = k.lift(factors[lane], QUAD)
+                    factor = k.lift(factors[lane], VEC4)
                     for other, total in zip(b, row_sums, strict=True):
                         total.value = k.fma(factor, other, total.value)
         k.barrier()  # Everyone has read this band.
@@ -185,20 +185,20 @@ def matmul(name: str, work: Product, tile: Tile, parts: Dim = 1) -> Kernel:
     writer, rows, columns = Writer(k, work.output), k.size(work.rows), k.size(work.output.columns)
     first_row = (part * k.size(work.batches) + batch) * rows
 
-    def cell(y: Val, x: Val, index: Val | int, quad: Val) -> OutputQuad:
+    def cell(y: Val, x: Val, index: Val | int, vec4: Val) -> OutputVec4:
         """The sum at `index` of the thread that sits at `y` and `x`."""
         row = top + y + index // len(sums[0]) * tile.high
         column = first_column + (x + index % len(sums[0]) * tile.wide) * 4
         inside = k.min(row, rows - 1), k.min(column, (columns - 1) & ~3)
-        return OutputQuad(first_row + inside[0], inside[1], quad, (row < rows) & (column < columns))
+        return OutputVec4(first_row + inside[0], inside[1], vec4, (row < rows) & (column < columns))
 
     totals = [total for row_sums in sums for total in row_sums]
     if tile.slices == 1:
         cells = [cell(y, x, index, total.value) for index, total in enumerate(totals)]
     else:
         cells = []
-        for index, member, quad, wanted in _add_slices(k, tile, room, totals):
-            found = cell(*_seat(member, tile), index, quad)
+        for index, member, vec4, wanted in _add_slices(k, tile, room, totals):
+            found = cell(*_seat(member, tile), index, vec4)
             cells.append(found._replace(wanted=found.wanted & wanted))
     for first in range(0, len(cells), _CELLS_AT_ONCE):
         writer.write_all(cells[first : first + _CELLS_AT_ONCE])
@@ -218,7 +218,7 @@ def _add_slices(
             room[k.thread + place * tile.threads] = total.value
         k.barrier()
         for more in range(0, at_once * members, tile.threads):
-            item, whole = k.thread + more, k.variable(0, QUAD)
+            item, whole = k.thread + more, k.variable(0, VEC4)
             index, member, wanted = item // members, item % members, item < at_once * members
             with k.when(wanted):
                 start = index * tile.threads + member
@@ -233,18 +233,18 @@ def _pairwise(terms: Sequence[Val]) -> Val:
 
 
 def add_parts(partial: View, output: Output) -> Kernel:
-    """Finishes a matmul in parts. `partial` is [parts, the output's rows, its columns in whole quads]."""
+    """Finishes a matmul in parts. `partial` is [parts, the output's rows, its columns in whole vec4s]."""
     k = Builder("add_parts", 128)
     k.iterations = ceil_div(partial.shape[0], _PARTS_AT_ONCE) + ceil_div(partial.shape[0], _PARTS_IN_A_RUN)
-    row, column = each_quad(k, output.rows, output.columns)
+    row, column = each_vec4(k, output.rows, output.columns)
     source, parts, total = (
-        Quads(k, partial.permuted((1, 0, 2))),
+        Vec4s(k, partial.permuted((1, 0, 2))),
         k.size(partial.shape[0]),
-        k.variable(0, QUAD),
+        k.variable(0, VEC4),
     )
     start, step = source.address([row]), k.stride(partial.strides[0])
     with k.loop(parts, step=_PARTS_IN_A_RUN) as first:  # Short runs keep a sum of many parts exact.
-        run = k.variable(0, QUAD)
+        run = k.variable(0, VEC4)
         with k.loop(k.min(first + _PARTS_IN_A_RUN, parts), first, _PARTS_AT_ONCE) as part:
             each = [part + more for more in range(_PARTS_AT_ONCE)]
             run.value += _pairwise(

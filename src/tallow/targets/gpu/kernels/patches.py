@@ -9,11 +9,11 @@ from typing import NamedTuple
 from tallow.ir.memory import View
 from tallow.ir.sizes import Shape
 from tallow.targets.gpu.codegen.builder import Builder, Val
-from tallow.targets.gpu.codegen.tensors import Quads
+from tallow.targets.gpu.codegen.tensors import Vec4s
 from tallow.targets.shared import strides
 
 
-class Window(NamedTuple):
+class PatchGeometry(NamedTuple):
     sizes: tuple[int, ...] = ()
     strides: tuple[int, ...] = ()
     dilations: tuple[int, ...] = ()
@@ -40,13 +40,13 @@ class Point(NamedTuple):
 class Patches:
     """`view` is [*outer, *space, channels]. A row is a position in [*outer, *the output's space]."""
 
-    def __init__(self, k: Builder, view: View, window: Window) -> None:
+    def __init__(self, k: Builder, view: View, window: PatchGeometry) -> None:
         outer = len(view.shape) - len(window.sizes) - 1
         groups = strides.joint_groups([view], range(outer)) or [[]]
         arranged = strides.grouped(view, [*groups, *([axis] for axis in range(outer, len(view.shape)))])
         assert arranged is not None
         self._k, self._window, self._outer = k, window, len(groups)
-        self._view, self._quads = arranged, Quads(k, arranged)
+        self._view, self._vec4s = arranged, Vec4s(k, arranged)
         self._extents = [k.size(size * (1 + window.upsampled)) for size in arranged.shape[self._outer : -1]]
         self._steps = [k.stride(stride) for stride in arranged.strides[self._outer : -1]]
         self._strides, self._before, self._dilations = (
@@ -66,7 +66,7 @@ class Patches:
         at = self._k.unravel(row, (*self._view.shape[: self._outer], *self._window.space))
         axes = zip(at[self._outer :], self._strides, self._before, strict=True)
         starts = [cell * stride - before for cell, stride, before in axes]
-        return self._point(self._quads.address(at[: self._outer]), starts)
+        return self._point(self._vec4s.address(at[: self._outer]), starts)
 
     def way(self, coordinates: Sequence[Val]) -> Point:
         return self._point(self._k.lift(0), coordinates)
@@ -87,8 +87,8 @@ class Patches:
         return wanted
 
     def load(self, point: Point, channel: Val, wanted: Val) -> Val:
-        """A quad of channels: zeros in the padding, past the last channel, and where it is not `wanted`."""
+        """A vec4 of channels: zeros in the padding, past the last channel, and where it is not `wanted`."""
         address = point.address
         if self._window.upsampled:
             address = self._plus(address, [at >> 1 for at in point.coordinates])
-        return self._quads.load_or_zero(address, channel, self.is_inside(point, wanted))
+        return self._vec4s.load_or_zero(address, channel, self.is_inside(point, wanted))

@@ -127,7 +127,7 @@ class Context(Lowering):
         self.schedule.packed[buffer] = Packed(view, pack, options)
         return dense_view(buffer, type_)
 
-    def in_whole_quads(self, weights: View, axes: int) -> View:
+    def in_whole_vec4s(self, weights: View, axes: int) -> View:
         """Dense, with zeros to round up each of the last `axes` axes."""
         rank = len(weights.shape)
         shape = (*weights.shape[: rank - axes], *(sizes.round_up(n, 4) for n in weights.shape[rank - axes :]))
@@ -142,7 +142,7 @@ class Context(Lowering):
     def output(
         self, task: Task, order: Sequence[int], arrange: Callable[[View], View] | None = None
     ) -> Output:
-        """Places the task's result, in `order` unless it has a home. A kernel sees its axes in that order."""
+        """Places the result, in `order` unless it has a destination. A kernel sees the axes in that order."""
         result = self.layout.place(task.output, order)
         views = [result, *(strides.broadcast(self.layout[value], result.shape) for value in task.operands)]
         return Output(

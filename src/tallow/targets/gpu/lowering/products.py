@@ -14,7 +14,7 @@ from tallow.ops.linear import MatMul
 from tallow.targets.gpu import costs
 from tallow.targets.gpu.codegen.tensors import Output, is_aligned
 from tallow.targets.gpu.kernels import attention, gemm
-from tallow.targets.gpu.kernels.patches import Window
+from tallow.targets.gpu.kernels.patches import PatchGeometry
 from tallow.targets.gpu.lowering.context import Context
 from tallow.targets.gpu.profiles import Limits, Profile
 from tallow.targets.shared import strides
@@ -23,16 +23,16 @@ from tallow.targets.shared.lowering import Task
 from tallow.targets.shared.steps import is_packable
 
 
-def _is_chosen(choice: costs.Choice, method: costs.Method) -> int:
+def _is_chosen(choice: costs.MatMulChoice, method: costs.MatMulMethod) -> int:
     return int(choice.method == method)
 
 
-def _parts(choice: costs.Choice) -> int:
+def _parts(choice: costs.MatMulChoice) -> int:
     return choice.parts
 
 
-def choice_for(profile: Profile, *extents: Dim) -> tuple[tuple[costs.Method, ...], Any]:
-    """The methods for a matmul of these `costs.Extents`, and the `costs.Choice` among them as a size."""
+def choice_for(profile: Profile, *extents: Dim) -> tuple[tuple[costs.MatMulMethod, ...], Any]:
+    """The methods for a matmul of these `costs.Extents`, and the choice among them as a size."""
     methods = costs.shortlist(profile, *(size if isinstance(size, int) else None for size in extents))
     return methods, sizes.call(costs.choose, profile, methods, *extents)
 
@@ -67,22 +67,24 @@ def lower_matmul(context: Context, task: Task, op: MatMul) -> None:
     a, b = (context.layout[value] for value in task.inputs)
     a = strides.broadcast(a, (*shape[:-1], a.shape[-1]))
     if is_packable(b) and not is_aligned(b) and 0 not in b.strides[-2:]:
-        b = context.in_whole_quads(b, 1)
+        b = context.in_whole_vec4s(b, 1)
     # Batch axes that the right side does not have are just more rows.
     batch = max((axis + 1 for axis in range(rank - 2) if b.shape[axis] != 1), default=0)
     b = strides.broadcast(b, (*shape[:batch], *b.shape[batch:]))
     right = strides.grouped(b, [*strides.joint_groups([b], range(batch)), [rank - 2], [rank - 1]])
     assert right is not None
-    work = gemm.Product(a, Window(), right, context.output(task, range(rank)), product(shape[batch:-1]))
+    work = gemm.Product(
+        a, PatchGeometry(), right, context.output(task, range(rank)), product(shape[batch:-1])
+    )
     multiply(context, "matmul", work)
 
 
-def attention_block(inputs: Sequence[Value], limits: Limits) -> attention.Block | None:
+def attention_block(inputs: Sequence[Value], limits: Limits) -> attention.QueryBlock | None:
     """None if the head's size varies, or is too large for workgroup memory."""
     depth, width = (ceil_div(value.shape[-1], 4) for value in (inputs[0], inputs[2]))
     if not (isinstance(depth, int) and isinstance(width, int) and depth and width):
         return None
-    blocks = [attention.Block(teams * attention.HIGH, depth, width) for teams in (2, 1)]
+    blocks = [attention.QueryBlock(teams * attention.HIGH, depth, width) for teams in (2, 1)]
     return next((block for block in blocks if block.shared_bytes <= limits.shared_bytes), None)
 
 

@@ -11,7 +11,7 @@ from tallow.ops.windows import Conv, Pool, WindowOp
 from tallow.targets.gpu.codegen.tensors import Output
 from tallow.targets.gpu.kernels import channelwise, winograd
 from tallow.targets.gpu.kernels.gemm import Product
-from tallow.targets.gpu.kernels.patches import Window
+from tallow.targets.gpu.kernels.patches import PatchGeometry
 from tallow.targets.gpu.lowering.context import Context
 from tallow.targets.gpu.lowering.products import choice_for, multiply
 from tallow.targets.gpu.profiles import Profile
@@ -38,15 +38,15 @@ def absorb_upsampling(context: Context, tasks: list[Task]) -> list[Task]:
     return [task for task in tasks if task.node not in absorbed]
 
 
-def _window(task: Task, op: WindowOp, shape: tuple[int, ...]) -> Window:
-    return Window(shape, op.strides, op.dilations, op.before, task.output.shape[2:], task.upsampled)
+def _window(task: Task, op: WindowOp, shape: tuple[int, ...]) -> PatchGeometry:
+    return PatchGeometry(shape, op.strides, op.dilations, op.before, task.output.shape[2:], task.upsampled)
 
 
 def lower_pool(context: Context, task: Task, op: Pool) -> None:
     order = strides.channels_last(task.output.rank)
     x, output = context.layout[task.inputs[0]].permuted(order), context.output(task, order)
     context.step(
-        f"{op.kind} pool", channelwise.pool(op.kind, x, _window(task, op, op.window), op.counted, output)
+        f"{op.kind} pool", channelwise.pool(op.kind, x, _window(task, op, op.kernel_size), op.counted, output)
     )
 
 
@@ -63,7 +63,7 @@ def lower_conv(context: Context, task: Task, op: Conv) -> None:
     order, space = strides.channels_last(rank), list(range(2, rank))
     x = x._replace(shape=replaced(x.shape, 1, depth * op.groups)).permuted(order)
     if depth == 1 and outputs == op.groups:
-        factors = context.in_whole_quads(weight.permuted((1, *space, 0)), 1)
+        factors = context.in_whole_vec4s(weight.permuted((1, *space, 0)), 1)
         flat = strides.reshaped(factors, (window.taps, factors.shape[-1]))
         assert flat is not None
         context.step("depthwise", channelwise.depthwise(x, window, flat, context.output(task, order)))
@@ -83,7 +83,7 @@ def lower_conv(context: Context, task: Task, op: Conv) -> None:
         return
 
     filters = _in_groups(weight, 0, op.groups, each).permuted((0, *(axis + 1 for axis in space), 2, 1))
-    filters = context.in_whole_quads(filters, 2)
+    filters = context.in_whole_vec4s(filters, 2)
     right = strides.reshaped(filters, (op.groups, product(filters.shape[1:-1]), filters.shape[-1]))
     assert right is not None
     left = _in_groups(x, rank - 1, op.groups, depth)
@@ -93,7 +93,7 @@ def lower_conv(context: Context, task: Task, op: Conv) -> None:
         and set(op.before + op.after) == {0}
         and not task.upsampled
     ):
-        window = Window()
+        window = PatchGeometry()
     multiply(
         context,
         "implicit gemm" if window.sizes else "matmul",
@@ -128,7 +128,7 @@ def _winograd_wins(profile: Profile, rows: int, tiles: int, depth: int, outputs:
     return int(seconds * _WINOGRAD_MARGIN < direct)
 
 
-def _lower_winograd(context: Context, task: Task, x: View, window: Window, when: Dim) -> None:
+def _lower_winograd(context: Context, task: Task, x: View, window: PatchGeometry, when: Dim) -> None:
     if when == 0:
         return
     weight = context.layout[task.inputs[1]]
@@ -139,7 +139,7 @@ def _lower_winograd(context: Context, task: Task, x: View, window: Window, when:
     output = context.output(task, strides.channels_last(4))
     kernel = context.built(winograd.transform_input, x, window, seen)
     context.step("winograd input", kernel, when=when, touches=[x, seen])
-    work = Product(seen, Window(), filters, Output.plain(summed), tiles)
+    work = Product(seen, PatchGeometry(), filters, Output.plain(summed), tiles)
     multiply(context, "winograd products", work, when=when)
     kernel = context.built(winograd.transform_output, summed, window, output)
     context.step("winograd output", kernel, when=when, touches=[summed, *output.views])
