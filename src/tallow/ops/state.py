@@ -1,6 +1,6 @@
 """State, such as a KV cache: a graph input that is updated in place.
 
-A graph's values still never change. `WriteRows` gives a new version of its input, and a state's
+A graph's values still never change. A `WriteOp` gives a new version of its input, and a state's
 versions share the caller's array only because `passes/order_writes.py` lets none be read too late.
 """
 
@@ -15,11 +15,18 @@ from tallow.ops.movement import MoveOp, index_error
 from tallow.ops.views import Reshape
 
 
-class WriteRows(MoveOp):
+class WriteOp(MoveOp):
+    """Gives its first input with a part replaced.
+
+    On the way from a state to its output this works in place, and anywhere else on a copy.
+    """
+
+
+class WriteRows(WriteOp):
     """The first input with its slice at `indices[i]` along `axis` replaced by slice `i` of `rows`.
 
     Of equal indices the last wins. One that is negative or too large is an error, and then no row is
-    written. On the way from a state to its output this works in place, and anywhere else on a copy.
+    written.
     """
 
     axis: int
@@ -52,13 +59,13 @@ def writes_to_state(graph: Graph) -> set[Node]:
     for source, target in graph.states.items():
         state, result = graph.inputs[source], graph.outputs[target]
         version: Value = result
-        while version.node and isinstance(version.node.op, WriteRows | Reshape):
-            if isinstance(version.node.op, WriteRows):
+        while version.node and isinstance(version.node.op, WriteOp | Reshape):
+            if isinstance(version.node.op, WriteOp):
                 writes.add(version.node)
             version = version.node.inputs[0]
         if version is not state or result.type != state.type:
             cause = f"output {target} is not the state {state.name!r} with rows written into it"
-            raise graph.facts.error(cause, "update it by WriteRows and Reshape alone, and keep its shape")
+            raise graph.facts.error(cause, "update it by writes and reshapes alone, and keep its shape")
         if state.is_weight or state.elements is not None:
             cause = f"the state {state.name!r} is also taken to be a weight, or to decide a shape"
             raise graph.facts.error(cause, "make those separate inputs")

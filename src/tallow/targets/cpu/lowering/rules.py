@@ -104,5 +104,7 @@ def _lower_task(context: Context, task: Task, node: Node) -> None:
             raise NoKernel(f"{op.name} has no kernel")
         RULES[type(op)](context, task, op)
     except NoKernel as reason:
+        if node in context.writes:
+            context.layout.overwrite(node.inputs[0], node.output)
         outputs = [context.layout.place(value, range(value.rank)) for value in node.outputs]
         context.host_step(node.op, [context.layout[value] for value in node.inputs], outputs, str(reason))
