@@ -157,6 +157,25 @@ def test_a_step_is_not_charged_for_a_worker_that_had_no_core(helper, stalled):
     assert ("came late" in str(report)) == bool(stalled) and milliseconds(report.phases) == {"kernels": 40}
 
 
+def test_a_long_report_adds_up_repeated_steps():
+    spans = [step(i, i + 1, None, Origin(f"layer{i}", "Conv"), flops=10**7 * (1 + i % 3)) for i in range(60)]
+    report = report_of(spans, 60)
+    rows = [line.split() for line in str(report).splitlines() if line.endswith("x20")]
+    assert [(row[1], row[4], row[7]) for row in rows] == [
+        ("layer0", "20.0", "10.0"),
+        ("layer1", "20.0", "20.0"),
+        ("layer2", "20.0", "30.0"),
+    ]
+    assert "layer59" in report.text(None) and "x20" not in report.text(None)
+
+
+@pytest.mark.parametrize("flops, is_over", [(10**7, False), (3 * 10**8, True)])
+def test_winograd_above_the_peak_is_explained(flops, is_over):
+    ran = step(0, 1, None, flops=flops)
+    report = report_of([ran._replace(detail=ran.detail._replace(algorithm="winograd 4x4"))], 1)
+    assert ("counted as for direct convolution" in str(report)) == is_over
+
+
 def test_a_fused_step_is_charged_to_its_heavy_op():
     fused, origins = step(0, 10, None), (Origin("up", "Resize"), CONV, Origin("act", "Relu"))
     report = report_of([fused._replace(detail=fused.detail._replace(origins=origins))], 10)

@@ -16,7 +16,7 @@ from tallow.cli.terminal import say
 if TYPE_CHECKING:
     from tallow.timing.report import Report
 
-_MAX_CALLS, _SECONDS, _MAX_STEPS = 51, 1.0, 30
+_MAX_CALLS, _SECONDS, _MAX_STEPS = 51, 1.0, 20
 
 
 @click.command("explain")
@@ -27,7 +27,7 @@ _MAX_CALLS, _SECONDS, _MAX_STEPS = 51, 1.0, 30
 @options.threads
 @click.option("--precision", default="f32", metavar="f32|bf16", help="As in tallow.load.")
 @click.option("--first", is_flag=True, help="Explain the first call, with its planning and compiling.")
-@click.option("--all", "every_step", is_flag=True, help=f"List every step, not the {_MAX_STEPS} slowest.")
+@click.option("--all", "every_step", is_flag=True, help="List every step in a row of its own.")
 @click.option("--html", metavar="FILE", help="Write the timeline as a self-contained page.")
 @click.option("--trace", metavar="FILE", help="Write Chrome trace JSON, for Perfetto.")
 @click.option("--json", "json_path", metavar="FILE", help="Write the report as JSON.")

@@ -26,8 +26,8 @@ class Report(Measurements):
 
         return find(self)
 
-    def text(self, most_steps: int | None = 30) -> str:
-        """Beyond `most_steps`, only the slowest steps are listed."""
+    def text(self, most_steps: int | None = 20) -> str:
+        """Beyond `most_steps`, repeated steps share a row, and only the slowest rows are listed."""
         from tallow.timing.text import report_text
 
         return report_text(self, most_steps)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from tallow.timing.accounts import UNACCOUNTED, Step
@@ -12,8 +12,10 @@ from tallow.timing.wording import counted, duration, place, rate
 
 if TYPE_CHECKING:
     from tallow.timing.measurements import Measurements
+    from tallow.timing.peaks import Peaks
 
 _WIDEST_NAME, _MAX_LINES, _BAR = 40, 12, 30
+_ADDITIVE = "calls", "seconds", "stalled", "flops", "traffic"
 
 
 def printable(text: object) -> str:
@@ -36,10 +38,10 @@ def report_text(report: Measurements, most_steps: int | None) -> str:
     sections = [phase_lines(report)]
     if report.steps:
         sections += [
-            _steps(report, most_steps),
             _grouped(report, "algorithm", lambda step: step.algorithm),
+            _steps(report, most_steps),
             _grouped(report, "line", lambda step: place(step.site)),
-            _peaks(report),
+            peak_notes(report),
         ]
     sections.append([f"* {printable(finding)}" for finding in find(report)])
     return "\n\n".join("\n".join(section) for section in sections if section)
@@ -77,8 +79,23 @@ def operations(step: Step) -> str:
     return "+".join(kinds)
 
 
+def _without_repeats(steps: list[tuple[int, Step]]) -> list[tuple[int, Step]]:
+    """Steps that do the same work at the same size, as a network's layers do, are added to the first."""
+    firsts: dict[tuple, tuple[int, Step]] = {}
+    for number, step in steps:
+        size = step.flops // step.calls, step.traffic // step.calls
+        key = step.algorithm, operations(step), size, step.declined, step.device
+        if key in firsts:
+            number, first = firsts[key]
+            step = first._replace(**{name: getattr(first, name) + getattr(step, name) for name in _ADDITIVE})
+        firsts[key] = number, step
+    return list(firsts.values())
+
+
 def _steps(report: Measurements, most: int | None) -> list[str]:
     steps, names = list(enumerate(report.steps)), askers(report.steps)
+    if most is not None and len(steps) > most:
+        steps = _without_repeats(steps)
     shown = sorted(sorted(steps, key=lambda pair: -pair[1].seconds)[:most], key=lambda pair: pair[0])
     total = sum(step.seconds for _, step in steps) or 1
     reasons: dict[str, int] = {}
@@ -86,7 +103,8 @@ def _steps(report: Measurements, most: int | None) -> list[str]:
     for number, step in shown:
         peaks = report.peaks.get(step.device)
         notes = [f"x{step.calls}"] * (step.calls > 1)
-        notes += [f"[{reasons.setdefault(reason, len(reasons) + 1)}]" for reason in step.declined]
+        remarks = [*step.declined, *(_why_over_peak(step, peaks) if peaks else ())]
+        notes += [f"[{reasons.setdefault(reason, len(reasons) + 1)}]" for reason in remarks]
         rows.append(
             (
                 str(number),
@@ -105,10 +123,17 @@ def _steps(report: Measurements, most: int | None) -> list[str]:
     text = table(rows, "><<<>>>>>><")
     if hidden := len(steps) - len(shown):
         rest = total - sum(step.seconds for _, step in shown)
-        text.append(f"and {counted(hidden, 'quicker step')}, {duration(rest)} in all")
+        text.append(f"and {counted(hidden, 'quicker row')}, {duration(rest)} in all")
     if (stalled := sum(step.stalled for _, step in steps)) > 0.001 * total:
         text.append(f"and {duration(stalled)} lost to late workers, which no step is charged with")
     return text + [f"[{number}] {printable(reason)}" for reason, number in reasons.items()]
+
+
+def _why_over_peak(step: Step, peaks: Peaks) -> Iterator[str]:
+    if step.gflops > peaks.gflops and "winograd" in step.algorithm.lower():
+        yield "over 100%: operations are counted as for direct convolution, and Winograd needs far fewer"
+    if step.gbytes > peaks.gbytes:
+        yield "over 100%: the peak in GB/s is main memory's, and this step's data is in cache"
 
 
 def _grouped(report: Measurements, heading: str, account: Callable[[Step], str]) -> list[str]:
@@ -138,11 +163,3 @@ def peak_notes(report: Measurements) -> list[str]:
     details = [span.detail for span in report._spans if span.phase == "kernels"]
     clocks = dict.fromkeys((detail.device, detail.clock) for detail in details if detail.clock)
     return notes + [f"Steps on {device} were timed by {clock}." for device, clock in clocks]
-
-
-def _peaks(report: Measurements) -> list[str]:
-    notes = peak_notes(report)
-    caveat = (
-        "Winograd can pass the first, as operations are counted by the textbook; work in cache, the second."
-    )
-    return [*notes, caveat] if notes else []
