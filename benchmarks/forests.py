@@ -64,7 +64,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="+", choices=NAMES, default=NAMES)
     parser.add_argument("--trees", type=int, default=500)
-    parser.add_argument("--threads", type=int, help="default: every CPU")
+    parser.add_argument("--threads", type=int, help="default: every core")
     parser.add_argument("--rounds", type=int, default=6)
     parser.add_argument("--seconds", type=float, default=0.1, help="of each runtime's turn in a round")
     parser.add_argument("--folder", type=Path, default=Path(__file__).parents[1] / ".cache" / "benchmarks")

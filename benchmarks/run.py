@@ -42,7 +42,7 @@ def _arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workloads", default=list(workloads.WORKLOADS), **_names(workloads.WORKLOADS))
     parser.add_argument("--peers", **_names(ALL_PEERS))
-    parser.add_argument("--threads", type=int, help="default: every CPU")
+    parser.add_argument("--threads", type=int, help="default: every core")
     parser.add_argument("--avx2", action="store_true", help="hold tallow and OpenVINO to AVX2")
     parser.add_argument("--bf16", action="store_true", help="tallow and OpenVINO in bfloat16")
     parser.add_argument("--ten-times", action="store_true", help="ten times the pixels, images or tokens")

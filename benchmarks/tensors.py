@@ -173,7 +173,7 @@ def hold(title: str, contestants: dict[str, Callable[[], np.ndarray]], seconds: 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("contests", nargs="*", metavar="CONTEST", help=f"any of {', '.join(CONTESTS)}")
-    parser.add_argument("--threads", type=int, help="default: every CPU")
+    parser.add_argument("--threads", type=int, help="default: every core")
     parser.add_argument("--seconds", type=float, default=0.5, help="for each contestant")
     arguments = parser.parse_args()
     if unknown := set(arguments.contests) - set(CONTESTS):

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import llvmlite.binding as llvm
 import pytest
 
-from tallow.support import system
+from tallow.support import settings, system
 from tallow.targets.cpu import isa
 from tallow.targets.cpu.executor import compiler
 from tallow.targets.cpu.kernels import integer_gemm
@@ -40,6 +40,27 @@ def cluster(first):
 def test_windows_caches_are_the_first_cores_share(monkeypatch, records, l1, l2):
     monkeypatch.setattr(system, "_windows_processor_records", lambda: records)
     assert system._windows_caches() == {1: l1 << 10, 2: l2 << 10}
+
+
+@pytest.mark.parametrize("cpus, cores", [(range(8), 6), ([0, 1], 1), ([1, 2, 7], 3)])
+def test_smt_siblings_count_as_one_core(monkeypatch, tmp_path, cpus, cores):
+    for cpu, siblings in enumerate(["0-1", "0-1", "2,3", "2,3", "4", "5", "6", "7"]):
+        (folder := tmp_path / f"sys/devices/system/cpu/cpu{cpu}/topology").mkdir(parents=True)
+        (folder / "thread_siblings_list").write_text(siblings + "\n")
+    assert system._linux_cores(frozenset(cpus), tmp_path) == cores
+
+    monkeypatch.setattr(system, "_windows_processor_records", lambda: FAST_CORES + cluster(4))
+    monkeypatch.setattr(system, "_allowed_cpus", lambda: len(cpus))
+    monkeypatch.setattr(system, "_windows_affinity", lambda: sum(1 << cpu for cpu in cpus) % 255)
+    assert system._windows_cores() == cores
+
+
+@pytest.mark.parametrize("cpus, cores, threads", [(16, 8, 8), (3, 8, 3), (4, 0, 4)])
+def test_the_default_is_a_thread_for_each_core_within_the_quota(monkeypatch, cpus, cores, threads):
+    monkeypatch.delenv("TALLOW_THREADS", raising=False)
+    monkeypatch.setattr(system, "cpu_count", lambda: cpus)
+    monkeypatch.setattr(system, "_cores_among", lambda allowed: cores)
+    assert settings.thread_count(None) == threads
 
 
 @pytest.mark.parametrize("has", [False, True])

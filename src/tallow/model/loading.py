@@ -30,7 +30,7 @@ def load(
     """Opens an ONNX model from a path, `hf:owner/repo/file`, bytes or a ModelProto.
 
     Its first call plans and compiles it.
-    `threads` defaults to TALLOW_THREADS, or else to every CPU that the process may use.
+    `threads` defaults to TALLOW_THREADS, or else to one for each physical core that the process may use.
     `winograd=False` keeps to direct convolution.
     """
     began = time.perf_counter()

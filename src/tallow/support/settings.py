@@ -55,13 +55,13 @@ def guard_side() -> str | None:
 
 
 def thread_count(asked: int | None) -> int:
-    """`asked`, or else TALLOW_THREADS, or else every CPU that this process may use."""
+    """`asked`, or else TALLOW_THREADS, or else one for each physical core that this process may use."""
     text = os.environ.get("TALLOW_THREADS", "").strip() if asked is None else str(asked)
     if asked is None and not text:
-        return min(system.cpu_count(), MAX_THREADS)
+        return min(system.core_count(), MAX_THREADS)
     if not text.isdecimal() or not 1 <= int(text) <= MAX_THREADS:
         raise InputError(
             f"{'TALLOW_THREADS' if asked is None else 'threads'} is {text!r}",
-            remedy=f"give a whole number from 1 to {MAX_THREADS}, or leave it out to use every CPU",
+            remedy=f"give a whole number from 1 to {MAX_THREADS}, or leave it out to use every core",
         )
     return int(text)

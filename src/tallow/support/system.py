@@ -62,20 +62,56 @@ def cpu_quota(root: Path = Path("/")) -> int | None:
     return min(shares, default=None)
 
 
+def _windows_affinity() -> int:
+    """0 unless the process is confined, as a mask only spans one group of 64."""
+    own, everyone = ctypes.c_size_t(), ctypes.c_size_t()
+    _c_library().GetProcessAffinityMask(ctypes.c_void_p(-1), ctypes.byref(own), ctypes.byref(everyone))
+    return own.value if own.value != everyone.value else 0
+
+
 def _allowed_cpus() -> int:
     if hasattr(os, "sched_getaffinity"):
         return len(os.sched_getaffinity(0))
-    if IS_WINDOWS:
-        own, everyone = ctypes.c_size_t(), ctypes.c_size_t()
-        _c_library().GetProcessAffinityMask(ctypes.c_void_p(-1), ctypes.byref(own), ctypes.byref(everyone))
-        if own.value and own.value != everyone.value:  # A mask only spans one group of 64.
-            return own.value.bit_count()
+    if IS_WINDOWS and (mask := _windows_affinity()):
+        return mask.bit_count()
     return os.cpu_count() or 1
 
 
 def cpu_count() -> int:
     allowed = _allowed_cpus()
     return min(allowed, cpu_quota() or allowed)
+
+
+def _linux_cores(cpus: frozenset[int], root: Path = Path("/")) -> int:
+    cores, left = 0, set(cpus)
+    while left:
+        listing = root / f"sys/devices/system/cpu/cpu{left.pop()}/topology/thread_siblings_list"
+        cores, left = cores + 1, left - _cpus_in(listing.read_text())
+    return cores
+
+
+def _windows_cores() -> int:
+    """The records cover one group of up to 64 CPUs, and other groups are taken to be like it."""
+    cores = [cpus for cpus, relationship, *_ in _windows_processor_fields() if relationship == 0]
+    if mask := _windows_affinity():
+        return sum(bool(core & mask) for core in cores)
+    return _allowed_cpus() * len(cores) // max(sum(core.bit_count() for core in cores), 1)
+
+
+@functools.cache
+def _cores_among(cpus: frozenset[int]) -> int:
+    reader = {"win32": _windows_cores, "darwin": lambda: _sysctl("hw.physicalcpu")}.get(sys.platform)
+    try:
+        return reader() if reader else _linux_cores(cpus)
+    except (OSError, ValueError):
+        return 0
+
+
+def core_count() -> int:
+    """`cpu_count` with a core's SMT siblings counted once, as they share its vector units."""
+    cpus = cpu_count()
+    allowed = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else ()
+    return min(cpus, _cores_among(frozenset(allowed)) or cpus)
 
 
 class CacheSizes(NamedTuple):
@@ -85,17 +121,17 @@ class CacheSizes(NamedTuple):
     l2: int = 512 << 10
 
 
-def _cpus_in(listing: str) -> int:
+def _cpus_in(listing: str) -> set[int]:
     spans = [part.partition("-") for part in listing.strip().split(",")]
-    return sum(int(last or first) - int(first) + 1 for first, _, last in spans)
+    return {cpu for first, _, last in spans for cpu in range(int(first), int(last or first) + 1)}
 
 
 def _linux_caches(root: Path) -> dict[int, int]:
     cpu, sizes = root / "sys/devices/system/cpu/cpu0", {}
-    siblings = _cpus_in((cpu / "topology/thread_siblings_list").read_text())
+    siblings = len(_cpus_in((cpu / "topology/thread_siblings_list").read_text()))
     for cache in (cpu / "cache").glob("index*"):
         if (cache / "type").read_text().strip() != "Instruction":
-            cores = max(1, _cpus_in((cache / "shared_cpu_list").read_text()) // siblings)
+            cores = max(1, len(_cpus_in((cache / "shared_cpu_list").read_text())) // siblings)
             kibibytes = int((cache / "size").read_text().strip().removesuffix("K"))
             sizes[int((cache / "level").read_text())] = (kibibytes << 10) // cores
     return sizes
@@ -122,11 +158,15 @@ def _windows_processor_records() -> bytes:
     return records.raw
 
 
-def _windows_caches() -> dict[int, int]:
-    """Those of the first CPU, as on Linux. A hybrid chip's other cores have other caches."""
+def _windows_processor_fields() -> list[tuple[int, ...]]:
     # SYSTEM_LOGICAL_PROCESSOR_INFORMATION starts with a mask of CPUs. Relationship 0 is a core and 2 a
     # cache, whose type 1 holds instructions.
-    records = list(struct.iter_unpack("<QI4xB3xII4x", _windows_processor_records()))
+    return list(struct.iter_unpack("<QI4xB3xII4x", _windows_processor_records()))
+
+
+def _windows_caches() -> dict[int, int]:
+    """Those of the first CPU, as on Linux. A hybrid chip's other cores have other caches."""
+    records = _windows_processor_fields()
     cores = [cpus for cpus, relationship, *_ in records if relationship == 0]
     return {
         level: size // max(1, sum(bool(core & cpus) for core in cores))

@@ -34,6 +34,7 @@ from tallow.ir.types import FLOAT32, TensorType
 from tallow.ops.host import HostOp, Table
 from tallow.targets.cpu.executor import call, compiler, jit
 from tallow.targets.cpu.isa import ISAS, available_isas
+from tallow.targets.cpu.lowering import splits
 from tallow.targets.cpu.steps import HostStep, Packed, Work, Zeros
 
 X, Y = vector("input", 0), vector("output", 0)
@@ -50,6 +51,43 @@ def test_every_job_runs_exactly_once(threads):
     plan = executable(steps, threads)
     for n in [0, 1, 2, 3, 5, 64, 1009] * 20:
         assert_array_equal(run(plan, ramp(n)), ramp(n) + 30)
+
+
+def test_64_threads_run_every_job_once_also_from_sleep():
+    run_python("""
+        import time
+        from tallow.targets.cpu.steps import Zeros
+        X, Y = vector("input", 0), vector("output", 0)
+        plan = executable([step(Add(), X, Zeros(4), Y, 0)] + [step(Add(), Y, constant(1), Y, 200)] * 10, 64)
+        for n in [1009, 64, 5, 63, 65, 22, 256, 2] * 3:
+            assert (plan.bind((n,)).run([ramp(n)])[0] == ramp(n) + 10).all()
+            time.sleep(0.005 * (n % 2))
+    """)
+
+
+def test_sleepers_deep_in_the_tree_are_woken_for_a_long_step():
+    run_python("""
+        import time
+        from tallow.driver import trace
+        from tallow.targets.cpu.steps import Zeros
+        X, Y = vector("input", 0), vector("output", 0)
+        binding = executable([step(Add(), X, Zeros(4), Y, 2_000_000)], 64).bind((256,))
+        binding.run([ramp(256)])
+        spans = []
+        for _ in range(10):
+            time.sleep(0.05)
+            with trace.listening(spans.append):
+                binding.run([ramp(256)])
+            workers = {w for span in spans if span.phase == "kernels" for w, *_ in span.detail.workers}
+            if max(workers) > 20:  # The first three levels have 21 seats.
+                break
+        assert max(workers) > 20, sorted(workers)
+    """)
+
+
+def test_small_steps_get_fewer_threads_and_large_ones_several_jobs_each():
+    counts = [splits.job_count(cycles, 64) for cycles in (5_000, 60_000, 400_000, 10**7)]
+    assert counts == [1, 10, 31, 64 * splits.JOBS_PER_THREAD]
 
 
 def test_calls_side_by_side_keep_their_own_memory():

@@ -49,7 +49,14 @@ class Native(Builder):
         self.jump(label)
         self.place(label)
 
-    # Atomics, all sequentially consistent
+    # Atomics, all but `publish` sequentially consistent
+
+    def publish(self, word: Val, value: Val) -> None:
+        """Whoever reads `value` sees the writes before it. Unlike swaps, many of these overlap."""
+        self.line(f"store atomic {value}, {word} release, align 8")
+
+    def fence(self) -> None:
+        self.line("fence seq_cst")
 
     def read(self, word: Val) -> Val:
         return self.emit(I64, f"load atomic i64, {word} seq_cst, align 8")

@@ -4,6 +4,9 @@ The calling thread leads. For a step of several jobs it gives each seat a contig
 thread meets the same region in one step after another. Owners claim jobs from the front and thieves
 from the back. The leader waits for jobs and never for threads, so a helper that is asleep or has lost
 its core holds nothing up unless it has claimed a job.
+
+Only the leader visits every seat. A helper gives up after a few empty ones, so a step's traffic between
+cores is linear in its threads and jobs.
 """
 
 from __future__ import annotations
@@ -34,6 +37,11 @@ _LOW_HALF = (1 << 32) - 1
 # Nanoseconds of spinning before sleep. The leader never gives way: beside a busy process, that would
 # cost it a whole time slice at every step.
 IDLE_BUSY, IDLE_POLITE, _LEADER_BUSY = 50_000, 950_000, 500_000
+EMPTY_VISITS = 3  # A helper's, beyond one for each job that it has run.
+# A prime above any width, so that steps of it reach every seat. Slow cores tend to have neighbouring
+# seats, and its remainders take a thief far from its own at the usual widths.
+_VISIT_STEP = 2957
+_FANOUT = 4  # Waking takes a system call, so the threads wake each other as a tree.
 
 
 def _seat(team: Val, worker: Operand) -> Val:
@@ -56,16 +64,24 @@ def _withdraw(k: Native, team: Val, width: Val) -> None:
         team[Team.JOBS_LEFT] = team[Team.JOBS_LEFT] + _job_count(left)
 
 
-def _work(k: Native, team: Val, worker: Val, must_pause: Callable[[], Val] | None = None) -> Val:
-    """Runs the jobs of the worker's own seat, then what is left on the others. Returns how many.
+def _wake_children(k: Native, team: Val, worker: Operand, width: Val) -> None:
+    first = k.lift(worker) * _FANOUT + 1
+    with k.loop(first, k.min(first + _FANOUT, width)) as child:
+        k.wake(_seat(team, child.index) + JobRange.SLEEPER)
 
-    The leader is the one who asks whether it `must_pause`.
+
+def _work(k: Native, team: Val, worker: Val, must_pause: Callable[[], Val] | None = None) -> Val:
+    """Runs the jobs of the worker's own seat, then what is left on the others.
+
+    The leader is the one who asks whether it `must_pause`, and who may use the result: how many it ran.
     """
     own = _seat(team, worker)
-    width = k.max(k.read(own + JobRange.WIDTH), worker + 1)
+    width, tired = k.max(k.read(own + JobRange.WIDTH), worker + 1), k.new_label()
+    _wake_children(k, team, worker, width)
     with k.loop(0, width, 1, [k.lift(0)]) as visit:
-        neighbour = worker + visit.index
-        seat = _seat(team, k.select(neighbour < width, neighbour, neighbour - width))
+        if not must_pause:
+            k.exit_if(visit.index > visit.carried[0] + EMPTY_VISITS, tired)
+        seat = _seat(team, (worker + visit.index * _VISIT_STEP) % width)
         is_own, drained = visit.index.equals(0), k.new_label()
         with k.forever([k.lift(0)]) as claims:
             (ran,) = claims.carried
@@ -73,6 +89,8 @@ def _work(k: Native, team: Val, worker: Val, must_pause: Callable[[], Val] | Non
             k.exit_if(~_has_jobs(jobs), drained)
             rest = k.select(is_own, jobs + 1, jobs - (1 << 32))
             with k.when(k.replace(seat + JobRange.RANGE, jobs, rest), [ran]) as claimed:
+                with k.when(_has_jobs(rest)):  # The owner's parent in the tree may never have come.
+                    k.wake(seat + JobRange.SLEEPER)
                 _run_job(k, seat, own, worker, k.select(is_own, jobs & _LOW_HALF, rest >> 32))
                 if must_pause:
                     with k.when(must_pause()):
@@ -86,6 +104,8 @@ def _work(k: Native, team: Val, worker: Val, must_pause: Callable[[], Val] | Non
                 k.add(team + Team.FINISHED, ran)
                 k.wake(team + Team.SLEEPER)
         visit.carried = [visit.carried[0] + ran]
+    if not must_pause:
+        k.end_at(tired)
     return visit.carried[0]
 
 
@@ -131,16 +151,17 @@ def _run_step(
     def together() -> None:
         before = k.read(team + Team.FINISHED)
         with k.loop(0, width, nonempty=True) as each:
-            seat = _seat(team, each.index)
+            worker = width - 1 - each.index  # Children have their jobs before a parent wakes them.
+            seat = _seat(team, worker)
             seat[JobRange.FUNCTION], seat[JobRange.ARGUMENTS], seat[JobRange.BASES] = (
                 function,
                 arguments,
                 bases,
             )
             seat[JobRange.WIDTH], seat[JobRange.TRACE_ROW] = width, row
-            start, end = jobs * each.index // width, jobs * (each.index + 1) // width
-            k.swap(seat + JobRange.RANGE, k.select(resumes, seat[JobRange.LEFT], start | (end << 32)))
-            k.wake(seat + JobRange.SLEEPER)
+            start, end = jobs * worker // width, jobs * (worker + 1) // width
+            k.publish(seat + JobRange.RANGE, k.select(resumes, seat[JobRange.LEFT], start | (end << 32)))
+        k.fence()
         ran = _work(k, team, k.lift(0), must_pause)
         target, finished = before + jobs - ran - team[Team.JOBS_LEFT], k.new_label()
 

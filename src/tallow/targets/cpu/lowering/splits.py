@@ -6,6 +6,7 @@ cycles of a core that does one vector operation per cycle.
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -14,6 +15,7 @@ from tallow.ir.sizes import Dim, call, product
 from tallow.targets.cpu.parameters import Arguments
 
 MIN_JOB = 6000  # Below this, handing work to another core costs more than it saves.
+THREAD_CYCLES = 400  # What each thread that takes part adds to a step: a few cache lines between cores.
 MAX_JOB = 50_000_000  # A timeout or Ctrl-C takes effect between jobs.
 MAX_JOBS = 1 << 20
 JOBS_PER_THREAD = 4  # Enough for a fast thread to take over from a slow one.
@@ -35,7 +37,10 @@ def decide(function: Callable[..., tuple[int, ...]], count: int, *arguments: Any
 
 
 def job_count(cycles: int, threads: int) -> int:
-    jobs = min(cycles // MIN_JOB, threads * JOBS_PER_THREAD if threads > 1 else 1)
+    """A step gets no more threads than it has jobs."""
+    quickest = math.isqrt(cycles // THREAD_CYCLES)  # So many threads minimise the work and its cost together.
+    most = 1 if threads == 1 else threads * JOBS_PER_THREAD if threads <= quickest else quickest
+    jobs = min(cycles // MIN_JOB, most)
     jobs = max(jobs, min(cycles // MAX_JOB, MAX_JOBS))
     return jobs - jobs % threads if jobs > threads else max(jobs, 1)
 
