@@ -6,13 +6,14 @@ from tallow.ir.formula import Formula
 from tallow.ir.graph import Graph, Node, Value
 from tallow.ir.types import FLOAT32
 from tallow.ops.linear import MatMul
+from tallow.ops.packed import PackedMatMul
 from tallow.ops.pointwise import Fused, Pointwise
 from tallow.ops.quantized import INT8, UINT8, IntegerMatMul
 from tallow.ops.reductions import Normalize
 from tallow.ops.windows import Conv, Pool
 from tallow.passes.rewriting import Readers, decline, repeats_nothing, rewrite
 
-TAKES_EPILOGUE = (Conv, MatMul, IntegerMatMul, Pool, Normalize)
+TAKES_EPILOGUE = (Conv, MatMul, PackedMatMul, IntegerMatMul, Pool, Normalize)
 
 
 def fuse_epilogues(graph: Graph) -> None:
