@@ -11,6 +11,7 @@ from tallow.errors import Origin
 from tallow.ir.graph import Op
 from tallow.ir.memory import Buffer, View
 from tallow.ir.sizes import Dim, Sym
+from tallow.support.records import Record
 from tallow.targets.cpu.kernel import Kernel
 from tallow.targets.cpu.parameters import Address, Arguments, Size, flattened
 from tallow.targets.shared.steps import Packed as Packed
@@ -37,8 +38,7 @@ def _fits(given: Any, parameter: Size | Address) -> bool:
     return 8 * dtype.itemsize == pointee.bits and (pointee.kind != "f" or dtype.kind == "f")
 
 
-@dataclass(frozen=True)
-class KernelStep:
+class KernelStep(Record):
     """Runs `kernel` for each job in `range(jobs)`, in any order and on any threads.
 
     A step with no jobs is left out of a binding, and its weights are not packed: that is how one of
