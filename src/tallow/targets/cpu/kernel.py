@@ -11,7 +11,7 @@ from tallow.targets.cpu.isa import Isa
 from tallow.targets.cpu.parameters import Address, Arguments, Fields, Parameters, Size, flattened
 
 # The first words of a call's `bases` table. The base addresses of its buffers follow.
-FAULT, FAULT_INDEX, FAULT_LIMIT, NO_BASE, FIRST_BASE = range(5)
+FAULT, FAULT_INDEX, FAULT_LIMIT, JUMP, NO_BASE, FIRST_BASE = range(6)
 
 
 class Job:
@@ -46,6 +46,10 @@ class Job:
         """The call will raise. The step's other jobs still run, so skip the access and go on."""
         self._bases[FAULT_INDEX], self._bases[FAULT_LIMIT] = index, limit
         self._bases[FAULT] = 1
+
+    def jump(self, distance: Val) -> None:
+        """The walk will skip so many steps. A negative number goes back, counting from the next step."""
+        self._bases[JUMP] = distance
 
 
 class InnerJob(Job):

@@ -76,3 +76,5 @@ class Schedule:
     # Buffers of kind "constant" without a value: each holds the result of an op without inputs, which
     # is computed once per binding.
     tables: dict[Buffer, tuple[Op, Origin | None]] = field(default_factory=dict)
+    # The position of the step that begins each loop, and of the one that ends it. Inner loops come first.
+    loops: dict[int, int] = field(default_factory=dict)

@@ -30,7 +30,7 @@ def test_kernel_on_every_remainder(cell, isa):
     def build(g, gates, weights, extras, state, lengths):
         hidden = state.shape[2]
         gates = g.reshape(gates, (*gates.shape[:3], GATES[cell] * hidden))
-        weights = g.reshape(g.pointwise(lambda x: x * 0.2, weights), (2, hidden, GATES[cell] * hidden))
+        weights = g.reshape(g.pointwise(lambda x: x * 0.1, weights), (2, hidden, GATES[cell] * hidden))
         return g.apply_many(op, gates, weights, extras, *[state] * op.states, lengths)
 
     types = [
@@ -47,6 +47,8 @@ def test_kernel_on_every_remainder(cell, isa):
         (3, 4, 17),
         (5, 13, 37),
         (2, 9, 7),
+        (5, 1, 227),  # Three threads share each time step, and one thread does not.
+        (2, 8, 301),  # Weights that outgrow L2.
     ]:
         *inputs, lengths = check.inputs(t=time, b=batch, h=hidden)
         check.on(*inputs, np.where(np.arange(batch) % 3, lengths % (time + 1), time).astype("i4"))

@@ -139,7 +139,8 @@ class NativeCall:
         with checking(self.interrupt.check if self.interrupt else None):
             self.binding.run_host_step(index, self.arrays, thread_team.arena)
         if self._times is not None:
-            self._times[index][:2] = began, time.perf_counter_ns()
+            begin, end, runs = self._times[index][:3]
+            self._times[index][:3] = began - (end - begin), time.perf_counter_ns(), runs + 1
         thread_team.words[Team.NEXT_STEP] = index + 1
 
     def _fault(self, thread_team: ThreadTeam) -> Exception:
@@ -156,10 +157,18 @@ class NativeCall:
 
 
 def _step_spans(binding: BoundSteps, times: Any, thread: int, tag: object) -> Iterator[trace.Span]:
+    """A loop's steps get one span each, for all their runs, and these are laid end to end."""
     team = min(int(binding.layout.words[TableRecord.THREADS]), _cpu_count())
-    for (phase, name, detail), (begin, end, *rest) in zip(binding.step_reports(), times, strict=True):
-        if end:
-            pairs = enumerate(zip(rest[::2], rest[1::2], strict=True))
-            workers = tuple([(worker, *pair) for worker, pair in pairs if pair[1]]) or ((0, begin, end),)
-            step = detail._replace(workers=workers, threads=min(team, detail.jobs))
-            yield trace.Span(phase, name, begin, end, thread, tag, step)
+    loops, loop_end, previous_end = binding.plan.schedule.loops, -1, 0
+    for (phase, name, detail), (begin, end, runs, *rest) in zip(binding.step_reports(), times, strict=True):
+        if not end:
+            continue
+        pairs = enumerate(zip(rest[::2], rest[1::2], strict=True))
+        workers = tuple([(worker, *pair) for worker, pair in pairs if pair[1]]) or ((0, begin, end),)
+        if detail.position <= loop_end:
+            begin, end = previous_end, end if detail.position == loop_end else previous_end + end - begin
+            workers = tuple([(worker, begin, end) for worker, _, _ in workers])
+            detail = detail._replace(flops=detail.flops * runs, traffic=detail.traffic * runs)
+        loop_end, previous_end = max(loop_end, loops.get(detail.position, -1)), end
+        step = detail._replace(workers=workers, threads=min(team, detail.jobs))
+        yield trace.Span(phase, name, begin, end, thread, tag, step)

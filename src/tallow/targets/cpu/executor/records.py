@@ -97,8 +97,11 @@ class QueueEntry:
 
 
 def trace_row_size(threads: Any) -> Any:
-    """A step's row in a trace buffer: its own begin and end, then each worker's."""
-    return 2 + 2 * threads
+    """A step's row in a trace buffer: its begin, its end and how often it ran, then each worker's times.
+
+    Each further run moves the begin forward, so that the two lie as far apart as all the runs took.
+    """
+    return 3 + 2 * threads
 
 
 def new_record(size: int) -> Any:

@@ -110,6 +110,13 @@ class Template:
                     self.separate[view.buffer] = view.dtype if view.dtype.hasobject else np.dtype(np.uint8)
                 else:
                     lives[view.buffer] = lives.get(view.buffer, (index,))[0], index
+        # What enters or leaves a loop must outlast every trip.
+        for begin, end in self._schedule.loops.items():
+            for step in self._schedule.steps[begin : end + 1]:
+                for buffer in (view.buffer for view in _views(step) if view.buffer in lives):
+                    first, last = lives[buffer]
+                    if first <= begin or last >= end:
+                        lives[buffer] = min(first, begin), max(last, end)
         return lives
 
     def _indices(self, sizes: Sequence[Dim]) -> np.ndarray:

@@ -31,7 +31,7 @@ from tallow.targets.cpu.executor.records import (
     trace_row_size,
 )
 from tallow.targets.cpu.executor.routine import Native, Routine, record
-from tallow.targets.cpu.kernel import FAULT, NO_BASE
+from tallow.targets.cpu.kernel import FAULT, JUMP, NO_BASE
 
 _LOW_HALF = (1 << 32) - 1
 # Nanoseconds of spinning before sleep. The leader never gives way: beside a busy process, that would
@@ -174,7 +174,8 @@ def _run_step(
         k.end_at(finished)
 
     with k.when(row.differs(0) & ~resumes):
-        record(row)[0] = k.now()
+        times = record(row)
+        times[0], times[2] = k.now() - (times[1] - times[0]), times[2] + 1
     k.either(width > 1, together, alone)
     with k.when(row.differs(0)):
         record(row)[1] = k.now()
@@ -237,27 +238,34 @@ class Walk(Routine):
         def must_pause() -> Val:
             return is_cancelled() | (k.now() - began >= team[Team.PATIENCE])
 
-        began, first = k.now(), team[Team.NEXT_STEP]
-        with k.loop(first, table[TableRecord.STEPS]) as walk:
-            step = table + TableRecord.SIZE + walk.index * StepRecord.SIZE
-            with k.when(step[StepRecord.JOBS] > 0):
-                team[Team.NEXT_STEP] = walk.index
+        began, done = k.now(), k.new_label()
+        with k.forever([team[Team.NEXT_STEP], k.lift(0)]) as walk:
+            index, has_run = walk.carried
+            k.exit_if(index >= table[TableRecord.STEPS], done)
+            step = table + TableRecord.SIZE + index * StepRecord.SIZE
+            with k.when(step[StepRecord.JOBS] > 0, [index + 1, has_run]) as ran:
+                team[Team.NEXT_STEP] = index
                 stop_if(is_cancelled(), Status.CANCELLED)
                 stop_if(step[StepRecord.FUNCTION].equals(0), Status.HOST_STEP)
-                with k.when(walk.index > first):
+                with k.when(has_run.differs(0)):
                     stop_if(k.now() - began >= team[Team.SLICE], Status.PAUSED)
-                offset = walk.index * trace_row_size(table[TableRecord.THREADS]) * 8
+                offset = index * trace_row_size(table[TableRecord.THREADS]) * 8
                 row = k.select(team[Team.TRACE].equals(0), 0, team[Team.TRACE] + offset)
                 _run_step(k, team, table, step, threads, row, must_pause)
                 stop_if(bases[FAULT].differs(0), Status.FAULT)
                 stop_if(team[Team.JOBS_LEFT] > 0, Status.PAUSED)
+                ran.carried = [index + 1 + bases[JUMP], k.lift(1)]
+                with k.when(bases[JUMP].differs(0)):  # Helpers read this line, so it is left clean.
+                    bases[JUMP] = 0
+            walk.carried = ran.carried
+        k.end_at(done)
         restore()
         k.add(k.shared + Shared.LEADERS, -1)
         return Status.DONE
 
     def _fill_bases(self, k: Native, bases: Val, arrays: Val, count: Val) -> None:
         shared = k.shared
-        bases[FAULT], bases[NO_BASE], bases[ARENA_BASE] = 0, 0, bases.to(I64)
+        bases[FAULT], bases[JUMP], bases[NO_BASE], bases[ARENA_BASE] = 0, 0, 0, bases.to(I64)
         with k.loop(0, count) as each:
             item = record(arrays + shared[Shared.ITEMS_OFFSET])[each.index]
             with k.when(shared[Shared.ARRAY_TYPE].differs(0), [item]) as unwrapped:

@@ -1,6 +1,8 @@
-"""Recurrent cells. A job takes a few sequences of one direction through all of their steps."""
+"""Recurrent cells."""
 
 from __future__ import annotations
+
+from collections.abc import Callable
 
 from tallow.ir.formula import Formula
 from tallow.ops.recurrent import GATES, Recurrence
@@ -9,12 +11,24 @@ from tallow.targets.cpu.codegen.formulas import render
 from tallow.targets.cpu.kernel import Job, Kernel
 from tallow.targets.cpu.kernels import block
 from tallow.targets.cpu.kernels.covering import cover
-from tallow.targets.cpu.kernels.operands import Strided, each_unit, grid_parameters
-from tallow.targets.cpu.parameters import SIZE, Parameters, named_sizes
+from tallow.targets.cpu.kernels.operands import Strided, grid_parameters, share, unravel
+from tallow.targets.cpu.parameters import SIZE, Address, Parameters, named_sizes
+
+# What each sequence keeps. Its hidden state takes turns between the first two.
+CELL, RESET, KEPT_LINES = 2, 3, 4
+
+
+def phases_of(op: Recurrence) -> int:
+    """How often in a time step every unit needs the results of all the others."""
+    return 2 if op.cell == "gru" else 1
 
 
 class Recur(Kernel):
-    """Scratch holds a line for each sequence: its states, its reset state, and its products."""
+    """Works in passes: one that sets the states up, one for each phase of each time step, and one that ends.
+
+    A job takes a few sequences of one direction through all the passes. If it is `stepwise`, it takes
+    panels of hidden units through the single pass that `counter` names, and the walker loops.
+    """
 
     op: Recurrence
     extras: int
@@ -24,18 +38,19 @@ class Recur(Kernel):
     def parameters(self) -> Parameters:
         states = [Strided.parameters(2)] * self.op.states  # Over [direction, batch].
         return {
-            **named_sizes("time", "batch", "hidden"),
-            "line": SIZE,  # Its floats.
-            "tile": SIZE,  # Its sequences, at most `rows`.
+            **named_sizes("time", "batch", "hidden", "stepwise"),
+            "tile": SIZE,  # Sequences that are multiplied together, at most `rows`.
             "reverse": SIZE,  # Whether the first direction is reversed.
+            "counter": Address(I64),
             "gates": Strided.parameters(3),  # These two are over [direction, batch, time].
             "result": Strided.parameters(3),
+            "kept": Strided.parameters(3),  # Over [direction, batch, line], in whole panels.
             "extras": Strided.parameters(2),  # Over [direction, count].
             "first": states,
             "last": states,
-            "panels": [Strided.parameters(1)] * (2 if self.op.cell == "gru" else 1),  # Over [direction].
+            "panels": Strided.parameters(2),  # Over [direction, gate].
             "lengths": Strided.parameters(1, I32) if self.op.ragged else None,
-            "grid": grid_parameters(2),  # Directions, and tiles of the batch.
+            "grid": grid_parameters(3),  # Directions, panels if it is stepwise, and tiles of the batch.
         }
 
     def emit(self, job: Job) -> None:
@@ -45,36 +60,41 @@ class Recur(Kernel):
 class _Emitter:
     def __init__(self, spec: Recur, job: Job) -> None:
         self.spec, self.op, self.job, self.k, self.lanes = spec, spec.op, job, job.k, job.isa.lanes
-        a = job.arguments
-        self.time, self.batch, self.hidden = a.time, a.batch, a.hidden
-        self.line, self.tile, self.reverse = a.line, a.tile, a.reverse
-        self.gates, self.result, self.extras = Strided(a.gates), Strided(a.result), Strided(a.extras)
-        self.first, self.last, self.panels = (list(map(Strided, x)) for x in (a.first, a.last, a.panels))
+        a, self.width = job.arguments, spec.vectors * job.isa.lanes
+        self.time, self.hidden, self.reverse = a.time, a.hidden, a.reverse
+        self.gates, self.result, self.kept = Strided(a.gates), Strided(a.result), Strided(a.kept)
+        self.extras, self.panels = Strided(a.extras), Strided(a.panels)
+        self.first, self.last = (list(map(Strided, x)) for x in (a.first, a.last))
         self.lengths = Strided(a.lengths) if self.op.ragged else None
-        padded = (self.hidden + 15) & -16
-        self.states = [job.scratch + padded * i for i in range(self.op.states)]
-        self.reset, self.products = job.scratch + padded * 2, job.scratch + padded * 3
 
     def emit(self) -> None:
-        k, hidden = self.k, self.hidden
-        with each_unit(self.job) as (self.direction, tile):
-            self.top = tile * self.tile
-            self.height = k.min(self.batch - self.top, self.tile)
+        k, a, phases = self.k, self.job.arguments, phases_of(self.op)
+        stepwise, sizes = a.stepwise.differs(0), a.grid.sizes
+        given = k.select(stepwise, a.counter.load(), 0)
+        count = k.select(stepwise, 1, (self.hidden + (self.width - 1)) // self.width)
+
+        def zigzag(pass_: Val, index: Val, start: Val | int, stop: Val) -> Val:
+            """Every other time step goes backwards, and so starts on the weights that are still in cache."""
+            return k.select((pass_ & phases).equals(0), index, stop + start - 1 - index)
+
+        start, stop = share(self.job, sizes[0] * sizes[1] * sizes[2], a.grid.jobs)
+        with k.loop(start, stop) as unit:
+            self.direction, part, tile = unravel(zigzag(given, unit.index, start, stop), sizes)
+            self.top = tile * a.tile
+            self.height = k.min(a.batch - self.top, a.tile)
             with k.loop(0, self.height, 1, [k.lift(0)]) as row:
-                self._begin(row.index)
                 row.carried = [k.max(row.carried[0], self._length(row.index))]
-            with k.loop(0, row.carried[0]) as step:
-                if self.op.cell == "gru":
-                    self._multiply(self.states[0], self.panels[0], 2 * hidden, self.products)
-                    self._each_row(step.index, resets=True)
-                    self._multiply(self.reset, self.panels[1], hidden, self.products + 2 * hidden)
-                else:
-                    self._multiply(
-                        self.states[0], self.panels[0], GATES[self.op.cell] * hidden, self.products
-                    )
-                self._each_row(step.index, resets=False)
-            with k.loop(0, self.height) as row:
-                self._end(row.index)
+            (longest,) = row.carried
+            final = k.select(stepwise, self.time, longest) * phases + 1
+            with k.loop(given, k.select(stepwise, given, final) + 1) as each, k.loop(0, count) as panel:
+                self.column = (part + zigzag(each.index, panel.index, 0, count)) * self.width
+                self.columns = k.min(self.hidden - self.column, self.width)
+                with k.when(each.index.equals(0)):
+                    self._each_row(self._begin)
+                with k.when((each.index - 1).below(longest * phases)):
+                    self._advance((each.index - 1) // phases, (each.index - 1) % phases)
+                with k.when(each.index.equals(final)):
+                    self._each_row(self._end)
 
     def _length(self, row: Val) -> Val:
         """One that is out of range counts as zero."""
@@ -83,6 +103,20 @@ class _Emitter:
         given = self.lengths.at(self.top + row).load().to(I64)
         return self.k.select(given.below(self.time + 1), given, 0)
 
+    def _line(self, row: Val, line: Val | int) -> Val:
+        return self.kept.at(self.direction, self.top + row, line)
+
+    def _states(self, row: Val, step: Val) -> list[Val]:
+        """Where the states are before `step`."""
+        return [self._line(row, line) for line in (step & 1, CELL)[: self.op.states]]
+
+    def _each_row(self, body: Callable[[Val], None]) -> None:
+        with self.k.loop(0, self.height, nonempty=True) as row:
+            body(row.index)
+
+    def _each_vector(self, body: Callable[[Val, Val | None], None]) -> None:
+        cover(self.job, self.columns, self.lanes, lambda at, mask: body(self.column + at, mask))
+
     def _begin(self, row: Val) -> None:
         if self.lengths:
             given = self.lengths.at(self.top + row).load().to(I64)
@@ -90,73 +124,87 @@ class _Emitter:
                 self.job.report_bad_index(given, self.time + 1)
 
         def fetch(at: Val, mask: Val | None) -> None:
-            for state, first in zip(self.states, self.first, strict=True):
-                x = (first.at(self.direction, self.top + row) + at).load(self.lanes, mask)
-                (state + (row * self.line + at)).store(x)
+            for state, first in zip(self._states(row, self.k.lift(0)), self.first, strict=True):
+                (state + at).store((first.at(self.direction, self.top + row) + at).load(self.lanes, mask))
 
-        cover(self.job, self.hidden, self.lanes, fetch)
+        self._each_vector(fetch)
 
     def _end(self, row: Val) -> None:
         k, length = self.k, self._length(row)
 
         def finish(at: Val, mask: Val | None) -> None:
-            for state, last in zip(self.states, self.last, strict=True):
-                x = k.select(length.equals(0), 0.0, (state + (row * self.line + at)).load(self.lanes))
+            for state, last in zip(self._states(row, length), self.last, strict=True):
+                x = k.select(length.equals(0), 0.0, (state + at).load(self.lanes))
                 (last.at(self.direction, self.top + row) + at).store(x, mask)
             with k.loop(length, self.time) as beyond:
                 target = self.result.at(self.direction, self.top + row, beyond.index) + at
                 target.store(k.lift(0, F32.times(self.lanes)), mask)
 
-        cover(self.job, self.hidden, self.lanes, finish)
+        self._each_vector(finish)
 
-    def _multiply(self, source: Val, panels: Strided, columns: Val, target: Val) -> None:
-        k, job, rows, vectors = self.k, self.job, self.spec.rows, self.spec.vectors
-        width = vectors * self.lanes
+    def _advance(self, step: Val, phase: Val) -> None:
+        def run(line: Val | int, gates: range, *, resets: bool = False) -> None:
+            self._multiply(line, gates)
+            self._each_row(lambda row: self._update(row, step, resets))
+
+        if self.op.cell == "gru":
+            self.k.either(
+                phase.equals(0), lambda: run(step & 1, range(2), resets=True), lambda: run(RESET, range(2, 3))
+            )
+        else:
+            run(step & 1, range(GATES[self.op.cell]))
+
+    def _products(self, row: Val | int, gate: Val | int) -> Val:
+        return self.job.scratch + (row * GATES[self.op.cell] + gate) * self.width
+
+    def _multiply(self, line: Val | int, gates: range) -> None:
+        k, job, vectors = self.k, self.job, self.spec.vectors
 
         def emit(height: int) -> None:
-            lines = [source + k.min(self.height - 1, i) * self.line for i in range(height)]
-            with k.loop(0, columns, width, [panels.at(self.direction)]) as column:
-                with k.loop(
-                    0, self.hidden, 1, [*column.carried, *block.zeros(job, height * vectors)]
-                ) as step:
-                    weights, *totals = step.carried
-                    scalars, right = (
-                        [x + step.index for x in lines],
-                        block.side_by_side(job, weights, vectors),
-                    )
-                    step.carried = [weights + width, *block.accumulate(job, totals, scalars, right)]
-                column.carried, totals = step.carried[:1], step.carried[1:]
+            # A single row would wait for each of its few sums, so it takes all the gates at once.
+            together = len(gates) if height * len(gates) <= self.spec.rows else 1
+            lines = [self._line(k.min(self.height - 1, i), line) for i in range(height)]
+            with k.loop(gates.start, gates.stop, together) as gate:
+                starts = [
+                    self.panels.at(self.direction, gate.index + i) + self.column * self.hidden
+                    for i in range(together)
+                ]
+                with k.loop(0, self.hidden, 1, block.zeros(job, height * together * vectors)) as step:
+                    at = step.index * self.width
+                    right = [x for start in starts for x in block.side_by_side(job, start + at, vectors)]
+                    step.carried = block.accumulate(job, step.carried, [x + step.index for x in lines], right)
                 for i in range(height):
-                    block.spill(job, totals[i * vectors :][:vectors], target + (self.line * i + column.index))
+                    totals = step.carried[i * len(right) :][: len(right)]
+                    block.spill(job, totals, self._products(i, gate.index))
 
-        block.by_height(k, self.height, block.halved_heights(rows), emit)
+        block.by_height(k, self.height, block.halved_heights(self.spec.rows), emit)
 
-    def _each_row(self, step: Val, *, resets: bool) -> None:
+    def _update(self, row: Val, step: Val, resets: bool) -> None:
         k, op, lanes = self.k, self.op, self.lanes
 
         def activate(formula: Formula, x: Val) -> Val:
             return render(k, formula, [x])
 
-        with k.loop(0, self.height) as row, k.when(step < (length := self._length(row.index))):
+        def update(at: Val, mask: Val | None) -> None:
+            count = GATES[op.cell]
+            given = [(gates + (self.hidden * i + at)).load(lanes, mask) for i in range(count)]
+            products = [(self._products(row, i) + (at - self.column)).load(lanes) for i in range(count)]
+            states = [(state + at).load(lanes) for state in self._states(row, step)]
+            if resets:  # A GRU has no cell state, so that line keeps the update gate's product meanwhile.
+                (self._line(row, CELL) + at).store(products[0])
+                reset = op.reset(activate, given[1] + products[1], states[0])
+                return (self._line(row, RESET) + at).store(reset)
+            if op.cell == "gru":
+                products[0] = (self._line(row, CELL) + at).load(lanes)
+            extras = [
+                (self.extras.at(self.direction, i) + at).load(lanes, mask) for i in range(self.spec.extras)
+            ]
+            states = op.advance(activate, given, products, extras, states)
+            for place, state in zip(self._states(row, step + 1), states, strict=True):
+                (place + at).store(state)
+            (result + at).store(states[0], mask)
+
+        with k.when(step < (length := self._length(row))):
             time = k.select(self.direction.equals(self.reverse), step, length - 1 - step)
-            gates, result = (
-                x.at(self.direction, self.top + row.index, time) for x in (self.gates, self.result)
-            )
-
-            def update(at: Val, mask: Val | None) -> None:
-                own, starts = row.index * self.line + at, [self.hidden * i for i in range(GATES[op.cell])]
-                given = [(gates + (start + at)).load(lanes, mask) for start in starts]
-                products = [(self.products + (start + own)).load(lanes) for start in starts]
-                states = [(state + own).load(lanes) for state in self.states]
-                if resets:
-                    return (self.reset + own).store(op.reset(activate, given[1] + products[1], states[0]))
-                extras = [
-                    (self.extras.at(self.direction, i) + at).load(lanes, mask)
-                    for i in range(self.spec.extras)
-                ]
-                states = op.advance(activate, given, products, extras, states)
-                for place, state in zip(self.states, states, strict=True):
-                    (place + own).store(state)
-                (result + at).store(states[0], mask)
-
-            cover(self.job, self.hidden, lanes, update)
+            gates, result = (x.at(self.direction, self.top + row, time) for x in (self.gates, self.result))
+            self._each_vector(update)

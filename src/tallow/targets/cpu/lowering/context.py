@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -39,6 +39,7 @@ class Draft:
     jobs: Dim
     work: Work
     scratch: Dim
+    target: Draft | None = field(default=None, compare=False, repr=False)  # A jump goes on after this step.
 
     def finish(self) -> KernelStep:
         return KernelStep.of(self.kernel, self.arguments, self.jobs, self.work, self.scratch)
@@ -81,8 +82,20 @@ class Context(Lowering):
         self.steps.append(HostStep(op, inputs, outputs, work))
 
     def finish(self) -> Schedule:
-        steps = [step for step in self.steps if isinstance(step, HostStep) or step.jobs != 0]
-        return Schedule([step.finish() if isinstance(step, Draft) else step for step in steps], self.tables)
+        steps: list[Draft | HostStep] = []
+        following: dict[int, int] = {}
+        for step in self.steps:
+            if isinstance(step, HostStep) or step.jobs != 0:
+                steps.append(step)
+            following[id(step)] = len(steps)
+        loops = {}
+        for position, step in enumerate(steps):
+            if isinstance(step, Draft) and step.target:
+                step.arguments["distance"] = distance = following[id(step.target)] - position - 1
+                if distance < 0:
+                    loops[position + distance] = position
+        finished = [step.finish() if isinstance(step, Draft) else step for step in steps]
+        return Schedule(finished, self.tables, loops)
 
 
 def strided(view: View, rank: int | None = None) -> Arguments:

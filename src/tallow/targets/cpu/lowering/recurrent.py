@@ -6,55 +6,90 @@ import dataclasses
 import functools
 
 from tallow.ir import sizes
-from tallow.ops.recurrent import Recurrence
-from tallow.targets.cpu.kernels.recurrent import Recur
+from tallow.ir.types import FLOAT32, INT64, TensorType
+from tallow.ops.recurrent import GATES, Recurrence
+from tallow.support import system
+from tallow.targets.cpu.kernels.block import LINE
+from tallow.targets.cpu.kernels.recurrent import KEPT_LINES, Recur, phases_of
 from tallow.targets.cpu.lowering.context import Context, Task, require_dtype, strided
 from tallow.targets.cpu.lowering.epilogues import with_dense_rows
+from tallow.targets.cpu.lowering.jumps import begin_loop, end_loop
 from tallow.targets.cpu.lowering.matmul import best_block, panels
-from tallow.targets.cpu.lowering.splits import ceil_div, grid
+from tallow.targets.cpu.lowering.splits import MAX_JOB, ceil_div, decide, job_count
 from tallow.targets.shared import strides
+from tallow.targets.shared.layout import temporary
+
+MIN_SHARED_STEPS = 4  # Over fewer, the first and last passes cost more than threads save.
 
 
-def _tile_rows(batch: int, directions: int, most: int, threads: int) -> int:
-    """Fewer than a register block holds, where threads would otherwise be idle."""
-    return max(min(ceil_div(batch, ceil_div(threads, directions)), most), 1)
+def _split(
+    time: int, batch: int, directions: int, hidden: int, kernel: Recur, lanes: int, threads: int
+) -> tuple[int, ...]:
+    """Jobs, whether they are stepwise, the parts of the hidden units, and the sequences in a tile."""
+    if not batch * hidden:
+        return 0, 0, 1, 1
+    weights, count = GATES[kernel.op.cell] * hidden * hidden, ceil_div(hidden, kernel.vectors * lanes)
+    tiles = ceil_div(batch, kernel.rows)
+    cycles = (weights + 20 * GATES[kernel.op.cell] * hidden) // lanes * 3 + 1  # Of a tile's time step.
+    # Weights that outgrow L2 are better divided among the threads than read by each, and by each tile.
+    is_heavy = 4 * weights > system.cache_sizes().l2 * 3 // 4 and (tiles > 1 or directions < threads)
+    # One job a thread, which then meets the same weights in every time step.
+    work = directions * tiles * cycles
+    sharing = min(job_count(work, threads), max(threads, work // MAX_JOB), directions * count * tiles)
+    if (
+        is_heavy
+        or (sharing > directions * batch and time >= MIN_SHARED_STEPS)
+        or time * cycles > 10 * MAX_JOB
+    ):
+        return sharing, 1, count, ceil_div(batch, tiles)
+    tile = min(
+        ceil_div(batch, ceil_div(threads, directions)), kernel.rows
+    )  # Fewer, where threads would idle.
+    units = directions * ceil_div(batch, tile)
+    return min(units, job_count(units * time * cycles, threads)), 0, 1, tile
 
 
 def lower_recurrence(context: Context, task: Task, op: Recurrence) -> None:
     require_dtype(task.output.dtype)
     gates, weights, extras, *rest = (context.layout[value] for value in task.inputs)
-    (time, batch, directions, columns), hidden, lanes = gates.shape, weights.shape[1], context.isa.lanes
-    rows, vectors = best_block(context.isa.blocks, columns, lanes)
-
-    dense_rows = functools.partial(with_dense_rows, context)
-
+    (time, batch, directions, _), hidden, lanes = gates.shape, weights.shape[1], context.isa.lanes
+    rows, vectors = best_block(context.isa.blocks, hidden, lanes)
+    kernel = Recur(dataclasses.replace(op, reverse=False), sizes.static(extras.shape[1:2])[0], rows, vectors)
+    dense_rows, width = functools.partial(with_dense_rows, context), vectors * lanes
     result, *last = (
-        context.layout.place(value, range(value.rank), lambda view: strides.is_unit(view, -1))
+        context.layout.place(value, range(value.rank), lambda home: strides.is_unit(home, -1))
         for value in task.node.outputs
     )
-    line = 3 * sizes.round_up(hidden, 16) + sizes.round_up(columns, 16) + sizes.round_up(vectors * lanes, 16)
-    tile = sizes.call(_tile_rows, batch, directions, rows, context.threads)
-    parts = [(0, 2 * hidden), (2 * hidden, hidden)] if op.cell == "gru" else [(0, columns)]
+    jobs, stepwise, parts, tile = decide(
+        _split, 4, time, batch, directions, hidden, kernel, lanes, context.threads
+    )
+    way, down, across = weights.strides
+    by_gate = strides.with_axes(
+        weights, (directions, GATES[op.cell], hidden, hidden), (way, across * hidden, down, across)
+    )
+    line = sizes.round_up(sizes.round_up(hidden, width), LINE) + LINE  # Not a power of two.
+    counter = temporary(TensorType(INT64, ()))
     arguments = {
         "time": time,
         "batch": batch,
         "hidden": hidden,
-        "line": line,
+        "stepwise": stepwise,
         "tile": tile,
         "reverse": int(op.reverse),
+        "counter": counter,
         "gates": strided(dense_rows(gates).permuted((2, 1, 0))),
         "result": strided(result.permuted((2, 1, 0))),
+        "kept": strided(temporary(TensorType(FLOAT32, (directions, batch, KEPT_LINES, line))), 3),
         "extras": strided(dense_rows(extras), 2),
         "first": [strided(dense_rows(view), 2) for view in rest[: op.states]],
         "last": [strided(view, 2) for view in last],
-        "panels": [
-            panels(context, strides.narrowed(weights, 2, *part), 1, vectors * lanes) for part in parts
-        ],
+        "panels": panels(context, by_gate, 1, width),
         "lengths": strided(rest[-1]) if op.ragged else None,
+        "grid": {"jobs": jobs, "sizes": [directions, parts, sizes.ceil_div(batch, tile)]},
     }
-    cycles = time * columns * (hidden + 20) // lanes * 3 + 1
-    jobs, units = grid([directions, sizes.ceil_div(batch, tile)], cycles, context.threads)
-    kernel = Recur(dataclasses.replace(op, reverse=False), sizes.static(extras.shape[1:2])[0], rows, vectors)
-    context.step(
-        op.cell.partition("_")[0], kernel, arguments | {"grid": units}, jobs, scratch=4 * rows * line
-    )
+    passes, scratch = time * phases_of(op) + 2, 4 * rows * GATES[op.cell] * width
+    loop = begin_loop(context, counter, passes, chosen=stepwise)
+    if step := context.step(op.cell.partition("_")[0], kernel, arguments, jobs, scratch=scratch):
+        runs = stepwise * (passes - 1) + 1  # Reports multiply by these.
+        step.work.flops, step.work.traffic = step.work.flops // runs, step.work.traffic // runs
+    end_loop(context, loop)
