@@ -1,0 +1,183 @@
+"""Builds a tokenizer from GGUF's metadata: byte-level BPE, or SentencePiece's BPE."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tallow.errors import ModelError
+from tallow.formats.gguf import Strings
+from tallow.llm.vocabulary import SPACE, Special, Vocabulary, damaged, ends_among, looks_special
+
+_NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED, _BYTE = range(1, 7)
+MAX_ADDED_TOKENS = 100_000
+MAX_PIECE_LENGTH = 256  # SentencePiece's trainer stops at 16, and every split of a piece is looked up.
+
+
+class _Splitting(NamedTuple):
+    """How a family of models cuts text into the words that BPE merges within."""
+
+    patterns: tuple[str, ...]
+    takes_whole_words: bool = False  # A word that is a token is not built from merges.
+    composes: bool = False  # To Unicode's form NFC.
+    has_bos: bool = False
+
+
+_GPT2_WORDS = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
+_LEAD, _SPACES = r"[^\r\n\p{L}\p{N}]?", r"\s*[\r\n]+|\s+(?!\S)|\s+"
+_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+
+
+def _words(number: str) -> str:
+    return rf"(?i:'s|'t|'re|'ve|'m|'ll|'d)|{_LEAD}\p{{L}}+|{number}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{_SPACES}"
+
+
+_CASED_WORDS = (
+    rf"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*|\p{{N}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACES}"
+)
+_LLAMA3 = _Splitting((_words(r"\p{N}{1,3}"),), takes_whole_words=True, has_bos=True)
+_QWEN = _Splitting((_words(r"\p{N}"),), composes=True)
+_DIGITS_APART = _Splitting((r"\p{N}", _GPT2_WORDS))
+
+# By tokenizer.ggml.pre.
+_SPLITTINGS = {
+    **dict.fromkeys(("llama3", "llama-v3", "llama-bpe"), _LLAMA3),
+    **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), _QWEN),
+    **dict.fromkeys(("smollm", "starcoder", "refact"), _DIGITS_APART),
+    "smaug-bpe": _Splitting(_LLAMA3.patterns),
+    "tekken": _Splitting((_CASED_WORDS,), takes_whole_words=True, has_bos=True),
+    "gpt-2": _Splitting((_GPT2_WORDS,)),
+}
+
+
+def read(metadata: Mapping[str, Any]) -> Vocabulary:
+    def field(name: str, kind: Any, default: Any = None) -> Any:
+        value = metadata.get(f"tokenizer.{name}", default)
+        if value is not default and not isinstance(value, kind):
+            raise damaged(f"tokenizer.{name} has the wrong type")
+        return value
+
+    def column(name: str) -> Any:
+        values = field(f"ggml.{name}", np.ndarray)
+        if values is not None and len(values) != len(tokens):
+            raise damaged(f"it has {len(tokens):,} tokens, but {len(values):,} in tokenizer.ggml.{name}")
+        return values
+
+    def token_id(name: str, default: int | None = None) -> int | None:
+        token = field(f"ggml.{name}_token_id", int, default)
+        return token if token is not None and 0 <= token < len(tokens) else None
+
+    model, tokens = field("ggml.model", str), field("ggml.tokens", Strings)
+    if model in (None, "none", "no_vocab") or not tokens:
+        raise ModelError(
+            "the GGUF file has no tokenizer", remedy="convert the model again, with its tokenizer"
+        )
+    if model not in ("gpt2", "llama"):
+        cause = f"the model's tokenizer is of the kind {model!r:.60}, and tallow has 'gpt2' and 'llama'"
+        raise ModelError(cause, remedy="load the model's transformers folder, which has a tokenizer.json")
+    types = np.full(len(tokens), _NORMAL) if (listed := column("token_type")) is None else listed
+    if model == "gpt2":
+        splitting, merges = _splitting(field("ggml.pre", str)), field("ggml.merges", Strings)
+        if merges is None:
+            raise damaged("it has no tokenizer.ggml.merges")
+        adds_space, has_bos = False, splitting.has_bos
+        build = functools.partial(_byte_level, splitting, merges)
+        bos, eos, unknown = token_id("bos"), token_id("eos"), None
+    else:
+        if (scores := column("scores")) is None:
+            raise damaged("it has no tokenizer.ggml.scores")
+        adds_space, has_bos = field("ggml.add_space_prefix", bool, True), True
+        bos, eos, unknown = token_id("bos", 1), token_id("eos", 2), token_id("unknown", 0)
+        build = functools.partial(
+            _sentencepiece, scores, adds_space, None if unknown is None else tokens[unknown]
+        )
+
+    marked = np.flatnonzero((types == _CONTROL) | (types == _UNKNOWN) | (types == _USER_DEFINED)).tolist()
+    if len(marked) > MAX_ADDED_TOKENS:
+        raise damaged(
+            f"it has {len(marked):,} special and added tokens, and the limit is {MAX_ADDED_TOKENS:,}"
+        )
+    ends = {eos, token_id("eot"), token_id("eom")}
+    named = {"bos": bos, "eos": eos, "unk": token_id("unknown"), "pad": token_id("padding")}
+    added = frozenset(
+        token for token in marked if types[token] == _USER_DEFINED and not looks_special(tokens[token])
+    ) - {bos, *ends}
+    specials = {token: Special(tokens[token]) for token in {*marked, bos, *ends} - added if token is not None}
+    is_text = (types != _UNUSED) & ~np.isin(np.arange(len(tokens)), list(specials))
+    return Vocabulary(
+        size=len(tokens),
+        spelling=lambda token: tokens[token] if is_text[token] else None,
+        is_byte_level=model == "gpt2",
+        added=added,
+        specials=specials,
+        starts=[bos] if bos is not None and field("ggml.add_bos_token", bool, has_bos) else [],
+        ends=frozenset(token for token in ends | ends_among(specials) if token is not None),
+        unknown=unknown,
+        adds_space=adds_space,
+        doubles_space=adds_space,
+        encoder=functools.partial(_encoder, build, tokens, is_text & (types != _BYTE), added),
+        template=field("chat_template", str),
+        template_tokens={
+            f"{name}_token": tokens[token] for name, token in named.items() if token is not None
+        },
+    )
+
+
+def _splitting(name: str | None) -> _Splitting:
+    if name not in _SPLITTINGS:
+        # A guess would give other tokens than the model was trained on, and worse answers, in silence.
+        which = "does not name its pre-tokenizer" if name is None else f"has the pre-tokenizer {name!r:.60}"
+        raise ModelError(
+            f"the GGUF file {which}, and tallow has {', '.join(_SPLITTINGS)}",
+            remedy="convert the model again with a recent llama.cpp, or load its transformers folder",
+        )
+    return _SPLITTINGS[name]
+
+
+def _encoder(build: Any, tokens: Sequence[str], is_piece: np.ndarray, added: frozenset[int]) -> Any:
+    from tokenizers import AddedToken
+
+    encoder = build(dict(zip(tokens, range(len(tokens)), strict=True)), is_piece)
+    encoder.add_tokens([AddedToken(tokens[token], normalized=False) for token in sorted(added)])
+    return encoder
+
+
+def _byte_level(
+    splitting: _Splitting, merges: Sequence[str], ids: dict[str, int], is_piece: np.ndarray
+) -> Any:
+    from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers
+
+    pairs: list[Any] = [tuple(merge.split(" ")) for merge in merges]
+    if stray := next((pair for pair in pairs if len(pair) != 2 or "".join(pair) not in ids), None):
+        raise damaged(f"its merge {' '.join(stray)!r:.60} does not make a token")
+    encoder = Tokenizer(models.BPE(ids, pairs, ignore_merges=splitting.takes_whole_words))
+    if splitting.composes:
+        encoder.normalizer = normalizers.NFC()
+    splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in splitting.patterns]
+    letters = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    encoder.pre_tokenizer = pre_tokenizers.Sequence([*splits, letters])
+    return encoder
+
+
+def _sentencepiece(
+    scores: np.ndarray, adds_space: bool, unknown: str | None, ids: dict[str, int], is_piece: np.ndarray
+) -> Any:
+    """It joins the neighbours that make the best-scored piece, so each split of a piece is a merge."""
+    from tokenizers import Tokenizer, models, pre_tokenizers
+
+    flags, ranks = is_piece.tolist(), scores.tolist()
+    pieces = {text for text, token in ids.items() if flags[token] and len(text) <= MAX_PIECE_LENGTH}
+    # Runs of spaces share one score. The longest first makes them grow from the left, as in SentencePiece.
+    ordered = sorted(pieces, key=lambda text: (-ranks[ids[text]], -len(text), ids[text]))
+    merges = [
+        (text[:cut], text[cut:])
+        for text in ordered
+        for cut in range(len(text) - 1, 0, -1)
+        if text[cut:] in pieces and text[:cut] in pieces
+    ]
+    encoder = Tokenizer(models.BPE(ids, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True))
+    encoder.pre_tokenizer = pre_tokenizers.Metaspace(SPACE, "always" if adds_space else "never", split=False)
+    return encoder
