@@ -9,6 +9,7 @@ from tallow.ir.graph import Graph, Node, Op, Value
 from tallow.ir.memory import View
 from tallow.ir.types import TensorType
 from tallow.ops.attention import Attention
+from tallow.ops.kv_cache import CachedAttention, WriteCache
 from tallow.ops.linear import MatMul, Resample
 from tallow.ops.movement import Gather
 from tallow.ops.pairwise import Pairwise
@@ -28,6 +29,7 @@ from tallow.targets.cpu.lowering import channelwise, convolution, elementwise, m
 from tallow.targets.cpu.lowering.attention import lower_attention
 from tallow.targets.cpu.lowering.context import Context, NoKernel, Task, core_of
 from tallow.targets.cpu.lowering.dense_blocks import share_transforms
+from tallow.targets.cpu.lowering.kv_cache import lower_cached_attention, lower_write_cache
 from tallow.targets.cpu.lowering.neighbours import absorb_neighbours
 from tallow.targets.cpu.lowering.pairwise import lower_pairwise
 from tallow.targets.cpu.lowering.quantized import lower_dynamic_quantize, lower_integer_matmul
@@ -55,6 +57,8 @@ RULES: dict[type[Op], Callable[[Context, Task, Any], None]] = {
     Accumulate: lower_accumulate,
     Scatter: lower_scatter,
     WriteRows: lower_write_rows,
+    WriteCache: lower_write_cache,
+    CachedAttention: lower_cached_attention,
     Attention: lower_attention,
     Recurrence: lower_recurrence,
     IntegerMatMul: lower_integer_matmul,
