@@ -29,7 +29,7 @@ from tallow.targets.cpu.parameters import Address, Parameters, named_sizes
 SEGMENT = 256  # Positions.
 STRIP = 32  # Positions that lie side by side in memory, however short the pages are.
 MAX_ROWS = 48  # That share one pass over the cache.
-STRIPS_AHEAD = 2  # How far reads are asked for early.
+STRIPS_AHEAD = 4  # How far reads are asked for early.
 _SCORES_STRIDE = SEGMENT + block.LINE  # Keeps the rows of a register block out of one set of L1.
 
 
@@ -319,7 +319,7 @@ class _Emitter:
 
     def _prefetch(self, start: Val, items: int) -> None:
         for at in range(0, items, 8 * block.LINE_BYTES // self.item.bits):
-            (start + at).prefetch()
+            (start + at).prefetch(level=2)
 
     def _stage(self, tile: Val, low: Val, high: Val) -> None:
         """Turns a tile of keys. Those that are not seen repeat one that is, or are left as they were."""
