@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -58,6 +58,24 @@ _ROWS: tuple[Format, ...] = (
     ),
 )
 FORMATS = {row.name: row for row in _ROWS}
+
+
+def affine_format(
+    bits: int, group: int, scale_size: Literal[2, 4], zero: int | None, zero_size: Literal[2, 4] = 2
+) -> Blocks:
+    """Unsigned codes of 2, 4 or 8 bits, from the low bits of each byte up, as `MatMulNBits` has them.
+
+    A block has its scales, then its zero points unless all are `zero`, and then its codes. `group` is 16 or a
+    multiple of 32.
+    """
+    length = max(group, 32)
+    scale = Floats(0, scale_size, count := length // group)
+    zero_point = Floats(scale_size * count, zero_size, count) if zero is None else None
+    start = count * (scale_size + zero_size * (zero is None))
+    codes = _integers(Plane(start, bits, 4 if bits == 8 else 1), zero=zero or 0)
+    return Blocks(
+        f"int{bits}", length, start + length * bits // 8, codes, group, scale, zero_point=zero_point
+    )
 
 
 def quantize(values: np.ndarray, name: str) -> np.ndarray:

@@ -6,6 +6,7 @@ from tallow.targets.cpu.codegen.builder import F32, I32, Type, Val
 from tallow.targets.cpu.isa import Isa
 
 U16, _F16 = Type("u", 16), Type("f", 16)
+HALVES = {"float16": _F16, "bfloat16": Type("bf", 16)}
 _REBIAS = (127 - 15) << 23
 _LEAST_NORMAL = 2.0**-14
 
@@ -19,6 +20,14 @@ def widen(bits: Val, isa: Isa) -> Val:
     normal = (magnitude << 13) + k.select(magnitude >= 0x7C00, 2 * _REBIAS, _REBIAS).to(I32)
     subnormal = (magnitude.to(F32) * 2.0**-24).bits_as(word.type)
     return (k.select(magnitude < 0x400, subnormal, normal) | ((word & 0x8000) << 16)).bits_as(floats)
+
+
+def load_floats(pointer: Val, lanes: int, isa: Isa) -> Val:
+    """As float32, from a pointer to that or to one of `HALVES`."""
+    if pointer.pointee == F32:
+        return pointer.load(lanes)
+    bits = pointer.pointing_to(U16).load(lanes)
+    return widen(bits, isa) if pointer.pointee == _F16 else (bits.to(I32) << 16).bits_as(F32.times(lanes))
 
 
 def narrow(x: Val, isa: Isa) -> Val:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from tallow.targets.cpu.codegen.builder import F32, U8, Builder, Operand, Val
+from tallow.targets.cpu.codegen.halves import load_floats
 from tallow.targets.cpu.kernel import Job
 from tallow.targets.cpu.kernels.operands import Output
 
@@ -24,7 +25,7 @@ def accumulate(
 ) -> list[Val]:
     """One step of depth: `totals[row][j] += *scalars[row] * *vectors[j]`, with `totals` flat."""
     k, lanes, width = job.k, job.isa.lanes, len(vectors)
-    loaded = [pointer.load(lanes) for pointer in vectors]
+    loaded = [load_floats(pointer, lanes, job.isa) for pointer in vectors]
     following = []
     for row, pointer in enumerate(scalars):
         factor = k.splat(pointer.load(), lanes)

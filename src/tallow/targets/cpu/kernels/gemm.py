@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from tallow.targets.cpu.codegen.builder import F32, F64, U8, Val
+from tallow.targets.cpu.codegen.builder import F32, F64, U8, Type, Val
 from tallow.targets.cpu.kernel import Job, Kernel
 from tallow.targets.cpu.kernels import bfloat, block
 from tallow.targets.cpu.kernels.operands import Epilogue, Output, Strided, share, unravel
@@ -49,6 +49,7 @@ class Gemm(Kernel):
     is_bfloat16: bool = False
     prefetches_left: bool = True
     prefetches_output: bool = True
+    weights: Type = F32  # 16-bit floats are widened as they are loaded.
 
     def parameters(self) -> Parameters:
         return {
@@ -56,7 +57,7 @@ class Gemm(Kernel):
             **named_sizes("rows", "columns", "depth", "row_blocks", "panel_blocks"),
             "by_panels": SIZE,  # Whether neighbouring jobs share panels, and not rows.
             **named_sizes("chunk_taps", "chunk_depth"),
-            "panels": Strided.parameters(self.batch),
+            "panels": Strided.parameters(self.batch, self.weights),
             "left": TapTable.parameters(self.space) if self.space else Strided.parameters(self.batch + 1),
             "output": Output.parameters(self.epilogue, self.batch + 1),  # Over [*batch, rows], like `left`.
         }
@@ -100,7 +101,7 @@ class _Emitter:
             group_start = self.batch[0] * self.depth if self.batch else 0
             self.left.build(self.past_partials, self.top, self.height, group_start)
         # All the tiles together fetch the next chunk of weights.
-        self.fetch_step = (k.lift(4 * width) + self.tiles - 1) // self.tiles
+        self.fetch_step = (k.lift(spec.weights.bits // 8 * width) + self.tiles - 1) // self.tiles
         heights = block.halved_heights(spec.rows)
         with (
             k.loop(*self.panels) as panel,
@@ -207,7 +208,7 @@ class _Emitter:
 
     def _steps(self, lines: list[Val], state: list[Val], start: Val, stop: Val, unroll: int) -> list[Val]:
         product = bfloat.dot if self.spec.is_bfloat16 else None
-        fetches = min(unroll, -(-self.width // block.LINE))
+        fetches = min(unroll, -(-self.width * self.spec.weights.bits // (32 * block.LINE)))
         fetch_step = self.fetch_step * unroll // fetches if unroll > fetches else self.fetch_step
         with self.k.loop(start, stop, unroll, state) as loop:
             weights, cursor, *totals = loop.carried

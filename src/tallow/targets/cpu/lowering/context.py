@@ -52,6 +52,9 @@ class Context(Lowering):
         self.steps: list[Draft | HostStep] = []
         # The Winograd steps that transform the same pixels in the same way.
         self.transformed: dict[Hashable, list[Draft]] = defaultdict(list)
+        self.quantized: dict[
+            Hashable, View
+        ] = {}  # Rows that a product with packed weights has made bytes of.
 
     def step(
         self,

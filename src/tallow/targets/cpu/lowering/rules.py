@@ -12,6 +12,7 @@ from tallow.ops.attention import Attention
 from tallow.ops.kv_cache import CachedAttention, WriteCache
 from tallow.ops.linear import MatMul, Resample
 from tallow.ops.movement import Gather
+from tallow.ops.packed import PackedGather, PackedMatMul
 from tallow.ops.pairwise import Pairwise
 from tallow.ops.pointwise import Fused, Pointwise
 from tallow.ops.quantized import DynamicQuantize, IntegerMatMul
@@ -31,6 +32,7 @@ from tallow.targets.cpu.lowering.context import Context, NoKernel, Task, core_of
 from tallow.targets.cpu.lowering.dense_blocks import share_transforms
 from tallow.targets.cpu.lowering.kv_cache import lower_cached_attention, lower_write_cache
 from tallow.targets.cpu.lowering.neighbours import absorb_neighbours
+from tallow.targets.cpu.lowering.packed import lower_packed_gather, lower_packed_matmul
 from tallow.targets.cpu.lowering.pairwise import lower_pairwise
 from tallow.targets.cpu.lowering.quantized import lower_dynamic_quantize, lower_integer_matmul
 from tallow.targets.cpu.lowering.recurrent import lower_recurrence
@@ -63,6 +65,8 @@ RULES: dict[type[Op], Callable[[Context, Task, Any], None]] = {
     Recurrence: lower_recurrence,
     IntegerMatMul: lower_integer_matmul,
     DynamicQuantize: lower_dynamic_quantize,
+    PackedMatMul: lower_packed_matmul,
+    PackedGather: lower_packed_gather,
     TreeEnsemble: lower_tree_ensemble,
     Pairwise: lower_pairwise,
 }
