@@ -13,13 +13,16 @@ import operator
 import os
 import sys
 import time
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import IO, Any
 
 import numpy as np
 
 from tallow.driver import kernel_cache, pool
+from tallow.errors import ModelError
 from tallow.support import parallel, settings, system
+from tallow.support.forks import cached_property
 
 MIN_MAPPED_BYTES = 1 << 20
 # A file that changed more recently than this could change again and keep its timestamps.
@@ -53,6 +56,59 @@ class Snapshot(mmap.mmap):
         if self.is_mapped and sys.platform != "win32":
             with contextlib.suppress(OSError):  # They are locked.
                 self.madvise(mmap.MADV_DONTNEED)
+
+
+class BorrowedFile(Snapshot):
+    """The user's own file, for weights too large to copy twice. Read it only inside `reading`."""
+
+    path: str
+    file: IO[bytes]
+    status: os.stat_result
+    on_read: Callable[[int], Any] | None = None
+
+    @cached_property
+    def digest(self) -> str:  # type: ignore[override]
+        """A file that has been met before, and whose stamp vouches for it, is not even read."""
+        began, status = time.time(), os.fstat(self.file.fileno())
+        digest = _noted_digest(status)
+        if digest is None:
+            is_settled = self.is_cached and _settle(self.file, status, began)
+            digest = _digest(_read(self.file))
+            if is_settled and _stamp(os.fstat(self.file.fileno())) == _stamp(status):
+                _note(status, digest)
+        self.check_unchanged()
+        return digest
+
+    def check_unchanged(self) -> None:
+        now = os.fstat(self.file.fileno())
+        if (now.st_size, now.st_mtime_ns) != (self.status.st_size, self.status.st_mtime_ns):
+            raise ModelError(
+                f"{self.path!r} has been overwritten since it was opened", remedy="load it again"
+            )
+
+
+def borrow(path: str | os.PathLike[str]) -> BorrowedFile:
+    """What is packed from it is cached as if it were a copy. It must not be empty."""
+    with contextlib.ExitStack() as opened:
+        file = opened.enter_context(open(path, "rb"))
+        status, (borrowed, start) = os.fstat(file.fileno()), system.map_file(BorrowedFile, file.fileno())
+        weakref.finalize(borrowed, opened.pop_all().close).atexit = False
+    borrowed.path, borrowed.file, borrowed.status = os.fspath(path), file, status
+    borrowed.is_mapped, borrowed.is_cached = True, settings.caches_plans()
+    _placed(borrowed, start, status.st_size)
+    return borrowed
+
+
+@contextlib.contextmanager
+def reading(view: np.ndarray) -> Iterator[None]:
+    """Raises if `view` lies in a borrowed file that has changed, before or while it is read."""
+    file = holding(view)
+    assert isinstance(file, BorrowedFile)
+    file.check_unchanged()
+    yield
+    file.check_unchanged()
+    if file.on_read:
+        file.on_read(view.nbytes)
 
 
 def holding(view: Any) -> Snapshot | None:
@@ -96,9 +152,14 @@ def _joined(parts: Sequence[np.ndarray]) -> Iterator[memoryview]:
     yield room[:filled].data
 
 
-def _finished(snapshot: Snapshot, digest: str, start: int, size: int) -> Snapshot:
-    snapshot.digest, snapshot.span = digest, slice(start, start + size)
+def _placed(snapshot: Snapshot, start: int, size: int) -> None:
+    snapshot.span = slice(start, start + size)
     snapshot.address = pool.address_of(np.frombuffer(snapshot, np.uint8)) + start
+
+
+def _finished(snapshot: Snapshot, digest: str, start: int, size: int) -> Snapshot:
+    snapshot.digest = digest
+    _placed(snapshot, start, size)
     return snapshot
 
 
@@ -147,17 +208,23 @@ def of_file(file: IO[bytes], *, cache: bool = True) -> memoryview:
     digest = _noted_digest(status)
     if digest and (found := cached(digest)):
         return found.data
-    is_settled = system.records_changes(status) and status.st_ctime < began - SETTLED_SECONDS
-    if is_settled:
-        try:  # A write through a mapping changes the stamp only if it is the first since its page was saved.
-            os.fsync(file.fileno())
-        except OSError:
-            is_settled = False
+    is_settled = _settle(file, status, began)
     found = cached(_digest(chunks())) if kernel_cache.has_weights_of_size(size) else None
     found = found or _stored(chunks, size)
     if found and is_settled and _stamp(os.fstat(file.fileno())) == _stamp(status):
         _note(status, found.digest)
     return found.data if found else _temporary(chunks, size)
+
+
+def _settle(file: IO[bytes], status: os.stat_result, now: float) -> bool:
+    """Whether any later change to the file will show in its stamp."""
+    if not system.records_changes(status) or status.st_ctime >= now - SETTLED_SECONDS:
+        return False
+    try:  # A write through a mapping changes the stamp only if it is the first since its page was saved.
+        os.fsync(file.fileno())
+    except OSError:
+        return False
+    return True
 
 
 def store(parts: Sequence[np.ndarray]) -> Snapshot | None:

@@ -66,7 +66,7 @@ class Contents(NamedTuple):
 class Strings(Sequence[str]):
     """A list in a file. It is decoded when it is first read, as a vocabulary's merges may never be."""
 
-    def __init__(self, data: memoryview, count: int) -> None:
+    def __init__(self, data: bytes, count: int) -> None:
         self._data, self._count = data, count
 
     def __len__(self) -> int:
@@ -75,12 +75,15 @@ class Strings(Sequence[str]):
     def __getitem__(self, index: Any) -> Any:
         return self._decoded[index]
 
+    def __repr__(self) -> str:
+        return f"<{self._count:,} strings>"
+
     def __iter__(self) -> Iterator[str]:
         return iter(self._decoded)
 
     @functools.cached_property
     def _decoded(self) -> list[str]:
-        data, end, texts = bytes(self._data), 0, []
+        data, end, texts = self._data, 0, []
         for _ in range(self._count):
             start = end + 8
             end = start + _length_at(data, end)[0]
@@ -125,7 +128,7 @@ class _Cursor:
         kind, count = self.number("I"), self.number("Q")
         if kind in _NUMBERS:
             dtype = np.dtype("<" + _NUMBERS[kind])
-            return np.frombuffer(self.take(count * dtype.itemsize), dtype)
+            return np.frombuffer(self.take(count * dtype.itemsize), dtype).copy()
         # A list costs far more to read than a string does.
         self._listed += count if kind == _STRING else 64 * count
         if self._listed > MAX_LISTED or depth == _MAX_NESTING:
@@ -143,11 +146,11 @@ class _Cursor:
                 end += 8 + _length_at(data, end)[0]
         except (struct.error, OverflowError):
             raise self._overrun() from None
-        return Strings(self.take(end - self.at), count)
+        return Strings(bytes(self.take(end - self.at)), count)
 
 
 def read(file: Any) -> Contents:
-    """`file` is a buffer of its bytes, and the arrays are views of that. This raises `Malformed`."""
+    """`file` is a buffer of its bytes, and the tensors are views of that. This raises `Malformed`."""
     data = memoryview(file)
     if data[:4] != MAGIC:
         raise Malformed("it does not start as a GGUF file does")

@@ -12,6 +12,7 @@ from tallow.support.extras import needs
 
 PREFIX = "hf:"
 _COMMIT = re.compile("[0-9a-f]{40}")
+_FORMS = "write hf:owner/repo/file, or hf:owner/repo@revision/file"
 
 
 def is_hub_address(source: Any) -> bool:
@@ -25,30 +26,56 @@ def local_path(source: Any, companions: Callable[[str], list[str]]) -> Any:
     """
     if not is_hub_address(source):
         return source
-    parts = source.removeprefix(PREFIX).replace("\\", "/").split("/")
-    if len(parts) < 3 or {"", ".", ".."} & set(parts):
-        remedy = "write hf:owner/repo/file, or hf:owner/repo@revision/file"
-        raise InputError(f"{source!r} does not name a file on the hub", remedy=remedy)
-    repo, _, revision = "/".join(parts[:2]).partition("@")
-    file = PurePosixPath(*parts[2:])
-    path = _download(repo, revision, file)
-    # The cache names a folder after the commit. Weights must come from that one, though the branch moves on.
-    snapshot = Path(path).parents[len(file.parts) - 1].name
+    folder = Folder(source)
+    if not (name := folder.path.name):
+        raise InputError(f"{source!r} does not name a file on the hub", remedy=_FORMS)
+    folder.path = folder.path.parent
+    path = folder.get(name)
     for location in companions(path):
-        _download(repo, snapshot if _COMMIT.fullmatch(snapshot) else revision, file.parent / location)
+        folder.get(location)
     return path
+
+
+class _Absent(ModelError):
+    """The repository is there, and has no such file."""
+
+
+class Folder:
+    """`path` in a repository. All files come from the commit of the first, though its branch moves on."""
+
+    def __init__(self, address: str) -> None:
+        parts = address.removeprefix(PREFIX).replace("\\", "/").removesuffix("/").split("/")
+        if len(parts) < 2 or {"", ".", ".."} & set(parts):
+            raise InputError(f"{address!r} does not name anything on the hub", remedy=_FORMS)
+        self.repo, _, self._revision = "/".join(parts[:2]).partition("@")
+        self.path = PurePosixPath(*parts[2:])
+
+    def get(self, name: str) -> str:
+        """Downloads a file, unless it is in the hub's cache, and gives its path there."""
+        path = _download(self.repo, self._revision, file := self.path / name)
+        snapshot = Path(path).parents[len(file.parts) - 1].name  # The cache names a folder after the commit.
+        self._revision = snapshot if _COMMIT.fullmatch(snapshot) else self._revision
+        return path
+
+    def find(self, name: str) -> Path | None:
+        try:
+            return Path(self.get(name))
+        except _Absent:
+            return None
 
 
 def _download(repo: str, revision: str, file: PurePosixPath) -> str:
     with needs("hub", f"an {PREFIX} address"):
-        from huggingface_hub import constants, hf_hub_download
+        from huggingface_hub import constants, errors, hf_hub_download
 
     constants.HF_HUB_DISABLE_TELEMETRY = True
     try:
         return hf_hub_download(repo, str(file), revision=revision or None)
     except Exception as error:  # Its errors come from several HTTP libraries, and share no base.
         reason = next(iter(str(error).strip().splitlines()), "")
-        raise ModelError(
+        is_unreached = isinstance(error, errors.LocalEntryNotFoundError) and not constants.HF_HUB_OFFLINE
+        is_absent = isinstance(error, errors.EntryNotFoundError) and not is_unreached
+        raise (_Absent if is_absent else ModelError)(
             f"can't get {str(file)!r} from the hub's {repo!r}: {type(error).__name__}: {reason}",
             remedy="check the address and the network; for a private or gated model, set HF_TOKEN",
         ) from error

@@ -105,7 +105,7 @@ def strided(storage: np.ndarray, offset: int, shape: tuple[int, ...], strides: t
     return np.ndarray(shape, storage.dtype, storage.view(np.uint8), offset * storage.itemsize, steps)
 
 
-def vector(file: mmap.mmap, start: int, count: int, dtype: np.dtype) -> np.ndarray:
+def vector(file: mmap.mmap | memoryview, start: int, count: int, dtype: np.dtype) -> np.ndarray:
     if not 0 <= start <= len(file) - count * dtype.itemsize:
         raise Malformed("it ends before its data does")
     return np.frombuffer(file, dtype, count, start)

@@ -37,23 +37,25 @@ _DTYPES = {"BOOL": np.dtype(bool), "BF16": BFLOAT16} | {
 }
 
 
-def read(file: mmap.mmap) -> Contents:
+def read(file: mmap.mmap | memoryview) -> Contents:
     length = int.from_bytes(file[:8], "little")
     if length > min(MAX_HEADER_BYTES, len(file) - 8):
         raise Malformed(
             f"its header of {length:,} bytes is longer than the file, or than {MAX_HEADER_BYTES:,}"
         )
     try:
-        header = json.loads(file[8 : 8 + length].decode())
+        header = json.loads(str(file[8 : 8 + length], "utf-8"))
     except (ValueError, RecursionError):
         raise Malformed("its header is not JSON") from None
+    if not isinstance(header, dict):
+        raise Malformed("its header is not a JSON object")
     header.pop("__metadata__", None)
     if len(header) > MAX_TENSORS:
         raise Malformed(f"it has {len(header):,} tensors, and the limit is {MAX_TENSORS:,}")
     return Contents({key: _array(file, 8 + length, key, entry) for key, entry in header.items()})
 
 
-def _array(file: mmap.mmap, base: int, key: str, entry: Any) -> np.ndarray:
+def _array(file: mmap.mmap | memoryview, base: int, key: str, entry: Any) -> np.ndarray:
     if not isinstance(entry, dict) or len(key) > MAX_KEY_LENGTH:
         raise Malformed(f"{shown(key)} does not describe a tensor")
     name = entry.get("dtype")
