@@ -18,18 +18,23 @@ class Plane(Record):
     """`width` bits of each of some integers, from the byte `offset` of a block on.
 
     `run` neighbours lie in successive bytes, starting at bit `shift`. The next `run` lie above them in the
-    same bytes, and so on until those are full.
+    same bytes, and so on until those are full. With a `span`, every so many start afresh, `pitch` bytes on.
     """
 
     offset: int
     width: int
     run: int = 1
     shift: int = 0
+    span: int = 0
+    pitch: int = 0
 
     def place(self, index: Any) -> tuple[Any, Any]:
         """The byte of an integer, and its lowest bit there. `index` may be an array or a generated value."""
+        start = self.offset
+        if self.span:
+            start, index = index // self.span * self.pitch + start, index % self.span
         turn, per_byte = index // self.run, 8 // self.width
-        byte = turn // per_byte * self.run + index % self.run + self.offset
+        byte = turn // per_byte * self.run + index % self.run + start
         return byte, turn % per_byte * self.width + self.shift
 
 

@@ -59,9 +59,7 @@ class TakePacked(Kernel):
         with k.loop(0, depth, stored.length, [panel]) as each:
             source = PanelBlock(stored, job.isa, each.carried[0], self.width, row)
             for group in range(stored.length // stored.group):
-                for index, number in enumerate(
-                    [source.zero_point(group), source.scale(group), source.minimum(group)]
-                ):
+                for index, number in enumerate(source.with_factors(source.floats(group), group)):
                     if number is not None:
                         job.scratch[3 * group + index] = number
             left = k.min(depth - each.index, stored.length)
@@ -87,7 +85,7 @@ def _four_codes(source: PanelBlock, first: Val) -> Val:
     codes = k.lift(0, U32.times(4))
     for plane in stored.codes.planes:
         byte, shift = plane.place(first)
-        inside = (byte - plane.offset) & 3
+        inside = (plane.place(first % plane.span)[0] if plane.span else byte) - plane.offset & 3
         word = source.load(byte - inside, U32) >> (inside * 8 + shift).to(U32)
         places = [plane.place(index) for index in range(4)]
         shifts = k.vector([8 * (at - plane.offset) + bit for at, bit in places], U32)

@@ -7,7 +7,9 @@ streams the weights, many rows unpack them once, and a row's arithmetic is the s
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from tallow.ir.storage import Blocks
@@ -18,11 +20,13 @@ from tallow.targets.cpu.kernels import block
 from tallow.targets.cpu.kernels.covering import free_registers
 from tallow.targets.cpu.kernels.dots import I8, I16, Dot, add_products, pair_sums
 from tallow.targets.cpu.kernels.operands import Epilogue, Output, Strided, share
-from tallow.targets.cpu.kernels.packed_panels import PanelBlock, in_panels
-from tallow.targets.cpu.kernels.packed_rows import STEP, RowLayout
+from tallow.targets.cpu.kernels.packed_panels import STEP, PanelBlock, first_step, in_panels
+from tallow.targets.cpu.kernels.packed_rows import RowLayout
 from tallow.targets.cpu.parameters import SIZE, Address, Parameters, named_sizes
 
-PREFETCH_BYTES = 2048  # Beyond the block after this one.
+# How far ahead weights are asked for. One row reads them fast enough for the CPU's own prefetcher, which has
+# more lines under way than software can, and which distant requests switch off. More rows need those.
+_NEAR_BYTES, _FAR_BYTES = 2048, 6144
 
 
 def panel_width(isa: Isa) -> int:
@@ -87,19 +91,38 @@ class _Emitter:
         panel_blocks, columns, block_bytes = a.panel_blocks, a.columns, self.stored.size * width
         top, bottom = share(job, a.rows, a.row_blocks, job.index // panel_blocks)
         self.height = bottom - top
-        records, pitch = self._records(top)
         panels = share(job, (columns + (width - 1)) // width, panel_blocks, job.index % panel_blocks)
-        output, panel_bytes = Output(job, self.spec.epilogue), a.blocks * block_bytes
+        output, self.panel_bytes = Output(job, self.spec.epilogue), a.blocks * block_bytes
+        for line in range(0, _NEAR_BYTES, block.LINE_BYTES):
+            (a.panels + (panels[0] * self.panel_bytes + line)).prefetch(level=2)
+        records, pitch = self._records(top)
+
+        def one_row(panel: Val) -> None:
+            zeros = block.zeros(job, width // self.lanes)
+            block.spill(
+                job,
+                self._steps(panel, records, pitch, zeros, self._added, k.lift(_NEAR_BYTES), 2),
+                job.scratch,
+            )
+
+        def several_rows(panel: Val) -> None:
+            self._steps(
+                panel,
+                records,
+                pitch,
+                [],
+                self._for_rows,
+                k.select(self.height > 2, _FAR_BYTES, _NEAR_BYTES // 2),
+                1,
+            )
+
         with k.loop(*panels) as panel:
-            column, start = panel.index * width, a.panels + panel.index * panel_bytes
+            column, start = panel.index * width, a.panels + panel.index * self.panel_bytes
             with k.loop(0, self.height, nonempty=True) as row:
                 (job.scratch + row.index * width).store(k.lift(0, F32.times(width)))
                 block.prefetch_block(job, output, output.row(top + row.index), 1, column, width)
             free_registers(job)
-            with k.loop(0, panel_bytes, block_bytes, [records]) as each:
-                for step in range(self.stored.length // STEP):
-                    self._step(start + each.index, step, each.carried[0])
-                    each.carried = [each.carried[0] + pitch]
+            k.either(self.height.equals(1), lambda: one_row(start), lambda: several_rows(start))
             count = k.min(columns - column, width)
             block.write_spilled(job, output, job.scratch, width, self.height, output.row(top), column, count)
 
@@ -118,16 +141,54 @@ class _Emitter:
 
         return k.either(a.is_quantized.differs(0), lambda: [a.records + top * size, a.rows * size], make)
 
-    def _step(self, start: Val, step: int, records: Val) -> None:
-        k, size = self.k, self.stored.size * self.width
-        lines = range(size + PREFETCH_BYTES, 2 * size + PREFETCH_BYTES, block.LINE_BYTES)
-        steps = self.stored.length // STEP
-        for ahead in lines[step * len(lines) // steps : (step + 1) * len(lines) // steps]:
-            (start + ahead).prefetch()
-        weights = [
-            self._unpacked(PanelBlock(self.stored, self.job.isa, start, self.width, first, self.lanes), step)
-            for first in range(0, self.width, self.lanes)
-        ]
+    def _steps(
+        self,
+        panel: Val,
+        records: Val,
+        pitch: Val,
+        totals: list[Val],
+        use: Callable[..., list[Val]],
+        ahead: Val,
+        every: int,
+    ) -> list[Val]:
+        """Goes through a panel's depth. `use(weights, records, totals)` gives the new totals.
+
+        It prefetches one in `every` lines, so many bytes `ahead`.
+        """
+        k, stored, width = self.k, self.stored, self.width
+        groups, step_bytes = STEP // self.layout.group, stored.codes.planes[0].pitch * width
+        steps = stored.length // STEP
+        lines = range(0, stored.size * width // steps, every * block.LINE_BYTES)
+        with k.loop(0, self.panel_bytes, stored.size * width, [records, *totals]) as each:
+            start = panel + each.index
+            sources = [
+                PanelBlock(stored, self.job.isa, start, width, first, self.lanes)
+                for first in range(0, width, self.lanes)
+            ]
+            floats = [
+                [source.floats(group if steps == 1 else 0) for group in range(groups)] for source in sources
+            ]
+
+            def step(offset: Val | int, records: Val, *totals: Val) -> list[Val]:
+                following = start + offset + ahead
+                for line in lines[: max(len(lines) + 1 - every, 1)]:
+                    (following + line).prefetch(level=2)
+                moved = [replace(source, start=start + offset) for source in sources]
+                for unit, source in itertools.product(first_step(stored), moved):
+                    source.load(*unit)
+                weights = list(map(self._unpacked, moved, floats))
+                return [records + pitch, *use(weights, records, totals)]
+
+            if steps == 1:
+                each.carried = step(0, *each.carried)
+            else:
+                with k.loop(0, steps * step_bytes, step_bytes, each.carried) as inner:
+                    inner.carried = step(inner.index, *inner.carried)
+                each.carried = inner.carried
+        return each.carried[1:]
+
+    def _for_rows(self, weights: Sequence[_Weights], records: Val, totals: Sequence[Val]) -> list[Val]:
+        k = self.k
         # These instructions are slow to give their result, so they need several rows under way.
         together = 4 if self.spec.dot in ("vnni", "sdot") and self.spec.digits == 1 else 1
         first: Val | int = 0
@@ -135,12 +196,16 @@ class _Emitter:
             stop = self.height & -count
             with k.loop(first, stop, count, nonempty=together == 1) as row:
                 sums = self.job.scratch + row.index * self.width
-                self._rows(weights, records + row.index * self.layout.row_bytes, sums, count)
+                targets = block.side_by_side(self.job, sums, count * len(weights))
+                own = records + row.index * self.layout.row_bytes
+                block.spill(self.job, self._added(weights, own, targets), sums)
             first = stop
+        return []
 
-    def _unpacked(self, source: PanelBlock, step: int) -> _Weights:
+    def _unpacked(self, source: PanelBlock, floats: list[list[Val | None]]) -> _Weights:
+        """The first step of `source`, given its block's floats for each group."""
         stored, zero = self.stored, _code_zero(self.stored, self.spec.dot)
-        words = [source.codes(first) for first in range(step * STEP, (step + 1) * STEP, 4)]
+        words = [source.codes(first) for first in range(0, STEP, 4)]
         if stored.levels:
             words = [
                 _look_up([level + zero for level in stored.levels], word, self.job.isa) for word in words
@@ -148,16 +213,17 @@ class _Emitter:
         elif flip := stored.codes.flip ^ 128 * self.is_signed:
             words = [word ^ flip * 0x01010101 for word in words]
         scales, offsets = [], []
-        for first in range(step * STEP, (step + 1) * STEP, self.layout.group):
-            scales.append(source.scale(group := first // stored.group))
-            if (zero_point := source.zero_point(group)) is not None:
-                offsets.append((-zero - zero_point) * scales[-1])
-            elif (minimum := source.minimum(group)) is not None:
-                offsets.append(minimum)
+        for group, own in enumerate(floats):
+            zero_point, scale, minimum = source.with_factors(own, group)
+            assert scale is not None
+            scales.append(scale)
+            offset = minimum if zero_point is None else (-zero - zero_point) * scale
+            offsets += [] if offset is None else [offset]
         return _Weights(words, scales, offsets)
 
-    def _rows(self, weights: Sequence[_Weights], records: Val, sums: Val, count: int) -> None:
-        k, lanes, layout = self.k, self.lanes, self.layout
+    def _added(self, weights: Sequence[_Weights], records: Val, totals: Sequence[Val]) -> list[Val]:
+        """`totals`, by row and vector, after one step. They may be given as pointers."""
+        k, lanes, layout, count = self.k, self.lanes, self.layout, len(totals) // len(weights)
         starts = [records + index * layout.record_bytes for index in range(count * layout.digits)]
         groups = range(STEP // layout.group)
 
@@ -171,6 +237,7 @@ class _Emitter:
             )
             for group in groups
         ]
+        results: list[Val] = []
         for row in range(count):
             for vector, own in enumerate(weights):
                 terms = []
@@ -182,12 +249,14 @@ class _Emitter:
                         (x, number(starts[index], 1 + group, F32)) for group, x in enumerate(own.offsets)
                     ]
                     terms.append((part, number(starts[index], 0, F32)))
-                target = sums + (row * self.width + vector * lanes)
+                earlier = totals[len(results)]
+                earlier = earlier.load(lanes) if earlier.type.kind == "p" else earlier
                 # Small digits meet each other first, and so the long sum is rounded once in a step.
-                total = target.load(lanes) if layout.digits == 1 else Val.__mul__(*terms.pop(0))
+                total = earlier if layout.digits == 1 else Val.__mul__(*terms.pop(0))
                 for a, b in terms:
                     total = k.fma(a, b, total)
-                target.store(total if layout.digits == 1 else total + target.load(lanes))
+                results.append(total if layout.digits == 1 else total + earlier)
+        return results
 
     def _products(
         self, weights: Sequence[_Weights], records: Sequence[Val], group: int, initial: Sequence[Val]

@@ -1,13 +1,15 @@
 """Weights in a storage format as kernels read them: panels of `width` rows, whose blocks are interleaved.
 
-A panel keeps the format's own bits. Each word of codes, each scale and each other byte is followed by the
-same one of the panel's other rows, so that a vector has a row in each lane.
+Each word of codes, each scale and each other byte is followed by the same one of the panel's other rows, so
+that a vector has a row in each lane. A kernel reads a panel strictly in order, which is what lets the CPU's own
+prefetcher reach the bandwidth of memory.
 """
 
 from __future__ import annotations
 
 import dataclasses
-import itertools
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -17,27 +19,43 @@ from tallow.targets.cpu.codegen.halves import U16, widen
 from tallow.targets.cpu.isa import Isa
 
 U32 = Type("u", 32)
+STEP = 32  # Elements of depth that kernels take at once.
 _BYTES_AT_ONCE = 256 << 10  # Of packing, which then works in the cache.
+_FLOATS, _FACTORS = ("scale", "zero_point", "minimum"), ("group_scales", "group_minimums")
+
+
+def _fields(stored: Blocks, names: tuple[str, ...]) -> dict[str, Any]:
+    return {name: field for name in names if (field := getattr(stored, name))}
 
 
 def in_panels(stored: Blocks) -> Blocks:
-    """The format after packing, which puts four neighbouring codes in the four bytes of a word."""
-    planes = tuple(dataclasses.replace(plane, run=max(plane.run, 4)) for plane in stored.codes.planes)
-    return dataclasses.replace(stored, codes=dataclasses.replace(stored.codes, planes=planes))
+    """The format of a packed row: a block's floats, and then each step's factors and codes.
+
+    Four neighbouring codes lie in the four bytes of a word. Factors of six bits grow to a byte.
+    """
+    changes, at, groups = {}, 0, max(STEP // stored.group, 1)
+    for name, floats in _fields(stored, _FLOATS).items():
+        changes[name], at = replace(floats, offset=at), at + floats.size * floats.count
+    widths = {name: 4 if field.bits == 4 else 8 for name, field in _fields(stored, _FACTORS).items()}
+    pitch = (groups * sum(widths.values()) + STEP * stored.codes.bits) // 8
+    size = at + pitch * stored.length // STEP
+    for name, width in widths.items():
+        plane = Plane(at, width, span=groups, pitch=pitch)
+        signed = 128 * (width == 8)
+        changes[name], at = Integers((plane,), signed, signed), at + groups * width // 8
+    planes = []
+    for plane in stored.codes.planes:
+        planes.append(Plane(at, plane.width, min(max(plane.run, 4), 4 * plane.width), 0, STEP, pitch))
+        at += 4 * plane.width
+    return replace(stored, size=size, codes=replace(stored.codes, planes=tuple(planes)), **changes)
 
 
-def _parts(stored: Format) -> list[tuple[int, int, int, Plane | None]]:
-    """The offset and size of each part of a block, the size of its units, and its plane if it holds codes."""
-    if not isinstance(stored, Blocks):
-        return [(0, stored.size, stored.size, None)]
-    parts: list[tuple[int, int, int, Plane | None]] = [
-        (plane.offset, stored.length * plane.width // 8, 4, plane) for plane in stored.codes.planes
-    ]
-    for floats in filter(None, (stored.scale, stored.zero_point, stored.minimum)):
-        parts.append((floats.offset, floats.size * floats.count, floats.size, None))
-    spans = sorted([(0, 0), (stored.size, 0), *(part[:2] for part in parts)])
-    gaps = ((start + size, after - start - size) for (start, size), (after, _) in itertools.pairwise(spans))
-    return parts + [(start, size, 1, None) for start, size in gaps if size]
+def first_step(packed: Blocks) -> list[tuple[int, Type]]:
+    """The offset and the type of each unit in it."""
+    codes = packed.codes.planes[0]
+    first = packed.size - codes.pitch * packed.length // STEP
+    words = range(codes.offset, first + codes.pitch, 4)
+    return [*((at, U8) for at in range(first, codes.offset)), *((at, U32) for at in words)]
 
 
 def _spread_over_bytes(words: np.ndarray, width: int) -> None:
@@ -56,23 +74,73 @@ def _spread_over_bytes(words: np.ndarray, width: int) -> None:
             words ^= moved
 
 
+def _turned(source: np.ndarray, offset: int, size: int, unit: int) -> np.ndarray:
+    """Some bytes of [panel, row, block, bytes], as [panel, block, unit, row]."""
+    return source[..., offset : offset + size].view(f"u{unit}").transpose(0, 2, 3, 1)
+
+
+def _words(source: np.ndarray, length: int, old: Plane, new: Plane) -> np.ndarray:
+    """A plane's words in their new arrangement, as [panel, block, word, row]."""
+    words = _turned(source, old.offset, length * old.width // 8, 4)
+    if old.run == new.run:
+        return words
+    words = words.copy()
+    if old.run < 4:
+        _spread_over_bytes(words, old.width)
+        return words
+    firsts = np.arange(0, length, 4).reshape(-1, 8 // old.width, new.run // 4)
+    result = np.zeros_like(words)
+    for turn in range(8 // old.width):
+        byte, shift = old.place(firsts[:, turn].ravel())
+        part = words.take((byte - old.offset) // 4, 2)
+        part >>= shift.astype(np.uint32)[:, None]
+        part &= ((1 << old.width) - 1) * 0x01010101
+        part <<= turn * old.width
+        result |= part
+    return result
+
+
+def _pack(source: np.ndarray, target: np.ndarray, old: Blocks, new: Blocks) -> None:
+    panels, width, blocks, _ = source.shape
+    for name, floats in _fields(old, _FLOATS).items():
+        turned, at = (
+            _turned(source, floats.offset, floats.size * floats.count, floats.size),
+            getattr(new, name).offset,
+        )
+        own = target[..., at * width : (at + floats.size * floats.count) * width]
+        own.view(turned.dtype).reshape(turned.shape)[...] = turned
+    first = first_step(new)[0][0]
+    steps = target[..., first * width :].reshape(panels, blocks, new.length // STEP, -1)
+
+    def put(plane: Plane, units: np.ndarray) -> None:
+        units = units.reshape(*steps.shape[:3], -1, width)
+        start = (plane.offset - first) * width
+        steps[..., start : start + units[0, 0, 0].nbytes].view(units.dtype).reshape(units.shape)[...] = units
+
+    for name, field in _fields(old, _FACTORS).items():
+        (plane,) = getattr(new, name).planes
+        factors = field.read(source.reshape(-1, old.size), old.length // old.group).astype(np.uint8)
+        factors = factors[:, ::2] | factors[:, 1::2] << 4 if plane.width == 4 else factors
+        put(plane, factors.reshape(panels, width, blocks, -1).transpose(0, 2, 3, 1))
+    for before, after in zip(old.codes.planes, new.codes.planes, strict=True):
+        put(after, _words(source, old.length, before, after))
+
+
 def pack_blocks(rows: np.ndarray, stored: Format, width: int) -> np.ndarray:
     """uint8 [rows, bytes] to [panel, block, bytes], padded with rows of zeros."""
-    blocks, parts = rows.shape[1] // stored.size, _parts(stored)
-    packed = np.empty((-(-len(rows) // width), blocks, width * stored.size), np.uint8)
+    blocks, new = rows.shape[1] // stored.size, in_panels(stored) if isinstance(stored, Blocks) else stored
+    packed = np.empty((-(-len(rows) // width), blocks, width * new.size), np.uint8)
     at_once = max(_BYTES_AT_ONCE // max(packed[:1].size, 1), 1)
-    for first in range(0, len(packed), at_once):
+    for first in range(0, len(packed) if blocks else 0, at_once):
         target = packed[first : first + at_once]
         source = np.ascontiguousarray(rows[first * width : (first + at_once) * width])
         if len(source) % width:
             source = np.pad(source, [(0, -len(source) % width), (0, 0)])
         source = source.reshape(len(target), width, blocks, stored.size)
-        for offset, size, unit, plane in parts:
-            units = target[..., offset * width : (offset + size) * width].view(f"u{unit}")
-            turned = source[..., offset : offset + size].view(f"u{unit}").transpose(0, 2, 3, 1)
-            units.reshape(turned.shape)[...] = turned
-            if plane and plane.run < 4:
-                _spread_over_bytes(units, plane.width)
+        if isinstance(stored, Blocks) and isinstance(new, Blocks):
+            _pack(source, target, stored, new)
+        else:
+            target.view(np.uint16)[...] = _turned(source, 0, 2, 2)[:, :, 0]
     return packed
 
 
@@ -91,8 +159,15 @@ class PanelBlock:
     row: Operand
     lanes: int = 0
 
+    def __post_init__(self) -> None:
+        self._loaded: dict[Operand, Val] = {}
+
     def load(self, offset: Operand, unit: Type) -> Val:
-        return ((self.start + offset * self.width).pointing_to(unit) + self.row).load(self.lanes)
+        """Loads keep the order in which they were first asked for."""
+        if offset not in self._loaded:
+            pointer = (self.start + offset * self.width).pointing_to(unit) + self.row
+            self._loaded[offset] = pointer.load(self.lanes, once=True)
+        return Val(self.start.k, unit.times(self.lanes), self._loaded[offset].name)
 
     def codes(self, first: int) -> Val:
         """Those of the four elements from `first` on, a byte each, before any flip."""
@@ -104,7 +179,7 @@ class PanelBlock:
             filled += plane.width
         return (parts[0] | parts[1] if parts[1:] else parts[0]).to(I32)
 
-    def _integer(self, field: Integers, group: int) -> Val:
+    def factor(self, field: Integers, group: int) -> Val:
         half = self.stored.length // self.stored.group // 2
         planes, group = (
             (field.later, group - half) if field.later and group >= half else (field.planes, group)
@@ -119,19 +194,22 @@ class PanelBlock:
         assert bits is not None and not field.flip
         return (bits + -field.zero).to(F32)
 
-    def _float(self, field: Floats, group: int, factors: Integers | None = None) -> Val:
+    def _float(self, field: Floats, group: int) -> Val:
         offset = field.offset + group * self.stored.group * field.count // self.stored.length * field.size
-        value = self.load(offset, F32) if field.size == 4 else widen(self.load(offset, U16), self.isa)
-        return value * self._integer(factors, group) if factors else value
+        return self.load(offset, F32) if field.size == 4 else widen(self.load(offset, U16), self.isa)
 
-    def scale(self, group: int) -> Val:
-        return self._float(self.stored.scale, group, self.stored.group_scales)
+    def floats(self, group: int) -> list[Val | None]:
+        """The zero point, the scale and the minimum, before their factors."""
+        stored = self.stored
+        zero_point, scale, minimum = (
+            self._float(field, group) if field else None
+            for field in (stored.zero_point, stored.scale, stored.minimum)
+        )
+        return [zero_point, scale, -minimum if minimum is not None and stored.group_minimums else minimum]
 
-    def zero_point(self, group: int) -> Val | None:
-        return self._float(self.stored.zero_point, group) if self.stored.zero_point else None
-
-    def minimum(self, group: int) -> Val | None:
-        if not self.stored.minimum:
-            return None
-        value = self._float(self.stored.minimum, group, self.stored.group_minimums)
-        return -value if self.stored.group_minimums else value
+    def with_factors(self, floats: list[Val | None], group: int) -> list[Val | None]:
+        fields = None, self.stored.group_scales, self.stored.group_minimums
+        return [
+            x * self.factor(field, group) if field and x is not None else x
+            for x, field in zip(floats, fields, strict=True)
+        ]

@@ -7,9 +7,9 @@ from typing import NamedTuple
 from tallow.targets.cpu.codegen.builder import F32, I32, U8, Operand, Val
 from tallow.targets.cpu.kernel import Job, Kernel
 from tallow.targets.cpu.kernels.operands import Strided, each_unit, grid_parameters
+from tallow.targets.cpu.kernels.packed_panels import STEP
 from tallow.targets.cpu.parameters import Address, Parameters, named_sizes
 
-STEP = 32  # Elements of depth that share a scale.
 _ROUNDER = 1.5 * 2**23  # Adding it leaves the nearest integer in a float's lowest bits.
 _NEGLIGIBLE = 2.0**-100  # A smaller number's reciprocal could overflow.
 

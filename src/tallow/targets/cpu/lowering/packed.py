@@ -16,8 +16,8 @@ from tallow.targets.cpu.kernels.dots import best_dot
 from tallow.targets.cpu.kernels.gemm import Gemm
 from tallow.targets.cpu.kernels.packed_gather import SCRATCH_BYTES, TakePacked
 from tallow.targets.cpu.kernels.packed_gemm import PackedGemm, panel_width, row_layout
-from tallow.targets.cpu.kernels.packed_panels import in_panels, pack_blocks
-from tallow.targets.cpu.kernels.packed_rows import STEP, QuantizeRows, RowLayout
+from tallow.targets.cpu.kernels.packed_panels import STEP, in_panels, pack_blocks
+from tallow.targets.cpu.kernels.packed_rows import QuantizeRows, RowLayout
 from tallow.targets.cpu.lowering.context import Context, NoKernel, Task, core_of, strided
 from tallow.targets.cpu.lowering.epilogues import Destination, arranged_input, dense_result, destination
 from tallow.targets.cpu.lowering.matmul import best_block, gemm_arguments
@@ -167,7 +167,7 @@ def lower_packed_gather(context: Context, task: Task, op: PackedGather) -> None:
     result = dense_result(context, task.output, range(task.output.rank))
     jobs, units = grid([wanted.type.size], 2 * op.depth + 10, context.threads)
     arguments: Arguments = {"table": table, "indices": indices, "result": result, "grid": units}
-    arguments |= {"size": weights.shape[0], "row_bytes": weights.shape[1], "depth": op.depth}
+    arguments |= {"size": weights.shape[0], "row_bytes": stored.row_bytes(op.depth), "depth": op.depth}
     kernel = TakePacked(stored, width, wanted.dtype.itemsize)
     context.step(
         f"{stored.name} gather",
