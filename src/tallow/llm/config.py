@@ -112,7 +112,8 @@ def from_transformers(values: Mapping[str, Any], source: str) -> Config:
         raise ModelError(cause, remedy="use a GGUF file, or the original weights with quantize=")
     kind = values.get("model_type")
     if kind == "gemma3":  # It has a vision tower too.
-        return config.part("text_config").with_defaults(model_type="gemma3_text")
+        text = config.part("text_config").with_values(model_type="gemma3_text")
+        return text.with_defaults(tie_word_embeddings=config.get("tie_word_embeddings", True))
     if not isinstance(kind, str) or kind not in ARCHITECTURES:
         raise _unknown_architecture(kind, source)
     return config
@@ -122,16 +123,24 @@ def from_gguf(metadata: Mapping[str, Any], source: str) -> Config:
     kind = metadata.get("general.architecture")
     if not isinstance(kind, str) or kind not in _GGUF_ARCHITECTURES:
         raise _unknown_architecture(kind, source)
-    own = {key.removeprefix(f"{kind}."): value for key, value in metadata.items() if key.startswith(kind)}
+    own = {
+        key.removeprefix(f"{kind}."): value[: MAX_LAYERS + 1].tolist()
+        if isinstance(value, np.ndarray)
+        else value
+        for key, value in metadata.items()
+        if key.startswith(f"{kind}.")
+    }
     given = Config(own, source)
     given.choice("expert_count", (0,))
     given.choice("attention.causal", (True,))
-    given.choice("rope.scaling.attn_factor", (1,))
+    for key in ("attn_factor", "yarn_attn_factor", "yarn_ext_factor"):
+        given.choice(f"rope.scaling.{key}", (1,))
+    given.choice("rope.scaling.yarn_log_multiplier", (0,))
     values = {ours: own[theirs] for theirs, ours in _GGUF_KEYS.items() if theirs in own}
     values["model_type"] = _GGUF_ARCHITECTURES[kind]
     scaling = {ours: own.get(f"rope.scaling.{theirs}") for theirs, ours in _GGUF_ROPE_KEYS.items()}
     scaling["factor"] = own.get("rope.scaling.factor", own.get("rope.scale_linear"))
-    if scaling["factor"] is not None and not np.array_equal(scaling["factor"], 0):
+    if scaling["factor"]:
         name = given.choice("rope.scaling.type", ("linear", "yarn", "none"))
         values["rope_scaling"] = scaling | {"rope_type": "default" if name == "none" else name}
     config = Config(values, source, is_gguf=True)
@@ -147,6 +156,6 @@ def _gemma_values(given: Config, config: Config) -> dict[str, Any]:
     values: dict[str, Any] = {"query_pre_attn_scalar": even if is_largest else config.size("head_dim", even)}
     values["sliding_window"] = given.get("attention.sliding_window", MAX_SIZE)
     values["sliding_window_pattern"] = pattern = given.get("attention.sliding_window_pattern")
-    if isinstance(pattern, np.ndarray):
+    if isinstance(pattern, list) and all(isinstance(each, int) for each in pattern):
         values["layer_types"] = ["sliding_attention" if each else "full_attention" for each in pattern]
     return values

@@ -2,6 +2,7 @@
 
     PYTHONPATH=tests python -m frontends.onnx.fuzzer --count 50000
     PYTHONPATH=tests python -m frontends.onnx.fuzzer --replay 1234
+    PYTHONPATH=tests python -m frontends.onnx.fuzzer --gguf
 
 A finding is a crash, an exception other than TallowError, or a load or a call that takes too long.
 Time is the worker's CPU time, so a busy machine finds nothing that an idle one would not.
@@ -10,6 +11,7 @@ Time is the worker's CPU time, so a busy machine finds nothing that an idle one 
 import argparse
 import collections
 import faulthandler
+import functools
 import json
 import os
 import pickle
@@ -23,9 +25,10 @@ import warnings
 from pathlib import Path
 
 import onnx
+from llm import mutations as gguf_mutations
 
 import tallow
-from frontends.onnx.mutations import mutated
+from frontends.onnx import mutations
 
 MEMORY_CAP = 2 << 30  # Of the address space. The library is told of a quarter of it.
 TIMEOUT = 0.5
@@ -34,13 +37,26 @@ BATCH = 1000  # Cases for each worker, since compiled code is never freed.
 GUARDS = ["", "after", "before"]  # Batches take turns; against guard pages, a stray access is a crash.
 
 
-def all_seeds():
+def all_seeds(is_gguf=False):
+    if is_gguf:
+        return gguf_mutations.make_seeds()
     from frontends.onnx.seeds import make_seeds  # Workers are spared its imports.
 
     return make_seeds()
 
 
-def attempt(encoded, calls, grace):
+def load_onnx(encoded):
+    return functools.partial(tallow.load(encoded, "cpu", threads=1).run, timeout=TIMEOUT)
+
+
+def kind_of(seeds):
+    """How such models are mutated, and loaded."""
+    if isinstance(seeds[0], bytes):
+        return gguf_mutations.mutated, gguf_mutations.load
+    return mutations.mutated, load_onnx
+
+
+def attempt(load, encoded, calls, grace):
     """How far the case got. A finding is raised."""
 
     def timed(what, allowed, action):
@@ -54,12 +70,10 @@ def attempt(encoded, calls, grace):
             if (spent := time.process_time() - start) > allowed:
                 raise TimeoutError(f"{what} took {spent:.1f} s")
 
-    model = timed("loading", 2 * grace, lambda: tallow.load(encoded, "cpu", threads=1))
+    model = timed("loading", 2 * grace, lambda: load(encoded))
     if model is None:
         return "refused at load"
-    results = [
-        timed("a call", TIMEOUT + grace, lambda f=f: model.run(f, timeout=TIMEOUT) is not None) for f in calls
-    ]
+    results = [timed("a call", TIMEOUT + grace, lambda f=f: model(f) is not None) for f in calls]
     return "ran" if any(results) else "refused at run"
 
 
@@ -72,11 +86,12 @@ def work(seeds_file, first, stop, grace):
     faulthandler.register(signal.SIGPROF, chain=True)
     warnings.simplefilter("ignore")
     seeds = pickle.loads(Path(seeds_file).read_bytes())
+    mutated, load = kind_of(seeds)
     for number in range(first, stop):
         encoded, calls, story = mutated(number, seeds)
         signal.setitimer(signal.ITIMER_PROF, SECONDS_TO_KILL)
         try:
-            outcome, detail = attempt(encoded, calls, grace), ""
+            outcome, detail = attempt(load, encoded, calls, grace), ""
         except Exception:
             outcome, detail = "finding", f"{story}\n{traceback.format_exc(-4)}"
         print(json.dumps([outcome, detail]), flush=True)
@@ -86,7 +101,9 @@ def fuzz(first, count, grace=1.0, seeds=None, report=None):
     """The number of cases by outcome, and the findings by case."""
     outcomes, findings, number = collections.Counter(), {}, first
     environment = os.environ | {
-        "PYTHONPATH": str(Path(__file__).parents[2]),
+        "PYTHONPATH": os.pathsep.join(
+            str(Path(file).parents[up]) for file, up in [(__file__, 2), (tallow.__file__, 1)]
+        ),
         "TALLOW_MEMORY_LIMIT": str(MEMORY_CAP // 4),
         "OPENBLAS_NUM_THREADS": "1",
     }
@@ -103,7 +120,7 @@ def fuzz(first, count, grace=1.0, seeds=None, report=None):
             )
             results = [json.loads(line) for line in worker.stdout.splitlines()]
             if worker.returncode:
-                story = mutated(number + len(results), seeds)[2]
+                story = kind_of(seeds)[0](number + len(results), seeds)[2]
                 results.append(
                     ["finding", f"{story}\nexit status {worker.returncode}\n{worker.stderr[:1500]}"]
                 )
@@ -122,15 +139,18 @@ def main():
     parser.add_argument("--first", type=int, default=0)
     parser.add_argument("--count", type=int, default=5000)
     parser.add_argument("--replay", type=int, help="print one case, and run it in this process without a cap")
+    parser.add_argument("--gguf", action="store_true", help="mutate language models, not ONNX ones")
     arguments = parser.parse_args()
+    seeds = all_seeds(arguments.gguf)
     if arguments.replay is not None:
-        encoded, calls, story = mutated(arguments.replay, all_seeds())
+        mutated, load = kind_of(seeds)
+        encoded, calls, story = mutated(arguments.replay, seeds)
         print(story, calls, sep="\n")
-        if "damage_bytes" not in story:
+        if "damage_bytes" not in story and not arguments.gguf:
             print(onnx.printer.to_text(onnx.load_from_string(encoded)))
-        print(attempt(encoded, calls, 1.0))
+        print(attempt(load, encoded, calls, 1.0))
         return 0
-    outcomes, findings = fuzz(arguments.first, arguments.count, report=print)
+    outcomes, findings = fuzz(arguments.first, arguments.count, seeds=seeds, report=print)
     print(dict(outcomes))
     return int(bool(findings))
 
