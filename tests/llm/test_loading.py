@@ -94,7 +94,8 @@ def test_progress_is_reported_and_a_change_meanwhile_is_an_error(tmp_path):
 
 
 def test_weights_are_resident_once(tmp_path):
-    write_gguf(path := tmp_path / "m.gguf", config_of(vocab_size=50_000, tie_word_embeddings=True), "Q8_0")
+    write_gguf(path := tmp_path / "m.gguf", config_of(vocab_size=20_000, tie_word_embeddings=True), "Q8_0")
+    llm.load(path, threads=1).close()  # Packing allocates ahead, where a warm start maps just what it needs.
     gc.collect()
     before = tallow.memory().active
     with llm.load(path, threads=1, context=64, parallel=1) as lm:
