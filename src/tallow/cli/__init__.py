@@ -15,6 +15,8 @@ from tallow.cli.terminal import complain, escape_unencodable_output
 # In the order of `tallow --help`. A module is imported only when its command is wanted.
 COMMANDS = [
     "run",
+    "chat",
+    "serve",
     "info",
     "check",
     "exec",

@@ -18,7 +18,7 @@ from tallow.cli import job_options, options
 from tallow.cli.json_feeds import is_json_file, read_json_feeds
 from tallow.cli.terminal import say, say_table
 from tallow.ir.program import TensorInfo
-from tallow.runtime.maps import as_table
+from tallow.runtime.maps import as_arrays
 from tallow.samples.preprocessing import Preprocessing
 from tallow.samples.reading import ignored_options, is_array_file, read_arrays, value_of
 
@@ -107,21 +107,13 @@ def _read(
 
 
 def _flattened(results: dict[str, Any]) -> dict[str, np.ndarray]:
-    """Arrays that NumPy can load again without pickle. A sequence becomes NAME/0, NAME/1 and so on.
-
-    A map, or a list of maps with the same keys, becomes NAME/keys and NAME/values.
-    """
-    arrays: dict[str, np.ndarray] = {}
-    for name, value in results.items():
-        if table := as_table(value):
-            arrays |= {f"{name}/keys": table.keys, f"{name}/values": table.values}
-        elif isinstance(value, list):
-            arrays |= _flattened({f"{name}/{at}": element for at, element in enumerate(value)})
-        elif value is not None:
-            is_foreign = value.dtype.type.__module__ != "numpy"
-            arrays[name] = value.astype(
-                str if value.dtype.hasobject else np.float32 if is_foreign else value.dtype, copy=False
-            )
+    """Arrays that NumPy can load again without pickle."""
+    arrays = as_arrays(results)
+    for name, array in arrays.items():
+        is_foreign = array.dtype.type.__module__ != "numpy"
+        arrays[name] = array.astype(
+            str if array.dtype.hasobject else np.float32 if is_foreign else array.dtype, copy=False
+        )
     return arrays
 
 

@@ -19,8 +19,8 @@ from tallow.errors import InputError, ModelError
 MAX_LOGPROBS = 20
 MAX_BIAS = 100
 _COLDEST = 1e-5  # Lower temperatures are greedy, before their inverses overflow.
-_ROWS = 32
-_TRIALS = 4 * _ROWS  # At least one proposal in `_ROWS` is accepted, on average.
+_ROWS = 64
+_TRIALS = 3 * _ROWS  # At least one proposal in `_ROWS` is accepted, on average.
 
 
 class OptionError(InputError):
@@ -109,7 +109,7 @@ class Sampler:
             return Choice(self._next(logits))
         original, peaks = logits.copy(), self._peaks(logits)
         token = self._next(logits)
-        top = float(peaks.max())
+        top = peaks.item(peaks.argmax())
         total = top + math.log(_weights(original, top, 1.0).sum())
         best = _at_least(original, _kth_largest(peaks, wanted)) if wanted else np.zeros(0, np.intp)
         best = best[np.argsort(-original[best], kind="stable")[:wanted]]
@@ -146,7 +146,7 @@ class Sampler:
 
     def _draw(self, logits: np.ndarray) -> int:
         sampling, peaks = self._sampling, self._peaks(logits)
-        temperature, top_p, top = float(sampling.temperature), sampling.top_p, float(peaks.max())
+        temperature, top_p, top = float(sampling.temperature), sampling.top_p, peaks.item(peaks.argmax())
         _check_finite(top)
         floor = top + temperature * math.log(sampling.min_p) if sampling.min_p else -math.inf
         if 0 < sampling.top_k < self._size:

@@ -20,3 +20,16 @@ def as_table(value: Any) -> MapTable | None:
     keys = sorted(maps[0])
     values = np.array([[each[key] for key in keys] for each in maps])
     return MapTable(np.array(keys), values if maps is value else values[0])
+
+
+def as_arrays(results: dict[str, Any]) -> dict[str, np.ndarray]:
+    """A sequence becomes NAME/0, NAME/1 and so on. A table of maps becomes NAME/keys and NAME/values."""
+    arrays: dict[str, np.ndarray] = {}
+    for name, value in results.items():
+        if table := as_table(value):
+            arrays |= {f"{name}/keys": table.keys, f"{name}/values": table.values}
+        elif isinstance(value, list):
+            arrays |= as_arrays({f"{name}/{at}": element for at, element in enumerate(value)})
+        elif value is not None:
+            arrays[name] = value
+    return arrays

@@ -113,13 +113,13 @@ class Batcher:
             alone: Any = self._run_stacked([sample])[0]
             self._keeps_samples_apart = False  # Also if a batch is refused.
             larger, smaller = (
-                {name: _unlike(each, sign) for name, each in sample.items()} for sign in (1, -1)
+                {name: unlike(each, sign) for name, each in sample.items()} for sign in (1, -1)
             )
             # At the batch's own size: another size may pack the weights again, for another algorithm.
             company = [[larger], [smaller]] if count == 2 else [[larger, *[smaller] * (count - 2)]]
             trials: list[Any] = [self._run_stacked([sample, *others])[0] for others in company]
             self._keeps_samples_apart = all(
-                _agree(alone[name], each[name]) for each in trials for name in alone
+                agree(alone[name], each[name]) for each in trials for name in alone
             )
         return self._keeps_samples_apart
 
@@ -134,7 +134,7 @@ def _signature(feeds: Feeds) -> list[tuple]:
     ]
 
 
-def _unlike(value: np.ndarray, sign: int) -> np.ndarray:
+def unlike(value: np.ndarray, sign: int) -> np.ndarray:
     if value.dtype.kind == "f":
         return np.asarray(sign * (1 + 2 * np.abs(value)), value.dtype)
     if value.dtype == np.uint8:
@@ -142,7 +142,7 @@ def _unlike(value: np.ndarray, sign: int) -> np.ndarray:
     return np.zeros_like(value)  # These may be indices, of which only zero is sure to be in range.
 
 
-def _agree(first: Any, second: Any) -> bool:
+def agree(first: Any, second: Any) -> bool:
     if isinstance(first, dict):
         first, second = (np.array(list(each.values())) for each in (first, second))
     if first.shape != second.shape or first.dtype.kind != "f":
