@@ -11,7 +11,7 @@ import pytest
 from tallow.support import settings, system
 from tallow.targets.cpu import isa
 from tallow.targets.cpu.executor import compiler
-from tallow.targets.cpu.kernels import integer_gemm
+from tallow.targets.cpu.kernels import dots
 
 
 def windows_core(cpus, l1, l2=0):
@@ -86,5 +86,5 @@ def test_the_system_is_asked_for_arms_dot_product(monkeypatch, name, has):
 @pytest.mark.skipif(platform.machine().lower() not in ("aarch64", "arm64"), reason="needs an Arm CPU")
 def test_integer_products_use_sdot_where_the_cpu_has_it():
     neon, has = isa.ISAS["neon"], system.arm_has_dot_product()
-    assert integer_gemm.best_dot(neon) == ("sdot" if has else "portable")
+    assert dots.best_dot(neon) == ("sdot" if has else "portable")
     assert ("+dotprod" in compiler.cpu_and_features(neon)[1]) == has

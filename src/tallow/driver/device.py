@@ -102,6 +102,7 @@ class Device(ABC):
 
     name: str
     supports_state = False  # Whether its plans can update inputs in place.
+    has_integer_kernels = False  # Whether a quantised network should run on its integers.
     recorded_ops = 0  # By its lazy tensors. It lets a timer tell that a function recorded work and ran none.
 
     @cached_property

@@ -3,10 +3,10 @@
 from tallow.ir.graph import Graph
 
 
-def optimize(graph: Graph) -> None:
+def optimize(graph: Graph, *, integers: bool = False) -> None:
     """Rewrites `graph` in place. Constants were folded when it was built, apart from conversions."""
-    from tallow.passes.pipeline import PASSES  # A start from a saved plan needs none of them.
+    from tallow.passes.pipeline import INTEGER_PASSES, PASSES  # A saved plan needs none of them.
 
-    for rewrite in PASSES:
+    for rewrite in INTEGER_PASSES * integers + PASSES:
         rewrite(graph)
         graph.prune()

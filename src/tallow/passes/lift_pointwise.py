@@ -6,11 +6,10 @@ import numpy as np
 
 from tallow.ir.graph import Graph, Node, Op, Value
 from tallow.ir.sizes import Dim, Shape, is_static, product, static
-from tallow.ir.types import FLOAT32
 from tallow.ops.builder import MAX_EAGER_ELEMENTS, Deferred, constant
 from tallow.ops.pointwise import Pointwise
 from tallow.ops.views import Reshape, Transpose
-from tallow.passes.fuse_epilogues import TAKES_EPILOGUE
+from tallow.passes.fuse_epilogues import has_fitting_dtypes, takes_epilogue
 from tallow.passes.fuse_pointwise import fuse_pointwise
 from tallow.passes.rewriting import Readers, rewrite
 
@@ -38,9 +37,9 @@ def lift_pointwise(graph: Graph) -> None:
 
 def _is_core(value: Value, reader: Node, readers: Readers) -> bool:
     """Whether `reader` could be the epilogue of the op that gives `value`."""
-    if not value.node or not isinstance(value.node.op, TAKES_EPILOGUE) or readers.sole(value) is None:
+    if not value.node or not takes_epilogue(value.node.op) or readers.sole(value) is None:
         return False
-    return all(x.dtype == FLOAT32 for x in (*reader.inputs, reader.output))
+    return has_fitting_dtypes(value.node.op, reader)
 
 
 def _views_above(value: Value, reader: Node, readers: Readers) -> list[Node]:
@@ -52,9 +51,9 @@ def _views_above(value: Value, reader: Node, readers: Readers) -> list[Node]:
         views.append(value.node)
         value = value.node.inputs[0]
     if value.node and isinstance(value.node.op, Pointwise) and readers.sole(value):
-        # Its epilogue, if it is one, must stay in float32.
-        has_core = any(_is_core(x, value.node, readers) for x in value.node.inputs)
-        return [] if has_core and any(x.dtype != FLOAT32 for x in (*reader.inputs, reader.output)) else views
+        # Its epilogue, if it is one, must stay in dtypes that the kernel takes.
+        cores = [x.node for x in value.node.inputs if x.node and _is_core(x, value.node, readers)]
+        return views if all(has_fitting_dtypes(core.op, reader) for core in cores) else []
     return views if _is_core(value, reader, readers) else []
 
 

@@ -1,7 +1,6 @@
 """The passes, in the order in which they run."""
 
 from tallow.ops.refolding import expand_conversions, widen_halves
-from tallow.passes.fold_integer_casts import fold_integer_casts
 from tallow.passes.fold_padding import fold_padding
 from tallow.passes.fold_scales import fold_scales
 from tallow.passes.fuse_attention import fuse_attention
@@ -9,20 +8,24 @@ from tallow.passes.fuse_epilogues import fuse_epilogues
 from tallow.passes.fuse_gelu import fuse_gelu
 from tallow.passes.fuse_norms import fuse_norms
 from tallow.passes.fuse_pointwise import fuse_pointwise
+from tallow.passes.fuse_quantized import fuse_quantized
 from tallow.passes.lift_pointwise import lift_pointwise
+from tallow.passes.note_missed_work import note_float_layers, note_repeated_work
 from tallow.passes.simplify import simplify
 
+INTEGER_PASSES = (fuse_quantized,)  # These go first, for a device with integer kernels.
 PASSES = (
     widen_halves,
+    note_float_layers,
     expand_conversions,
     simplify,
     fuse_norms,
     fuse_gelu,
     fuse_attention,
-    fold_integer_casts,
     fold_padding,
     fold_scales,
     fuse_pointwise,
     lift_pointwise,
     fuse_epilogues,
+    note_repeated_work,
 )

@@ -84,7 +84,7 @@ class PlannedGraph:
             from tallow.passes import optimize
 
             graph = self.graph.copy(None if chosen is None else [self.graph.outputs[i] for i in chosen])
-            optimize(graph)
+            optimize(graph, integers=self.device.has_integer_kernels)
             planned = self._executables.put(chosen, self.device.plan(graph, self._options))
             counters.count(plans=1)
             if chosen is None and self.save:

@@ -2,24 +2,23 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
-from typing import NamedTuple
 
 import numpy as np
 
+from tallow.ir.formula import Term, where
 from tallow.ir.graph import Value
-from tallow.ir.guards import at_least, equal
-from tallow.ir.sizes import Shape, product, static
+from tallow.ir.guards import equal
+from tallow.ir.sizes import static
 from tallow.ir.types import FLOAT32, INT32, replaced
 from tallow.ops.builder import GraphBuilder, constant
 from tallow.ops.compose import windows
-from tallow.ops.compose.arithmetic import add, along, elementwise, matmul
-from tallow.ops.compose.slicing import pad
-from tallow.ops.conversions import AffineConversion, Dequantize
-from tallow.ops.quantized import INT8, UINT8, IntegerMatMul, rounded_into
+from tallow.ops.compose.arithmetic import along, broadcast_to, elementwise, matmul
+from tallow.ops.conversions import AffineConversion, Dequantize, Quantize
+from tallow.ops.quantized import INT8, UINT8, IntegerConv, IntegerMatMul
 
-# So many products of 8-bit differences have an exact sum in float32.
-_MAX_EXACT_TERMS = 2**24 // 255**2
+_GROUP_OUTPUTS = 16
 
 
 def is_zero(x: Value | None) -> bool:
@@ -45,29 +44,21 @@ def dequantize(g: GraphBuilder, x: Value, scale: Value, zero: Value | None) -> V
     return convert(g, Dequantize(), x, scale, zero)
 
 
-def requantize(g: GraphBuilder, x: Value, factor: Value, zero: Value) -> Value:
-    """`x * factor`, quantised to the dtype of `zero`."""
-    limits = np.iinfo(zero.dtype)
-    scaled = elementwise(g, "mul", g.cast(x, factor.dtype), factor)
-    y = g.pointwise(
-        lambda x, zero: rounded_into(x, zero, limits.min, limits.max), scaled, g.cast(zero, factor.dtype)
-    )
-    return g.cast(y, zero.dtype)
+def requantize(g: GraphBuilder, sums: Value, factor: Value, zero: Value, bias: Value | None = None) -> Value:
+    """`(sums + bias) * factor`, quantised to the dtype of `zero`."""
+    if zero.dtype not in (UINT8, INT8):
+        raise g.facts.error(f"the output's zero point is {zero.type}", "use uint8 or int8")
+    for each in (factor, zero, *([bias] if bias else [])):
+        broadcast_to(g, each, sums.shape)  # Only to check that it can be.
+    real = dequantize(g, sums, g.cast(factor, FLOAT32), bias and elementwise(g, "neg", g.cast(bias, FLOAT32)))
+    return convert(g, Quantize(dtype=zero.dtype), real, constant(1, FLOAT32), zero)
 
 
-class Rescale(NamedTuple):
-    """From a layer's sums to its quantised result. `bias` and `factor` may differ by output channel."""
-
-    bias: Value | None
-    factor: Value
-    zero: Value
-
-    def apply(self, g: GraphBuilder, sums: Value, channels: Shape) -> Value:
-        def shaped(x: Value) -> Value:
-            return g.reshape(g.cast(x, FLOAT32), () if x.type.size == 1 else channels)
-
-        total = add(g, g.cast(sums, FLOAT32), self.bias and shaped(self.bias))
-        return requantize(g, total, shaped(self.factor), self.zero)
+def single(g: GraphBuilder, parameter: Value) -> Value:
+    """A scale or a zero point that must be one number."""
+    cause = "it takes one scale and one zero point for the whole tensor, not {}"
+    g.facts.require(equal(parameter.type.size, 1), cause, parameter.shape)
+    return g.reshape(parameter, ())
 
 
 def _zero_point(g: GraphBuilder, x: Value, zero: Value | None) -> Value:
@@ -77,9 +68,13 @@ def _zero_point(g: GraphBuilder, x: Value, zero: Value | None) -> Value:
     return constant(0, x.dtype) if zero is None else zero
 
 
-def _moved_to(g: GraphBuilder, x: Value, dtype: np.dtype) -> Value:
-    """The same numbers moved by 128 into the other 8-bit type, which leaves their differences as they are."""
-    return x if x.dtype == dtype else g.pointwise(lambda x: (x.cast(UINT8) ^ 128).cast(dtype), x)
+def flip_sign_bit(x: Term) -> Term:
+    """The same number moved by 128 into the other 8-bit type, which leaves differences as they are."""
+    return (x.cast(UINT8) ^ 128).cast(INT8 if x.dtype == UINT8 else UINT8)
+
+
+def moved_to(g: GraphBuilder, x: Value, dtype: np.dtype) -> Value:
+    return x if x.dtype == dtype else g.pointwise(flip_sign_bit, x)
 
 
 def _fitted(g: GraphBuilder, zero: Value, x: Value, depth_axis: int) -> Value:
@@ -95,63 +90,44 @@ def _fitted(g: GraphBuilder, zero: Value, x: Value, depth_axis: int) -> Value:
 
 def integer_matmul(g: GraphBuilder, a: Value, b: Value, a_zero: Value | None, b_zero: Value | None) -> Value:
     """`numpy.matmul` of the differences from the zero points, which broadcast to their tensors."""
-    a, a_zero = (_moved_to(g, x, UINT8) for x in (a, _zero_point(g, a, a_zero)))
-    b, b_zero = (_moved_to(g, x, INT8) for x in (b, _zero_point(g, b, b_zero)))
-    zeros = [_fitted(g, a_zero, a, -1)]
-    if not is_zero(b_zero):
-        zeros.append(_fitted(g, g.cast(b_zero, INT32), b, -2))
-    return matmul(g, a, b, IntegerMatMul(), *zeros)
+    a, a_zero = (moved_to(g, x, UINT8) for x in (a, _zero_point(g, a, a_zero)))
+    b, b_zero = (moved_to(g, x, INT8) for x in (b, _zero_point(g, b, b_zero)))
+    a_zero = _fitted(g, a_zero, a, -1)
+    zeros = [] if is_zero(b_zero) else [_fitted(g, g.cast(b_zero, INT32), b, -2)]
+    if a_zero.type.size == 1:
+        return matmul(g, a, b, IntegerMatMul(), a_zero, *zeros)
+    # Each row's zero point is taken away afterwards, times the sums of the columns.
+    broadcast_to(g, a_zero, a.shape)  # Only to check that it can be.
+    ones, none = g.expand(constant(1, UINT8), (1, a.shape[-1])), constant(0, UINT8)
+    product, sums = (matmul(g, left, b, IntegerMatMul(), none, *zeros) for left in (a, ones))
+    a_zero = a_zero if b.rank > 1 else g.reshape(a_zero, a_zero.shape[:-1])
+    return g.pointwise(lambda y, zero, sums: y - zero.cast(INT32) * sums, product, a_zero, sums)
 
 
 def integer_conv(
-    g: GraphBuilder,
-    x: Value,
-    weight: Value,
-    x_zero: Value | None,
-    weight_zero: Value | None,
-    window: windows.Window,
-    groups: int,
-    rescale: Rescale | None = None,
+    g: GraphBuilder, op: IntegerConv, x: Value, weight: Value, x_zero: Value | None, weight_zero: Value | None
 ) -> Value:
-    """In int32, unless it is rescaled. x has one zero point, and the weights one or one for each output."""
+    """x has one zero point, and the weights one or one for each output."""
     weight = windows.fixed_shape(g, weight)
-    x_zero, weight_zero = g.reshape(_zero_point(g, x, x_zero), ()), _zero_point(g, weight, weight_zero)
-    outputs, inputs, *taps = static(weight.shape)
-    if groups < 1 or outputs % groups:
-        raise g.facts.error(f"{outputs} output channels don't divide into {groups} groups")
-    cause = "the input has {} channels, but the weights take {}"
-    g.facts.require(equal(x.shape[1], inputs * groups), cause, x.shape[1], inputs * groups)
-    if groups > 1 and inputs == 1 and math.prod(taps) <= _MAX_EXACT_TERMS:
-        centred = [
-            elementwise(g, "sub", g.cast(each, FLOAT32), g.cast(zero, FLOAT32))
-            for each, zero in ((x, x_zero), (weight, along(g, weight_zero, 0, weight.rank)))
-        ]
-        y = windows.conv(g, centred[0], centred[1], None, window, groups)
-        return rescale.apply(g, y, (outputs, *(1,) * len(taps))) if rescale else g.cast(y, INT32)
-    patches = _patches(g, x, x_zero, window, groups)
-    batch, *space, _, depth = patches.shape
-    rows = g.transpose(g.reshape(patches, (batch * product(space), groups, depth)), (1, 0, 2))
-    weight = g.reshape(weight, (groups, outputs // groups, inputs, *taps))
-    weight = g.transpose(weight, (0, *range(3, weight.rank), 2, 1))
-    weight = g.reshape(weight, (groups, depth, outputs // groups))
-    if weight_zero.type.size != 1:
-        weight_zero = g.reshape(weight_zero, (groups, 1, outputs // groups))
-    y = integer_matmul(g, rows, weight, x_zero, weight_zero)
-    y = g.transpose(rescale.apply(g, y, (groups, 1, outputs // groups)) if rescale else y, (1, 0, 2))
-    return g.transpose(g.reshape(y, (batch, *space, outputs)), (0, x.rank - 1, *range(1, x.rank - 1)))
+    x, x_zero = (moved_to(g, each, UINT8) for each in (x, single(g, _zero_point(g, x, x_zero))))
+    weight, zero = (moved_to(g, each, INT8) for each in (weight, _zero_point(g, weight, weight_zero)))
+    op.infer(g.facts, x.type, weight.type, x_zero.type)
+    zero = broadcast_to(g, g.reshape(zero, (zero.type.size,)), weight.shape[:1])
+    op, weight = _with_wider_groups(g, op, weight, zero)
+    return g.apply(op, x, weight, x_zero, *([] if is_zero(zero) else [g.cast(zero, INT32)]))
 
 
-def _patches(g: GraphBuilder, x: Value, fill: Value, window: windows.Window, groups: int) -> Value:
-    """[batch, *positions, groups, the window's cells times a group's channels]."""
-    x = g.transpose(x, (0, *range(2, x.rank), 1))
-    x = pad(g, x, (0, *window.before, 0), (0, *window.after, 0), fill=fill)
-    x = g.reshape(x, (*x.shape[:-1], groups, x.shape[-1] // groups))
-    for axis in range(len(window.sizes), 0, -1):
-        size, stride, dilation, span = (
-            each[axis - 1] for each in (window.sizes, window.strides, window.dilations, window.spans)
-        )
-        cause = "the padded input is {} long, and the window spans {}"
-        g.facts.require(at_least(x.shape[axis], span), cause, x.shape[axis], span)
-        count = (x.shape[axis] - span) // stride + 1
-        x = g.concat([g.slice(x, axis, tap * dilation, count, stride) for tap in range(size)], x.rank - 1)
-    return x
+def _with_wider_groups(
+    g: GraphBuilder, op: IntegerConv, weight: Value, zero: Value
+) -> tuple[IntegerConv, Value]:
+    """Joins groups too narrow to fill a vector. Weights between them are the zero point."""
+    outputs, depth, *kernel_size = static(weight.shape)
+    each = outputs // op.groups
+    fitting = [n for n in range(2, _GROUP_OUTPUTS // max(each, 1) + 1) if op.groups % n == 0]
+    if not fitting or not weight.is_constant or (each, depth) == (1, 1):
+        return op, weight
+    count, taps = fitting[-1], math.prod(kernel_size)
+    is_own = np.arange(outputs)[:, None] // max(each, 1) % count == np.arange(count)
+    parts = constant(is_own[..., None]), g.reshape(weight, (outputs, 1, depth * taps)), along(g, zero, 0, 3)
+    joined = g.reshape(g.pointwise(where, *parts), (outputs, count * depth, *kernel_size))
+    return dataclasses.replace(op, groups=op.groups // count), joined

@@ -33,6 +33,7 @@ def _isa(name: str | None) -> Isa:
 class CpuDevice(Device):
     name = "cpu"
     supports_state = True
+    has_integer_kernels = True
 
     def __init__(self) -> None:
         self.weights = WeightStore(saves=True)

@@ -13,8 +13,9 @@ from tallow.errors import Origin
 from tallow.ir.formula import Formula, identity
 from tallow.ir.graph import Graph, Node, Op, Value
 from tallow.ir.memory import Buffer, View
-from tallow.ir.types import FLOAT32, TensorType
+from tallow.ir.types import FLOAT32, INT32, TensorType
 from tallow.ops.pointwise import Fused
+from tallow.ops.quantized import INTEGER_SUMS
 from tallow.ops.state import writes_to_state
 from tallow.passes.order_writes import overwritten_by
 from tallow.passes.rewriting import Readers
@@ -39,13 +40,13 @@ class Task:
     origins: tuple[Origin, ...]
     upsampled: bool = False  # `inputs[0]` is to be read with every pixel doubled.
     pooled: bool = False  # `output` is the maximum of each 2x2 block of the node's result.
+    table: Value | None = None  # `output` is the entry that it has for each byte of the node's result.
 
     @staticmethod
     def of(node: Node) -> Task:
         op = node.op
-        arity, epilogue = (
-            (op.arity, op.epilogue) if isinstance(op, Fused) else (len(node.inputs), identity(FLOAT32))
-        )
+        plain = identity(INT32 if isinstance(op, INTEGER_SUMS) else FLOAT32)
+        arity, epilogue = (op.arity, op.epilogue) if isinstance(op, Fused) else (len(node.inputs), plain)
         return Task(node, node.inputs[:arity], epilogue, node.inputs[arity:], node.outputs[0], node.origins)
 
 

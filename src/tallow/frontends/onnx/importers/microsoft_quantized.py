@@ -70,15 +70,16 @@ def quantized_gemm(
     g.expect_rank(a, 2)
     g.expect_rank(b, 2)
     a, b = swap_last(g, a) if transA else a, swap_last(g, b) if transB else b
-    y = add(g, quantized.integer_matmul(g, a, b, g.reshape(a_zero, ()), b_zero), c)
+    a_scale, a_zero = quantized.single(g, a_scale), quantized.single(g, a_zero)
+    y = quantized.integer_matmul(g, a, b, a_zero, b_zero)
     factor = rescaling(g, scaled(g, a_scale, alpha), b_scale, y_scale or constant(1, FLOAT32))
     if y_scale is None:
-        return elementwise(g, "mul", g.cast(y, FLOAT32), factor)
-    return quantized.requantize(g, y, factor, y_zero or constant(0, a.dtype))
+        return elementwise(g, "mul", g.cast(add(g, y, c), FLOAT32), factor)
+    return quantized.requantize(g, y, factor, y_zero or constant(0, a.dtype), c)
 
 
 def _real(g: ImportContext, x: Value, scale: Value, zero: Value | None) -> Value:
-    return quantized.dequantize(g, x, g.reshape(scale, ()), zero and g.reshape(zero, ()))
+    return quantized.dequantize(g, x, quantized.single(g, scale), zero and quantized.single(g, zero))
 
 
 def _like(g: ImportContext, x: Value, y: Value, scale: Value | None, zero: Value | None) -> Value:
@@ -86,7 +87,7 @@ def _like(g: ImportContext, x: Value, y: Value, scale: Value | None, zero: Value
     if scale is None:
         raise g.invalid("the scale of its output is missing")
     return quantized.convert(
-        g, Quantize(dtype=x.dtype), y, g.reshape(scale, ()), zero and g.reshape(zero, ())
+        g, Quantize(dtype=x.dtype), y, quantized.single(g, scale), zero and quantized.single(g, zero)
     )
 
 

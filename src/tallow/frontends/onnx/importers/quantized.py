@@ -17,7 +17,7 @@ from tallow.ir.types import FLOAT32, is_half, replaced
 from tallow.ops.compose import quantized
 from tallow.ops.compose.arithmetic import add, along, broadcast_to
 from tallow.ops.conversions import Dequantize, Quantize, integer_range
-from tallow.ops.quantized import UINT8, DynamicQuantize
+from tallow.ops.quantized import UINT8, DynamicQuantize, IntegerConv
 
 _NARROW_NOTE = "a host step for types of fewer than 8 bits and for 8-bit floats, unless they are constants"
 
@@ -153,7 +153,8 @@ def conv_integer(
 ) -> Value:
     window = read_window(g, x, kernel_sizes(g, weight, kernel_shape), strides, dilations, pads, auto_pad)
     weight_zero = weight_zero and spread(g, weight_zero, weight, 0)
-    return quantized.integer_conv(g, x, weight, x_zero, weight_zero, window, group)
+    op = IntegerConv(window.strides, window.dilations, window.before, window.after, group)
+    return quantized.integer_conv(g, op, x, weight, x_zero, weight_zero)
 
 
 @importer("QLinearConv")
@@ -177,7 +178,13 @@ def qlinear_conv(
     strides: Ints = (),
 ) -> Value:
     window = read_window(g, x, kernel_sizes(g, weight, kernel_shape), strides, dilations, pads, auto_pad)
+    op = IntegerConv(window.strides, window.dilations, window.before, window.after, group)
     weight_scale, weight_zero = (spread(g, each, weight, 0) for each in (weight_scale, weight_zero))
-    factor = rescaling(g, g.reshape(x_scale, ()), weight_scale, g.reshape(y_scale, ()))
-    rescale = quantized.Rescale(bias, factor, g.reshape(y_zero, ()))
-    return quantized.integer_conv(g, x, weight, x_zero, weight_zero, window, group, rescale)
+    sums = quantized.integer_conv(g, op, x, weight, x_zero, weight_zero)
+    x_scale, y_scale, y_zero = (quantized.single(g, each) for each in (x_scale, y_scale, y_zero))
+    factor = along(g, rescaling(g, x_scale, weight_scale, y_scale), 1, x.rank)
+    if bias:
+        g.facts.require(
+            equal(bias.type.size, sums.shape[1]), "the bias {} does not fit {}", bias.shape, sums.shape
+        )
+    return quantized.requantize(g, sums, factor, y_zero, bias and along(g, bias, 1, x.rank))

@@ -23,8 +23,8 @@ def widen(bits: Val, isa: Isa) -> Val:
 
 
 def load_floats(pointer: Val, lanes: int, isa: Isa) -> Val:
-    """As float32, from a pointer to that or to one of `HALVES`."""
-    if pointer.pointee == F32:
+    """As float32, from a pointer to that or to one of `HALVES`. Words of integers stay as they are."""
+    if pointer.pointee.bits == 32:
         return pointer.load(lanes)
     bits = pointer.pointing_to(U16).load(lanes)
     return widen(bits, isa) if pointer.pointee == _F16 else (bits.to(I32) << 16).bits_as(F32.times(lanes))

@@ -6,7 +6,7 @@ import functools
 import math
 from typing import Literal, NamedTuple
 
-from tallow.targets.cpu.codegen.builder import F32, I64, PTR, Operand, Val
+from tallow.targets.cpu.codegen.builder import F32, I64, PTR, Operand, Type, Val
 from tallow.targets.cpu.codegen.formulas import extreme
 from tallow.targets.cpu.kernel import Job, Kernel
 from tallow.targets.cpu.kernels import block
@@ -28,6 +28,18 @@ class _Layers(NamedTuple):
 
     def at(self, output: Val, tap: Val) -> Val:
         return output * self.stride - self.before + tap * self.dilation
+
+
+class Run(NamedTuple):
+    """Neighbouring outputs in a row, and what all their channels share."""
+
+    pixels: Val
+    channels: Val
+    lines: Val
+    table: Val  # For each line of the window, a pointer to each column in its reach.
+    filters: Val
+    padding: Val
+    output: Output
 
 
 class Channelwise(Kernel):
@@ -55,6 +67,18 @@ class Channelwise(Kernel):
             {i * self.stride + j * self.dilation for i in range(self.pixels) for j in range(self.kernel_size)}
         )
 
+    def readers(self, column: int) -> list[tuple[int, int]]:
+        """The pixels whose windows meet a column, each with its place in that window."""
+        places = [(i, *divmod(column - i * self.stride, self.dilation)) for i in range(self.pixels)]
+        return [(i, j) for i, j, between in places if not between and 0 <= j < self.kernel_size]
+
+    @property
+    def element(self) -> Type:
+        return F32
+
+    def lanes(self, job: Job) -> int:
+        return job.isa.lanes
+
     @property
     def pitch(self) -> int:
         return -(-len(self.reach) // _GROUP) * _GROUP
@@ -66,7 +90,7 @@ class Channelwise(Kernel):
     def parameters(self) -> Parameters:
         rank = 3 + self.volume
         return {
-            "image": Strided.parameters(rank),  # Over [batch, y, x], like the output.
+            "image": Strided.parameters(rank, self.element),  # Over [batch, y, x], like the output.
             **named_sizes("height", "width", "channels", "output_height", "output_width"),
             **named_sizes("kernel_height", "stride", "dilation"),  # Along y.
             **named_sizes("above", "before"),  # The padding.
@@ -78,7 +102,7 @@ class Channelwise(Kernel):
         }
 
     def emit(self, job: Job) -> None:
-        k, lanes, reach, a = job.k, job.isa.lanes, self.reach, job.arguments
+        k, lanes, reach, a = job.k, self.lanes(job), self.reach, job.arguments
         image, height, width, channels = Strided(a.image), a.height, a.width, a.channels
         output_height, output_width = a.output_height, a.output_width
         window_height, stride, dilation = a.kernel_height, a.stride, a.dilation
@@ -86,15 +110,15 @@ class Channelwise(Kernel):
         layers = _Layers(*(getattr(a.layers, name) for name in _Layers._fields)) if self.volume else None
         window_lines = window_height * layers.kernel_size if layers else window_height
         filters = a.filters if self.kind == "weighted" else job.scratch
-        output = Output(job, self.epilogue)
+        output, size = self._output(job), self.element.bits // 8
         table = (job.scratch + 16 * self.pixels).pointing_to(I64)
-        padding = (table + window_lines * self.pitch).pointing_to(F32)
-        neutral = k.lift(-math.inf if self.kind == "max" else 0, F32.times(lanes))
+        padding = (table + window_lines * self.pitch).pointing_to(self.element)
+        neutral = self._padding(job)
         with k.loop(0, channels, lanes) as group:
             (padding + group.index).store(neutral)
         padded_reach = reach + reach[-1:] * (self.pitch - len(reach))
         steps = [k.vector(padded_reach[at : at + _GROUP], I64) for at in range(0, self.pitch, _GROUP)]
-        distances = [step * (image.strides[-1] * 4) for step in steps]
+        distances = [step * (image.strides[-1] * size) for step in steps]
 
         last_tap = (window_height - 1) * dilation - above
 
@@ -115,25 +139,13 @@ class Channelwise(Kernel):
                 point_at_picture(y, [outer[0], z], k.select(z.below(layers.size), height, 0), entries)
 
         def compute(row: list[Val], channel: Val) -> None:
-            remaining = channels - channel
-            mask = k.first_lanes(remaining, lanes) if self.ragged else None
-            weights = filters + channel * window_lines * self.kernel_size
             if self.prefetches:
-                with k.when((channel & (block.LINE - 1)).equals(0)):
+                with k.when((channel & (block.LINE_BYTES // size - 1)).equals(0)):
                     for column in reach[-self.pixels * self.stride :]:
                         (below + image.strides[-1] * column + channel).prefetch()
-
-            def add_lines(start: Operand, stop: Val, totals: list[Val]) -> list[Val]:
-                with k.loop(start, stop, 1, totals, nonempty=True) as tap:
-                    entries = (table + tap.index * self.pitch).pointing_to(PTR)
-                    factors = block.side_by_side(
-                        job, weights + tap.index * (self.kernel_size * lanes), self.kernel_size
-                    )
-                    tap.carried = self._add_line(job, tap.carried, entries, channel, mask, factors)
-                return tap.carried
-
-            totals = self.summation.add_up(window_lines, add_lines, [neutral] * self.pixels)
-            self._write(job, output, totals, row, pixels, channel, remaining, mask)
+            self._compute(
+                job, Run(pixels, channels, window_lines, table, filters, neutral, output), row, channel
+            )
 
         with each_unit(job) as (*outer, band, run):
             newest = [outer[0], layers.at(outer[1], layers.kernel_size - 1)] if layers else outer
@@ -150,6 +162,29 @@ class Channelwise(Kernel):
                     ) as group:
                         compute(row, group.index)
 
+    def _output(self, job: Job) -> Output:
+        return Output(job, self.epilogue)
+
+    def _padding(self, job: Job) -> Val:
+        return job.k.lift(-math.inf if self.kind == "max" else 0, F32.times(job.isa.lanes))
+
+    def _compute(self, job: Job, run: Run, row: list[Val], channel: Val) -> None:
+        """Stores one vector of channels for each pixel."""
+        k, lanes, remaining = job.k, job.isa.lanes, run.channels - channel
+        mask = k.first_lanes(remaining, lanes) if self.ragged else None
+        weights = run.filters + channel * run.lines * self.kernel_size
+
+        def add_lines(start: Operand, stop: Val, totals: list[Val]) -> list[Val]:
+            with k.loop(start, stop, 1, totals, nonempty=True) as tap:
+                entries = (run.table + tap.index * self.pitch).pointing_to(PTR)
+                first = weights + tap.index * (self.kernel_size * lanes)
+                factors = block.side_by_side(job, first, self.kernel_size)
+                tap.carried = self._add_line(job, tap.carried, entries, channel, mask, factors)
+            return tap.carried
+
+        totals = self.summation.add_up(run.lines, add_lines, [run.padding] * self.pixels)
+        self._write(job, run.output, totals, row, run.pixels, channel, remaining, mask)
+
     def _add_line(
         self, job: Job, totals: list[Val], entries: Val, channel: Val, mask: Val | None, weights: list[Val]
     ) -> list[Val]:
@@ -157,10 +192,8 @@ class Channelwise(Kernel):
         factor = functools.cache(lambda j: weights[j].load(lanes))  # A wide window's would not fit registers.
         for index, column in enumerate(self.reach):
             x = (entries[index] + channel).load(lanes, mask)
-            for i, total in enumerate(totals):
-                j, between = divmod(column - i * self.stride, self.dilation)
-                if between or not 0 <= j < self.kernel_size:
-                    continue
+            for i, j in self.readers(column):
+                total = totals[i]
                 if self.kind == "weighted":
                     totals[i] = job.k.fma(x, factor(j), total)
                 else:

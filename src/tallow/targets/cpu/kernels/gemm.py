@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from tallow.targets.cpu.codegen.builder import F32, F64, U8, Type, Val
@@ -63,12 +65,14 @@ class Gemm(Kernel):
         }
 
     def emit(self, job: Job) -> None:
-        _Emitter(self, job).emit()
+        Driver(self, job, Output(job, self.epilogue)).emit()
 
 
-class _Emitter:
-    def __init__(self, spec: Gemm, job: Job) -> None:
-        self.spec, self.job, self.k = spec, job, job.k
+class Driver:
+    """A job's part of a product, and the loops over its depth. `integer_gemm` changes the arithmetic."""
+
+    def __init__(self, spec: Gemm, job: Job, output: Output) -> None:
+        self.spec, self.job, self.k, self.output = spec, job, job.k, output
         self.width = spec.vectors * job.isa.lanes
         k, a = job.k, job.arguments
         batch_sizes, rows, self.columns, self.depth = a.batch, a.rows, a.columns, a.depth
@@ -78,7 +82,6 @@ class _Emitter:
             self.depth = (self.depth + 1) >> 1
         self.chunk_taps, self.chunk_depth, weights = a.chunk_taps, a.chunk_depth, Strided(a.panels)
         self.left = TapTable(job, a.left) if spec.space else Strided(a.left)
-        self.output = Output(job, spec.epilogue)
 
         by_panels = by_panels.differs(0)
         grid = [k.select(by_panels, panel_blocks, row_blocks), k.select(by_panels, row_blocks, panel_blocks)]
@@ -188,8 +191,16 @@ class _Emitter:
             sums.carried = [total + earlier.load(self.job.isa.lanes) for total, earlier in pairs]
         return sums.carried
 
+    def _first_totals(self, height: int) -> list[Val]:
+        return block.zeros(self.job, height * self.spec.vectors)
+
+    def _accumulate(self, totals: Sequence[Val], scalars: Sequence[Val], vectors: Sequence[Val]) -> list[Val]:
+        return block.accumulate(
+            self.job, totals, scalars, vectors, bfloat.dot if self.spec.is_bfloat16 else None
+        )
+
     def _chunk_sums(self, row: Val, height: int, cursor: Val) -> list[Val]:
-        k, state = self.k, [self.chunk, cursor, *block.zeros(self.job, height * self.spec.vectors)]
+        k, state = self.k, [self.chunk, cursor, *self._first_totals(height)]
         if isinstance(self.left, Strided):
             rows = [k.min(row + i, self.height - 1) for i in range(height)]
             lines = [self._paired_row(i) if self.pairs_rows else self._row(i) for i in rows]
@@ -207,7 +218,6 @@ class _Emitter:
         return self._steps(lines, state, start, stop, 1)
 
     def _steps(self, lines: list[Val], state: list[Val], start: Val, stop: Val, unroll: int) -> list[Val]:
-        product = bfloat.dot if self.spec.is_bfloat16 else None
         fetches = min(unroll, -(-self.width * self.spec.weights.bits // (32 * block.LINE)))
         fetch_step = self.fetch_step * unroll // fetches if unroll > fetches else self.fetch_step
         with self.k.loop(start, stop, unroll, state) as loop:
@@ -215,7 +225,7 @@ class _Emitter:
             for step in range(unroll):
                 vectors = block.side_by_side(self.job, weights + step * self.width, self.spec.vectors)
                 scalars = [line + loop.index + step for line in lines]
-                totals = block.accumulate(self.job, totals, scalars, vectors, product)
+                totals = self._accumulate(totals, scalars, vectors)
             cursor = block.prefetch_ahead(cursor, fetch_step, fetches)
             loop.carried = [weights + unroll * self.width, cursor, *totals]
         return loop.carried

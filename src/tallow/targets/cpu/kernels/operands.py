@@ -85,7 +85,7 @@ def each_unit(job: Job) -> Iterator[list[Val]]:
 
 
 class Epilogue(NamedTuple):
-    """A float32 formula of a kernel's result and of further operands."""
+    """A formula of a kernel's result and of further operands."""
 
     formula: Formula
     modes: tuple[Mode, ...] = ()
@@ -102,9 +102,12 @@ class Output:
     """
 
     @staticmethod
-    def parameters(epilogue: Epilogue, rank: int, pointee: Type = F32) -> Parameters:
-        operands = [Strided.parameters(rank)] * len(epilogue.modes)
-        return {"result": Strided.parameters(rank, pointee), "operands": operands}
+    def parameters(epilogue: Epilogue, rank: int) -> Parameters:
+        formula = epilogue.formula
+        result, *operands = (
+            Strided.parameters(rank, Type.of(x)) for x in (formula.dtype, *formula.inputs[1:])
+        )
+        return {"result": result, "operands": operands}
 
     def __init__(self, job: Job, epilogue: Epilogue) -> None:
         self.k, self.epilogue, self.lanes = job.k, epilogue, job.isa.lanes

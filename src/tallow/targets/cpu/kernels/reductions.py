@@ -15,7 +15,7 @@ from functools import partial
 import numpy as np
 
 from tallow.ops.reductions import ReduceKind, neutral_element
-from tallow.targets.cpu.codegen.builder import F32, F64, I64, Operand, Type, Val
+from tallow.targets.cpu.codegen.builder import F32, F64, I32, I64, Operand, Type, Val
 from tallow.targets.cpu.codegen.formulas import elementary, extreme
 from tallow.targets.cpu.kernel import Job, Kernel
 from tallow.targets.cpu.kernels.operands import Epilogue, Output, Strided, each_unit, grid_parameters
@@ -139,6 +139,20 @@ class ReduceLines(LineKernel):
                 combine = combines.get(self.kind) or partial(extreme, self.kind)
                 value = line.fold(load, combine, neutral_element(self.kind, self.dtype), self.type)
             line.write_result(result, value)
+
+
+class AverageBytes(LineKernel):
+    is_ragged: bool  # Whether columns may end in part of a vector. Masks of bytes are slow without AVX-512.
+
+    def result_parameters(self) -> Parameters:
+        return {"result": Strided.parameters(self.rank)}
+
+    def emit(self, job: Job) -> None:
+        source, result = Strided(job.arguments.source), Strided(job.arguments.result)
+        with self.lines(job, source) as (line, load):
+            line.side_mask = line.side_mask if self.is_ragged else None
+            total = line.sum(lambda at, mask: load(at, mask).to(I32), I32)
+            line.write_result(result, (total / line.length.to(F64)).to(F32))
 
 
 class ArgReduceLines(LineKernel):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from tallow.targets.cpu.codegen.builder import I64, PTR, Val
+from tallow.targets.cpu.codegen.builder import F32, I64, PTR, Type, Val
 from tallow.targets.cpu.kernel import Job
 from tallow.targets.cpu.kernels.operands import Strided, advance, unravel
 from tallow.targets.cpu.parameters import SIZE, Address, Fields, Parameters
@@ -22,11 +22,11 @@ class TapTable:
     """
 
     @staticmethod
-    def parameters(rank: int) -> Parameters:
+    def parameters(rank: int, pointee: Type = F32) -> Parameters:
         per_axis = ("input_size", "output_size", "kernel_size", "strides", "dilations", "before")
         return {
             "zeros": Address(),
-            "image": Strided.parameters(rank + 1),  # Over [batch, *space].
+            "image": Strided.parameters(rank + 1, pointee),  # Over [batch, *space].
             **dict.fromkeys(per_axis, [SIZE] * rank),
         }
 

@@ -14,11 +14,11 @@ from tallow.ir.memory import Buffer, View
 from tallow.ir.sizes import Dim
 from tallow.ir.types import FLOAT32, TensorType, replaced
 from tallow.ops.host import Table
-from tallow.ops.windows import Conv, Pool
+from tallow.ops.windows import Conv, Pool, WindowOp
 from tallow.support import system
 from tallow.targets.cpu.kernels.channelwise import Channelwise
 from tallow.targets.cpu.kernels.summation import MAX_RUN, Summation
-from tallow.targets.cpu.lowering.context import Context, Task, require_dtype, strided
+from tallow.targets.cpu.lowering.context import Context, Draft, Task, require_dtype, strided
 from tallow.targets.cpu.lowering.epilogues import (
     Arrange,
     Destination,
@@ -60,7 +60,7 @@ def slab_channels(kernel: Channelwise, window_lines: int) -> int:
     return max(system.cache_sizes().l1 * 3 // 4 // (4 * floats) // 32, 1) * 32
 
 
-def _step(
+def add_step(
     context: Context,
     kind: Literal["weighted", "max", "sum"],
     image: View,
@@ -68,7 +68,7 @@ def _step(
     geometry: Sequence[tuple],
     filters: View | Packed | None,
     output: Destination,
-) -> None:
+) -> Draft | None:
     """`geometry` is the window, stride, dilation and padding before, each along (y, x) or (z, y, x)."""
     *along_z, along_y, (kernel_size, stride, dilation, before) = zip(*geometry, strict=True)
     images, *layers, height, width, channels = image.shape
@@ -94,36 +94,36 @@ def _step(
         z["kernel_size"], z["stride"], z["dilation"], z["before"] = along_z[0]
     scratch = 4 * (kernel.scratch_floats(window_lines) + channels + 16)
     algorithm = "depthwise" if kind == "weighted" else f"{kind} pooling"
-    context.step(algorithm, kernel, arguments, jobs, scratch=scratch)
+    return context.step(algorithm, kernel, arguments, jobs, scratch=scratch)
 
 
-def _per_axis(values: Sequence[Dim], default: int) -> tuple[Dim, ...]:
+def per_axis(values: Sequence[Dim], default: int) -> tuple[Dim, ...]:
     """A signal is a picture one pixel high."""
     return pair(values, default) if len(values) == 1 else tuple(values)
 
 
-def _geometry(op: Conv | Pool, kernel_size: Sequence[int]) -> list[tuple]:
+def geometry_of(op: WindowOp, kernel_size: Sequence[int]) -> list[tuple]:
     return [
-        *(_per_axis(part, 1) for part in (kernel_size, op.strides, op.dilations)),
-        _per_axis(op.before, 0),
+        *(per_axis(part, 1) for part in (kernel_size, op.strides, op.dilations)),
+        per_axis(op.before, 0),
     ]
 
 
-def _channels_last(rank: int) -> tuple[tuple[int, ...], Arrange]:
+def channels_last(rank: int) -> tuple[tuple[int, ...], Arrange]:
     return strides.channels_last(rank), picture if rank <= 4 else pixels_last
 
 
 def lower_depthwise(context: Context, task: Task, op: Conv) -> None:
     x, weight = task.inputs
-    order, arrange = _channels_last(x.rank)
+    order, arrange = channels_last(x.rank)
     image = arranged_input(context, context.layout[x], order, arrange)
     image = image._replace(shape=(*image.shape[:-1], weight.shape[0]))
     filters = panels(
         context, context.layout[weight].permuted([*range(1, x.rank), 0]), x.rank - 1, context.isa.lanes
     )["start"]
     output = destination(context, task, order, arrange)
-    geometry = _geometry(op, sizes.static(weight.shape[2:]))
-    _step(context, "weighted", image, _per_axis(task.output.shape[2:], 1), geometry, filters, output)
+    geometry = geometry_of(op, sizes.static(weight.shape[2:]))
+    add_step(context, "weighted", image, per_axis(task.output.shape[2:], 1), geometry, filters, output)
 
 
 def _shares(op_axes: tuple[tuple[int, ...], ...]) -> np.ndarray:
@@ -196,12 +196,12 @@ def lower_pool(context: Context, task: Task, op: Pool) -> None:
         operands.insert(0, _mean_factor(context, task, op))
 
     passes = _passes(op, shape[1], context.isa.lanes)
-    order, arrange = (passes[-1].order, passes[-1].arrange) if passes else _channels_last(len(shape))
+    order, arrange = (passes[-1].order, passes[-1].arrange) if passes else channels_last(len(shape))
     result = context.layout.place(task.output, order, lambda view: fits(arrange, view))
     final = destination_of(context, result, epilogue, operands, order, arrange)
     if not passes:
         image = arranged_input(context, x, order, arrange)
-        _step(context, kind, image, _per_axis(shape[2:], 1), _geometry(op, op.kernel_size), None, final)
+        add_step(context, kind, image, per_axis(shape[2:], 1), geometry_of(op, op.kernel_size), None, final)
     for each in passes:
         image, at = arranged_input(context, x, each.order, each.arrange), each.axis - 2
         if each is passes[-1]:
@@ -210,4 +210,4 @@ def lower_pool(context: Context, task: Task, op: Pool) -> None:
             x = temporary(TensorType(FLOAT32, replaced(x.shape, each.axis, shape[each.axis])), each.order)
             output = destination_of(context, x, identity(FLOAT32), [], each.order, each.arrange)
         geometry = [(op.kernel_size[at], 1), (op.strides[at], 1), (op.dilations[at], 1), (op.before[at], 0)]
-        _step(context, kind, image, (shape[each.axis], image.shape[2]), geometry, None, output)
+        add_step(context, kind, image, (shape[each.axis], image.shape[2]), geometry, None, output)

@@ -67,12 +67,12 @@ def lower_conv(context: Context, task: Task, op: Conv) -> None:
         _lower_direct(context, task, op, direct, ["not Winograd: at this size the direct sum costs less"])
 
 
-def _image(context: Context, x: Value) -> View:
+def channels_last_image(context: Context, x: Value) -> View:
     return arranged_input(context, context.layout[x], strides.channels_last(x.rank), pixels_last)
 
 
 def _paired_image(context: Context, x: Value, depth: int, chosen: Dim) -> View:
-    image, pitch = _image(context, x), round_up(ceil_div(depth, 2), LINE)
+    image, pitch = channels_last_image(context, x), round_up(ceil_div(depth, 2), LINE)
     result = temporary(TensorType(FLOAT32, (*image.shape[:-1], pitch)))
     jobs, units = grid(image.shape[:-1], 4 * pitch // LINE + 4, context.threads)
     arguments = {
@@ -87,8 +87,8 @@ def _paired_image(context: Context, x: Value, depth: int, chosen: Dim) -> View:
     return result
 
 
-def _tap_table(task: Task, op: Conv, image: View) -> Arguments:
-    x, weight = task.inputs
+def tap_table(task: Task, op: Conv, image: View) -> Arguments:
+    x, weight = task.inputs[:2]
     return {
         "zeros": Zeros(4 * sizes.static(weight.shape)[1]),
         "image": strided(image, -1),
@@ -101,7 +101,7 @@ def _tap_table(task: Task, op: Conv, image: View) -> Arguments:
     }
 
 
-def _split_channels(view: View, axis: int, groups: int) -> View:
+def split_channels(view: View, axis: int, groups: int) -> View:
     """Makes a first axis of the groups, if there are several."""
     if groups == 1:
         return view
@@ -119,19 +119,19 @@ def _lower_direct(context: Context, task: Task, op: Conv, chosen: Dim, declined:
 
     def arrange(view: View) -> View | None:
         rows = pixel_rows(view)
-        return rows and _split_channels(rows, 1, op.groups)
+        return rows and split_channels(rows, 1, op.groups)
 
     matrix = context.layout[weight].permuted([*range(2, x.rank), 1, 0])
-    matrix = _split_channels(matrix, x.rank - 1, op.groups)
+    matrix = split_channels(matrix, x.rank - 1, op.groups)
     plain, (is_bfloat16, not_bfloat16) = is_matmul(task, op), uses_bfloat(context, matrix)
     if is_bfloat16 and not plain and op.groups > 1:
         is_bfloat16, not_bfloat16 = False, ["not bfloat16: it has groups"]
     if plain:
         left = strided(arranged_input(context, context.layout[x], order, arrange), -1)
     elif is_bfloat16:
-        left, depth = _tap_table(task, op, _paired_image(context, x, depth, chosen)), ceil_div(depth, 2)
+        left, depth = tap_table(task, op, _paired_image(context, x, depth, chosen)), ceil_div(depth, 2)
     else:
-        left = _tap_table(task, op, _image(context, x))
+        left = tap_table(task, op, channels_last_image(context, x))
     block_rows, vectors = best_block(context.isa.blocks, columns, context.isa.lanes)
     packing = matrix, x.rank - 1, vectors * context.isa.lanes
     packed = paired_panels(*packing) if is_bfloat16 else panels(context, *packing)
@@ -152,9 +152,9 @@ def _lower_few_outputs(context: Context, task: Task, op: Conv) -> None:
     weight, rank, isa = context.layout[task.inputs[1]], task.output.rank, context.isa
     assert is_packable(weight)
     outputs, depth, *kernel_size = sizes.static(weight.shape)
-    image = _image(context, task.inputs[0])
+    image = channels_last_image(context, task.inputs[0])
     flat = strides.grouped(image, [[0], range(1, rank - 1), [rank - 1]]) if is_matmul(task, op) else None
-    source, kernel_size = (strided(flat, -1), []) if flat else (_tap_table(task, op, image), kernel_size)
+    source, kernel_size = (strided(flat, -1), []) if flat else (tap_table(task, op, image), kernel_size)
     output = destination(
         context, task, range(rank), lambda view: strides.grouped(view, [[0], [1], range(2, rank)])
     )

@@ -12,8 +12,15 @@ from tallow.ir.memory import View
 from tallow.ir.sizes import Dim
 from tallow.ir.types import BOOL, FLOAT32, FLOAT64
 from tallow.ops.builder import constant
+from tallow.ops.quantized import UINT8, IntegerMean
 from tallow.ops.reductions import ArgReduce, Normalize, Reduce, Softmax
-from tallow.targets.cpu.kernels.reductions import ArgReduceLines, NormalizeLines, ReduceLines, SoftmaxLines
+from tallow.targets.cpu.kernels.reductions import (
+    ArgReduceLines,
+    AverageBytes,
+    NormalizeLines,
+    ReduceLines,
+    SoftmaxLines,
+)
 from tallow.targets.cpu.lowering.context import Context, Task, require_dtype, strided
 from tallow.targets.cpu.lowering.epilogues import destination, fits
 from tallow.targets.cpu.lowering.splits import grid
@@ -89,6 +96,13 @@ def lower_reduce(context: Context, task: Task, op: Reduce) -> None:
     result, (jobs, arguments) = lines.place(context, task), lines.work(context, 3)
     kernel = ReduceLines(dtype, lines.outer, lines.across, op.kind)
     context.step(f"reduce {op.kind}", kernel, arguments | {"result": result}, jobs)
+
+
+def lower_integer_mean(context: Context, task: Task, op: IntegerMean) -> None:
+    lines = _lines(context, task, op.axes)
+    result, (jobs, arguments) = lines.place(context, task), lines.work(context, 2)
+    kernel = AverageBytes(UINT8, lines.outer, lines.across, arguments["columns"] % context.isa.lanes != 0)
+    context.step("integer mean", kernel, arguments | {"result": result}, jobs)
 
 
 def lower_arg_reduce(context: Context, task: Task, op: ArgReduce) -> None:

@@ -15,7 +15,7 @@ from tallow.ops.movement import Gather
 from tallow.ops.packed import PackedGather, PackedMatMul
 from tallow.ops.pairwise import Pairwise
 from tallow.ops.pointwise import Fused, Pointwise
-from tallow.ops.quantized import DynamicQuantize, IntegerMatMul
+from tallow.ops.quantized import DynamicQuantize, IntegerConv, IntegerMatMul, IntegerMean, IntegerPool, LookUp
 from tallow.ops.recurrent import Recurrence
 from tallow.ops.reductions import ArgReduce, Normalize, Reduce, Softmax
 from tallow.ops.scans import Accumulate, Scatter
@@ -26,15 +26,17 @@ from tallow.passes.order_writes import order_writes
 from tallow.passes.rewriting import rewrite
 from tallow.targets.cpu.codegen.formulas import can_render
 from tallow.targets.cpu.isa import Isa
-from tallow.targets.cpu.lowering import channelwise, convolution, elementwise, matmul, movement, reductions
+from tallow.targets.cpu.lowering import convolution, elementwise, matmul, movement, reductions
 from tallow.targets.cpu.lowering.attention import lower_attention
 from tallow.targets.cpu.lowering.context import Context, NoKernel, Task, core_of
 from tallow.targets.cpu.lowering.dense_blocks import share_transforms
+from tallow.targets.cpu.lowering.integer_channelwise import lower_pool
+from tallow.targets.cpu.lowering.integer_products import lower_integer_conv, lower_integer_matmul
 from tallow.targets.cpu.lowering.kv_cache import lower_cached_attention, lower_write_cache
 from tallow.targets.cpu.lowering.neighbours import absorb_neighbours
 from tallow.targets.cpu.lowering.packed import lower_packed_gather, lower_packed_matmul
 from tallow.targets.cpu.lowering.pairwise import lower_pairwise
-from tallow.targets.cpu.lowering.quantized import lower_dynamic_quantize, lower_integer_matmul
+from tallow.targets.cpu.lowering.quantized import absorb_tables, lower_dynamic_quantize, lower_look_up
 from tallow.targets.cpu.lowering.recurrent import lower_recurrence
 from tallow.targets.cpu.lowering.scans import lower_accumulate, lower_scatter
 from tallow.targets.cpu.lowering.separable import find_chains, join
@@ -51,7 +53,7 @@ RULES: dict[type[Op], Callable[[Context, Task, Any], None]] = {
     Pointwise: elementwise.lower_pointwise,
     MatMul: matmul.lower_matmul,
     Conv: convolution.lower_conv,
-    Pool: channelwise.lower_pool,
+    Pool: lower_pool,
     Reduce: reductions.lower_reduce,
     ArgReduce: reductions.lower_arg_reduce,
     Softmax: reductions.lower_softmax,
@@ -64,6 +66,10 @@ RULES: dict[type[Op], Callable[[Context, Task, Any], None]] = {
     Attention: lower_attention,
     Recurrence: lower_recurrence,
     IntegerMatMul: lower_integer_matmul,
+    IntegerConv: lower_integer_conv,
+    IntegerPool: lower_pool,
+    IntegerMean: reductions.lower_integer_mean,
+    LookUp: lower_look_up,
     DynamicQuantize: lower_dynamic_quantize,
     PackedMatMul: lower_packed_matmul,
     PackedGather: lower_packed_gather,
@@ -81,7 +87,7 @@ def lower(graph: Graph, isa: Isa, *, threads: int, winograd: bool = True, precis
     graph.nodes = [part for node in graph.nodes for part in _renderable_parts(node, isa)]
     order_writes(graph)
     context = _ContextWithCopies(graph, isa, threads, winograd, precision)
-    tasks = absorb_neighbours(context, [Task.of(node) for node in graph.nodes])
+    tasks = absorb_tables(context, absorb_neighbours(context, [Task.of(node) for node in graph.nodes]))
     chains, lowered = find_chains(context, tasks), {}
     for task in tasks:
         context.task, first = task, len(context.steps)

@@ -9,19 +9,10 @@ from tallow.ops.compose.quantized import integer_matmul, requantize
 from tallow.ops.interpreter import interpret
 from tallow.ops.quantized import DynamicQuantize
 from tallow.passes.decompose import decompose
-from tallow.targets.cpu.isa import available_isas
-from tallow.targets.cpu.kernels import integer_gemm
+from tallow.targets.cpu.kernels import dots
 from targets.cpu.sequence.checks import TypedCheck, beside_onnxruntime, node_model, noise, run_node
 
 F32 = np.dtype("f4")
-DOTS = {(isa.name, integer_gemm.best_dot(isa)) for isa in available_isas()}
-DOTS |= {(name, "pmaddwd") for name, _ in DOTS if name.startswith("avx")}
-
-
-@pytest.fixture(params=sorted(DOTS), ids="-".join)
-def isa(request, monkeypatch):
-    monkeypatch.setattr(integer_gemm, "best_dot", lambda _: request.param[1])
-    return request.param[0]
 
 
 def test_products_are_exact_on_every_remainder(isa):
@@ -54,7 +45,7 @@ def test_no_weight_saturates(isa, weight):
         m=7
     )
     assert (check.run(np.full((7, 12), 255, "u1"))[0] == 12 * 255 * weight).all()
-    is_old_x86 = integer_gemm.best_dot(None) == "pmaddwd"
+    is_old_x86 = dots.best_dot(None) == "pmaddwd"
     assert ("integer matmul (pmaddubsw)" in check.algorithms) == (is_old_x86 and abs(weight) == 64)
 
 
@@ -168,7 +159,7 @@ def test_qlinear_conv_and_matmul():
             [noise(2, 3, dtype="u1"), noise(3, 2, dtype="i1"), None, noise(3, dtype="i1")],
             "broadcast",
         ),
-        ("ConvInteger", [noise(1, 2, 2, dtype="u1"), noise(1, 2, 3, dtype="u1")], "window spans 3"),
+        ("ConvInteger", [noise(1, 2, 2, dtype="u1"), noise(1, 2, 3, dtype="u1")], "less than the window's 3"),
         ("DequantizeLinear", [noise(2, 3, dtype="u1"), noise(2)], "don't fit axis 1"),
     ],
 )

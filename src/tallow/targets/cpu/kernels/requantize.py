@@ -1,0 +1,126 @@
+"""Stores the results of integer kernels: rounded to bytes a whole register at a time, and looked up."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from tallow.ir.formula import Formula
+from tallow.ir.types import FLOAT32
+from tallow.ops.quantized import rounding_at
+from tallow.targets.cpu.codegen.builder import I32, U8, Operand, Val
+from tallow.targets.cpu.kernel import Job
+from tallow.targets.cpu.kernels.byte_tables import Lookup, look_up
+from tallow.targets.cpu.kernels.dots import I16
+from tallow.targets.cpu.kernels.operands import Epilogue, Output
+
+MAX_UNROLLED_COST = 28  # Enough for a residual connection, with its two roundings.
+_X86 = "avx512", "avx2"
+
+
+def joined(vectors: Sequence[Val]) -> Val:
+    """End to end. Their number is a power of two."""
+    while len(vectors) > 1:
+        pairs = zip(vectors[::2], vectors[1::2], strict=True)
+        vectors = [a.k.shuffle(a, b, range(2 * a.type.lanes)) for a, b in pairs]
+    return vectors[0]
+
+
+def _without_round_trips(formula: Formula) -> Formula:
+    """A float that is rounded to a byte and then read as a float again can stay one."""
+    first, instructions = len(formula.inputs), list(formula.instructions)
+    same: dict[int, int] = {}
+    for at, step in enumerate(instructions):
+        step = instructions[at] = step._replace(operands=tuple(same.get(x, x) for x in step.operands))
+        if step.op == "cast" and step.dtype == FLOAT32 and rounding_at(formula, step.operands[0]):
+            same[first + at] = instructions[step.operands[0] - first].operands[0]
+    return Formula(formula.inputs, tuple(instructions), same.get(formula.result, formula.result))
+
+
+class IntegerOutput(Output):
+    """Takes int32 sums. The result may then go through the argument `table`."""
+
+    def __init__(self, job: Job, epilogue: Epilogue, lookup: Lookup | None) -> None:
+        super().__init__(job, epilogue._replace(formula=_without_round_trips(epilogue.formula)))
+        self.lookup, self.table = lookup, job.arguments.table
+        self.is_light = epilogue.formula.cost <= MAX_UNROLLED_COST
+        rounding = rounding_at(formula := self.epilogue.formula, formula.result)
+        zero = rounding[1] - 1 if rounding else -1  # Among the operands.
+        packs = job.isa.name in _X86 and 0 <= zero < len(self.operands) and epilogue.modes[zero] == "scalar"
+        self.zero = self.operands[zero].start.load().to(I16) if packs else None
+        if rounding and packs:
+            self.epilogue = self.epilogue._replace(formula=formula._replace(result=rounding[0]))
+
+    def _bytes(self, results: list[Val]) -> Val:
+        """One register from up to four vectors of results."""
+        k, lanes = self.k, self.lanes
+        if self.zero is None:
+            register = joined(results + results[-1:] * (4 - len(results)))
+        else:
+            convert, wide, narrow = {
+                16: ("avx512.mask.cvtps2dq.512", "avx512.packssdw.512", "avx512.pack{}swb.512"),
+                8: ("avx.cvt.ps2dq.256", "avx2.packssdw", "avx2.pack{}swb"),
+            }[lanes]
+            words = I32.times(lanes)
+            options = [k.lift(0, words), k.lift(-1, I16), k.lift(4, I32)] if lanes == 16 else []
+            # What is too large would convert to the lowest integer, as NaN does and should.
+            whole = [k.call(f"llvm.x86.{convert}", words, k.min(1000.0, x), *options) for x in results]
+            whole += whole[-1:] * (len(whole) % 2)
+            halves = [
+                k.call(f"llvm.x86.{wide}", I16.times(2 * lanes), *whole[at : at + 2])
+                for at in range(0, len(whole), 2)
+            ]
+            halves = [k.intrinsic("sadd.sat", x, k.splat(self.zero, 2 * lanes)) for x in halves]
+            narrow = narrow.format("u" if self.result.start.pointee.kind == "u" else "s")
+            woven = k.call(f"llvm.x86.{narrow}", U8.times(4 * lanes), halves[0], halves[-1]).bits_as(words)
+            order = [4 * part + vector for vector in range(4) for part in range(lanes // 4)]
+            register = k.shuffle(woven, woven, order).bits_as(U8.times(4 * lanes))
+        return look_up(self.lookup, self.table, register) if self.lookup else register
+
+    def row_writer(
+        self, vectors: int, column: Val, columns: Val | None = None
+    ) -> Callable[[Sequence[Val], Sequence[list[Val]]], None]:
+        """A function that stores rows of sums, each `vectors` wide or else only so many `columns`."""
+        k, lanes, width = self.k, self.lanes, vectors * self.lanes
+        places = [column + j * lanes for j in range(vectors)]
+        masks = [
+            None if columns is None else k.first_lanes(columns - j * lanes, lanes) for j in range(vectors)
+        ]
+        shared = [self.shared(at, mask) for at, mask in zip(places, masks, strict=True)]
+        for index, mode in enumerate(self.epilogue.modes):
+            for loaded in shared if mode == "scalar" else ():
+                loaded[index] = shared[0][index]
+        whole_mask = None if columns is None else k.first_lanes(columns, width)
+
+        def finished(totals: Sequence[Val], row: list[Val]) -> list[Val]:
+            return [self.finish(totals[j], row, places[j], masks[j], shared[j]) for j in range(vectors)]
+
+        def write(totals: Sequence[Val], rows: Sequence[list[Val]]) -> None:
+            together = 4 // vectors
+            for first in range(0, len(rows), together):
+                part = rows[first : first + together]
+                results = [finished(totals[(first + i) * vectors :], row) for i, row in enumerate(part)]
+                if self.result.start.pointee.bits != 8:
+                    for row, values in zip(part, results, strict=True):
+                        for value, at, mask in zip(values, places, masks, strict=True):
+                            (row[0] + at).store(value, mask)
+                    continue
+                register = self._bytes([value for values in results for value in values])
+                for i, row in enumerate(part):
+                    piece = k.shuffle(register, register, range(i * width, (i + 1) * width))
+                    (row[0] + column).store(piece, whole_mask)
+
+        return write
+
+    def write(
+        self,
+        value: Val,
+        row: Sequence[Val],
+        column: Operand,
+        mask: Val | None,
+        shared: Sequence[Val | None] = (),
+    ) -> None:
+        result = self.finish(value, row, column, mask, shared)
+        if self.result.start.pointee.bits == 8:
+            register = self._bytes([result])
+            result = self.k.shuffle(register, register, range(self.lanes))
+        (row[0] + column).store(result, mask)
