@@ -5,6 +5,7 @@ import shutil
 import struct
 import subprocess
 import sys
+import types
 
 import gguf
 import huggingface_hub
@@ -133,6 +134,25 @@ def test_a_gguf_from_the_hub(tmp_path, downloads):
     np.testing.assert_array_equal(logits_of("hf:owner/repo/q8/m.gguf"), logits_of(path))
     with pytest.raises(tallow.ModelError, match=r"name a \.gguf file"):
         llm.load("hf:owner/repo")
+
+
+@pytest.mark.parametrize("status", [404, 503, None])
+def test_a_file_out_of_reach_does_not_pass_for_absent(status, tmp_path, downloads, monkeypatch):
+    def download(repo, file, revision):
+        if file == "chat_template.jinja":
+            (cause := OSError()).response = status and types.SimpleNamespace(status_code=status)
+            raise huggingface_hub.errors.LocalEntryNotFoundError("unreached") from cause
+        return reached(repo, file, revision)
+
+    write_folder(tmp_path / "hub")
+    reached = huggingface_hub.hf_hub_download
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)
+    if status == 404:
+        assert llm.load("hf:owner/repo", threads=1).name == "repo"
+    else:
+        with pytest.raises(tallow.ModelError, match="can't get 'chat_template"):
+            llm.load("hf:owner/repo")
 
 
 def test_no_weights_are_downloaded_for_an_unknown_architecture(tmp_path, downloads):

@@ -66,16 +66,26 @@ class Folder:
 
 def _download(repo: str, revision: str, file: PurePosixPath) -> str:
     with needs("hub", f"an {PREFIX} address"):
-        from huggingface_hub import constants, errors, hf_hub_download
+        from huggingface_hub import constants, hf_hub_download
 
     constants.HF_HUB_DISABLE_TELEMETRY = True
     try:
         return hf_hub_download(repo, str(file), revision=revision or None)
     except Exception as error:  # Its errors come from several HTTP libraries, and share no base.
         reason = next(iter(str(error).strip().splitlines()), "")
-        is_unreached = isinstance(error, errors.LocalEntryNotFoundError) and not constants.HF_HUB_OFFLINE
-        is_absent = isinstance(error, errors.EntryNotFoundError) and not is_unreached
-        raise (_Absent if is_absent else ModelError)(
+        raise (_Absent if _is_absent(error, repo, revision, file) else ModelError)(
             f"can't get {str(file)!r} from the hub's {repo!r}: {type(error).__name__}: {reason}",
             remedy="check the address and the network; for a private or gated model, set HF_TOKEN",
         ) from error
+
+
+def _is_absent(error: Exception, repo: str, revision: str, file: PurePosixPath) -> bool:
+    """As against out of reach, which must not pass for a model without a chat template."""
+    from huggingface_hub import constants, errors, try_to_load_from_cache
+
+    if not isinstance(error, errors.LocalEntryNotFoundError):
+        return isinstance(error, errors.EntryNotFoundError)
+    # A mirror's 404 lacks the header by which the library knows a missing file.
+    status = getattr(getattr(error.__cause__, "response", None), "status_code", None)
+    was_absent = try_to_load_from_cache(repo, str(file), revision=revision or None) is not None
+    return status == 404 or was_absent or constants.HF_HUB_OFFLINE

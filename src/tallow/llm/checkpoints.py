@@ -180,7 +180,9 @@ def _shard_names(index: Path) -> list[str]:
 
 
 def _open_folder(name: str, find: Finder, label: str) -> Checkpoint:
-    described = _needed(find, "config.json", label, "give a transformers folder, or name a .gguf file in it")
+    described = _needed(
+        find, "config.json", label, "check that it is a transformers folder, or name a .gguf file in it"
+    )
     settings = config.from_transformers(_json_object(described), f"the config.json of {label!r}")
     for each in TOKENIZER_FILES:
         find(each)  # From the hub, this downloads it.
