@@ -71,7 +71,7 @@ def _opencv(task: BenchmarkTask) -> Run:
     return run
 
 
-TALLOW = Runtime("tallow", "tallow", _tallow, ("f32", "bf16"))
+TALLOW = Runtime("tallow", "tallow", _tallow, ("f32", "bf16", "f16"))
 PEERS = {
     peer.name: peer
     for peer in (

@@ -25,7 +25,7 @@ _ROUNDS = 8
 @feeds.inputs
 @options.device
 @options.threads
-@click.option("--precision", default="f32", metavar="f32|bf16", help="For tallow and its peers alike.")
+@click.option("--precision", default="f32", metavar="f32|bf16|f16", help="For tallow and its peers alike.")
 @click.option(
     "--vs",
     metavar="PEERS",

@@ -25,7 +25,7 @@ _MAX_CALLS, _SECONDS, _MAX_STEPS = 51, 1.0, 20
 @feeds.inputs
 @options.device
 @options.threads
-@click.option("--precision", default="f32", metavar="f32|bf16", help="As in tallow.load.")
+@click.option("--precision", default="f32", metavar="f32|bf16|f16", help="As in tallow.load.")
 @click.option("--first", is_flag=True, help="Explain the first call, with its planning and compiling.")
 @click.option("--all", "every_step", is_flag=True, help="List every step in a row of its own.")
 @click.option("--html", metavar="FILE", help="Write the timeline as a self-contained page.")

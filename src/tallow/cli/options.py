@@ -35,6 +35,9 @@ def check_precision(precision: str, device: str | None) -> None:
     name = tallow.device(device).name
     if precision == "bf16" and not (name == "cpu" and bfloat.is_available(chosen_isa())):
         warn_of_ignored({"precision": f"tallow has no bfloat16 kernels for this {name}, and runs in float32"})
+    profile = getattr(tallow.device(device), "profile", None)
+    if precision == "f16" and not (profile and profile.limits.has_halves):
+        warn_of_ignored({"precision": f"f16 is for GPUs with shader-f16, and this {name} runs in float32"})
 
 
 def _last(ctx: click.Context, parameter: click.Parameter, texts: Sequence[str]) -> str | None:

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
 from tallow.driver import pool
+from tallow.driver.device_arrays import DeviceArray
 from tallow.errors import InputError
 
 
@@ -21,7 +22,8 @@ def outputs_with_state(
     arrays = {target: inputs[source] for source, target in states.items()}
     for source, target in states.items():
         state = inputs[source]
-        if not (isinstance(state, np.ndarray) and pool.is_dense(state) and state.flags.writeable):
+        is_fit = isinstance(state, np.ndarray) and pool.is_dense(state) and state.flags.writeable
+        if not (is_fit or isinstance(state, DeviceArray)):
             cause = f"input {source} is state, and can't be updated in place"
             raise InputError(cause, remedy="give a writable array in C order")
         if out and out[target] is not state:
@@ -31,8 +33,13 @@ def outputs_with_state(
     return out or [arrays[at] if at in arrays else pool.empty(*type_) for at, type_ in enumerate(types)]
 
 
+def _bounds(array: np.ndarray | DeviceArray) -> tuple[int, int]:
+    """One on a device only overlaps itself."""
+    return (id(array), id(array) + 1) if isinstance(array, DeviceArray) else byte_bounds(np.asarray(array))
+
+
 def _refuse_overlap(states: Mapping[int, int], inputs: Sequence[np.ndarray]) -> None:
-    spans = sorted((*byte_bounds(np.asarray(array)), at) for at, array in enumerate(inputs) if array.size)
+    spans = sorted((*_bounds(array), at) for at, array in enumerate(inputs) if array.size)
     # The furthest end so far, of all inputs and of states, each with its input.
     of_any = of_states = (0, -1)
     for start, end, at in spans:

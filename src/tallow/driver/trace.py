@@ -24,6 +24,7 @@ from tallow.errors import Origin
 Phase = Literal[
     "load",  # Reading a model and building its graphs.
     "plan",
+    "tune",  # Timing a GPU's tile shapes.
     "compile",
     "cache load",
     "bind",
@@ -104,6 +105,7 @@ Listener = Callable[[Span], None]
 listeners: list[Listener] = []
 # A profiler or a front end sets this around a call to recognise the call's spans.
 tag: ContextVar[Any] = ContextVar("tallow.trace.tag", default=None)
+_muted: ContextVar[bool] = ContextVar("tallow.trace.muted", default=False)
 
 
 @contextlib.contextmanager
@@ -203,4 +205,19 @@ _UNHEARD = contextlib.nullcontext()
 
 def span(phase: Phase, name: str = "", detail: Any = None) -> contextlib.AbstractContextManager[None]:
     """Times from now to the end of the `with` block."""
-    return _Timer(phase, name, detail) if listeners else _UNHEARD
+    return _Timer(phase, name, detail) if listeners and not _muted.get() else _UNHEARD
+
+
+def is_heard() -> bool:
+    return bool(listeners) and not _muted.get()
+
+
+@contextlib.contextmanager
+def whole_span(phase: Phase, name: str = "") -> Iterator[None]:
+    """One span, for work whose own calls are none of the user's."""
+    with span(phase, name):
+        token = _muted.set(True)
+        try:
+            yield
+        finally:
+            _muted.reset(token)

@@ -53,17 +53,22 @@ class WriteRows(WriteOp):
         return result
 
 
+def versions_of(result: Value) -> list[Value]:
+    """It, and what it is made from by writes and reshapes, back to the first."""
+    versions = [result]
+    while (node := versions[-1].node) and isinstance(node.op, WriteOp | Reshape):
+        versions.append(node.inputs[0])
+    return versions
+
+
 def writes_to_state(graph: Graph) -> set[Node]:
     """The nodes that work in place. This raises for a state whose output is not a later version of it."""
     writes: set[Node] = set()
     for source, target in graph.states.items():
         state, result = graph.inputs[source], graph.outputs[target]
-        version: Value = result
-        while version.node and isinstance(version.node.op, WriteOp | Reshape):
-            if isinstance(version.node.op, WriteOp):
-                writes.add(version.node)
-            version = version.node.inputs[0]
-        if version is not state or result.type != state.type:
+        *later, first = versions_of(result)
+        writes.update(each.node for each in later if each.node and isinstance(each.node.op, WriteOp))
+        if first is not state or result.type != state.type:
             cause = f"output {target} is not the state {state.name!r} with rows written into it"
             raise graph.facts.error(cause, "update it by writes and reshapes alone, and keep its shape")
         if state.is_weight or state.elements is not None:

@@ -19,7 +19,7 @@ from tallow.support import settings, system
 from tallow.support.checkpoints import checking
 from tallow.support.lru import Lru
 
-PRECISIONS = ("f32", "bf16")
+PRECISIONS = ("f32", "bf16", "f16")
 _MAX_OUTPUT_CHOICES = 8
 _ARRAYS = np.ndarray, DeviceArray
 

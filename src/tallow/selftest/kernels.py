@@ -12,15 +12,20 @@ from tallow.driver import trace
 from tallow.ir.formula import Term, scalar, where
 from tallow.ir.graph import Value
 from tallow.ir.guards import SizeFacts
+from tallow.ir.storage import Format
+from tallow.ir.storage_formats import FORMATS
 from tallow.ir.types import FLOAT16, FLOAT32, INT32, INT64, TensorType
 from tallow.ops.builder import GraphBuilder, constant
-from tallow.ops.compose import norms, windows
+from tallow.ops.compose import kv_cache, norms, windows
 from tallow.ops.compose.attention import attention
 from tallow.ops.linear import MatMul, Resample
 from tallow.ops.movement import Gather
+from tallow.ops.packed import PackedGather, PackedMatMul
 from tallow.ops.reductions import ArgReduce, Reduce, Softmax
+from tallow.ops.state import WriteRows
 from tallow.ops.windows import Pool
 from tallow.runtime.graph_runner import GraphRunner
+from tallow.selftest.decoding import seeded_rows
 from tallow.targets.gpu.device import GpuDevice
 from tallow.targets.gpu.profiles import Profile
 
@@ -83,6 +88,28 @@ def _pool(kind: Any, g: GraphBuilder, x: Value) -> Value:
     return g.apply(Pool((2, 2), (1, 1), (1, 1), (1, 1), kind, (3, 3), ()), x)
 
 
+def _packed(stored: Format, g: GraphBuilder, x: Value) -> Value:
+    return g.apply(PackedMatMul(stored), x, seeded_rows(stored, 37, g.facts.concrete(x.shape[1])))
+
+
+def _packed_gather(g: GraphBuilder, x: Value) -> Value:
+    stored, indices = FORMATS["q4_k"], g.cast(g.pointwise(abs, g.slice(x, 1, 0, 5)), INT64)
+    return g.apply(PackedGather(stored, 512), seeded_rows(stored, 11, 512), indices)
+
+
+def _cached_attention(g: GraphBuilder, x: Value) -> Value:
+    rows, (keys, values) = (
+        g.slice(x, 1, 0, 2),
+        (constant(np.zeros(s, FLOAT16)) for s in kv_cache.cache_shapes(5, 2, 20)),
+    )  # type: ignore[arg-type]
+    step = [constant(np.array(each, INT32)) for each in ([[3, 0, 4, 1, 2]], [0] * 131, range(131))]
+    return kv_cache.append_and_attend(g, x, rows, rows, keys, values, kv_cache.Step(*step))[0]
+
+
+def _write_rows(g: GraphBuilder, x: Value) -> Value:
+    return g.apply(WriteRows(0), x, constant(np.array([5, 0, 5])), _weights(3, 37))
+
+
 def cases(profile: Profile) -> Iterator[Case]:
     for tile, _ in profile.tiles:
         alone, shape = (
@@ -92,6 +119,23 @@ def cases(profile: Profile) -> Iterator[Case]:
         yield Case(
             f"matmul, tile {tile}", "matmul", functools.partial(_matmul, tile.columns + 7), shape, alone
         )
+    for name, stored in FORMATS.items():
+        yield Case(f"{name} matrix-vector", name, functools.partial(_packed, stored), (1, 1280))
+    four_bits = functools.partial(_packed, FORMATS["q4_k"])
+    yield from [
+        Case("q4_k, a few rows", "q4_k matrix-vector", four_bits, (7, 1280)),
+        Case(
+            "q4_k, no subgroups",
+            "q4_k",
+            four_bits,
+            (1, 1280),
+            {"limits": profile.limits._replace(has_subgroups=False)},
+        ),
+        Case("q4_k matmul", "q4_k matmul", four_bits, (67, 512)),
+        Case("q4_k gather", "q4_k gather", _packed_gather, (3, 512)),
+        Case("KV cache", "cached attention", _cached_attention, (131, 6, 20)),
+        Case("writing rows", "write rows", _write_rows, (11, 37)),
+    ]
     image, slow = (2, 20, 23, 29), {"flops": 1e6, "bandwidth": 1e15}
     yield from [
         Case("matmul in parts", "add parts", functools.partial(_matmul, 5), (3, 300_007)),
@@ -131,9 +175,7 @@ def check(device: GpuDevice, case: Case) -> dict[str, Any]:
     device.profile = profile._replace(**case.pretend or {})
     try:
         with trace.Recording() as recording:
-            (actual,) = GraphRunner(graph, device, guard_pages="after").run(
-                x
-            )  # In memory that starts as NaN.
+            (actual,) = GraphRunner(graph, device, guard_pages="after").run(x)  # Memory starts as NaN.
     finally:
         device.profile = profile
     steps = [span.detail for span in recording.spans() if span.phase == "kernels" and span.detail]

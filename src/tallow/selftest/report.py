@@ -14,14 +14,14 @@ import numpy as np
 import tallow
 from tallow import nn
 from tallow.driver.device import Device
-from tallow.selftest import kernels, networks, pytorch
+from tallow.selftest import decoding, kernels, networks, pytorch
 from tallow.targets.gpu.device import GpuDevice
 from tallow.timing.peaks import measured_peaks
 
 VERSION = 1
 MAX_NETWORK_ERROR = 1e-4
 _MIN_GFLOPS_FOR_FULL_SIZE = 100
-_LIBRARIES = ("cuda-bindings", "llvmlite", "numpy", "torch", "wgpu")
+_LIBRARIES = ("llvmlite", "numpy", "torch", "wgpu")
 
 Entry = dict[str, Any]  # Each has a "name", and a "problem" that is None if all went well.
 
@@ -67,15 +67,26 @@ def _beside_pytorch(
 def _time(network: networks.SeededNetwork, device: Device, peer: str | None) -> Entry:
     x = np.random.default_rng(0).random(network.shape, np.float32)
     expected, ours = _on_tallow(network, x, tallow.device("cpu"))(), _on_tallow(network, x, device)
+    entry = _checked_and_timed(ours, expected)
+    if peer and "seconds" in entry:
+        entry["pytorch"] = _attempt(peer, lambda: _beside_pytorch(network, x, ours, expected, peer))
+    return entry
+
+
+def _time_decoding(decoder: decoding.Decoder, device: Device) -> Entry:
+    """PyTorch has no such weights to set beside it."""
+    graph = decoding.graph_of(decoder)
+    expected = decoding.token_on(graph, tallow.device("cpu"))()
+    return _checked_and_timed(decoding.token_on(graph, device), expected)
+
+
+def _checked_and_timed(ours: Callable[[], np.ndarray], expected: np.ndarray) -> Entry:
     began = time.perf_counter()
     error = kernels.relative_error(ours(), expected)
     first = time.perf_counter() - began
     if not error <= MAX_NETWORK_ERROR:
         return {"problem": f"the relative error is {error:.1e}, over {MAX_NETWORK_ERROR:.0e}"}
-    entry: Entry = {"error": error, "first_call_seconds": first, "seconds": tallow.timeit(ours).median}
-    if peer:
-        entry["pytorch"] = _attempt(peer, lambda: _beside_pytorch(network, x, ours, expected, peer))
-    return entry
+    return {"error": error, "first_call_seconds": first, "seconds": tallow.timeit(ours).median}
 
 
 def _versions() -> dict[str, str]:
@@ -97,10 +108,15 @@ def test_device(device: Device, progress: Callable[[Entry], None]) -> dict[str, 
         progress(entry := _attempt(name, functools.partial(work, *arguments)))
         return entry
 
+    device.tune_once()
     checked = [attempt(case.name, kernels.check, device, case) for case in kernels.cases(device.profile)]
     peaks, peer = attempt("peak rates", _peaks, device), pytorch.same_gpu(device.description)
-    chosen = networks.FULL_SIZE if peaks.get("gflops", 0) >= _MIN_GFLOPS_FOR_FULL_SIZE else networks.REDUCED
+    is_quick = peaks.get("gflops", 0) >= _MIN_GFLOPS_FOR_FULL_SIZE
+    chosen, decoder = (
+        (networks.FULL_SIZE, decoding.FULL_SIZE) if is_quick else (networks.REDUCED, decoding.REDUCED)
+    )
     timed = [attempt(network.name, _time, network, device, peer) for network in chosen]
+    timed.append(attempt(decoder.name, _time_decoding, decoder, device))
     profile = device.profile._asdict() | {
         "tiles": {str(tile): speed for tile, speed in device.profile.tiles},
         "limits": device.profile.limits._asdict(),

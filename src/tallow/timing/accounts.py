@@ -16,6 +16,7 @@ from tallow.errors import Origin
 PHASES = (
     "load",
     "plan",
+    "tune",
     "compile",
     "cache load",
     "bind",

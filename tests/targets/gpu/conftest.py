@@ -19,6 +19,7 @@ def gpu():
             if os.environ.get("TALLOW_REQUIRE_GPU"):
                 raise
             pytest.skip(str(error))
+        device.tune_once()
         patch.setattr(Check, "device", device)
         yield device
 

@@ -33,14 +33,14 @@ def test_an_activation_beyond_one_binding_is_refused(gpu, pretend):
     np.testing.assert_allclose(model.run({"x": x})["y"], small_models.classify(x), atol=1e-5)
 
 
-def test_weights_beyond_one_binding_stay_on_the_cpu(gpu, pretend):
+def test_weights_that_cannot_be_cut_to_fit_a_binding_stay_on_the_cpu(gpu, pretend):
     pretend(binding_bytes=1 << 10)
-    table = constant(whole(100, 8))
+    table = constant(whole(8, 100))
     check = Check(
-        lambda g, at: g.pointwise(abs, g.apply(Gather(0), table, at)), (5,), dtypes=["i8"], crosses=True
+        lambda g, at: g.pointwise(abs, g.apply(Gather(0), table, at)), (2,), dtypes=["i8"], crosses=True
     )
     assert [step.device for step in check.at().steps] == ["cpu", "cpu", gpu.name]
-    assert "its weights take 3,200 bytes" in check.steps[0].declined[0]
+    assert "its weights take 1,600 bytes" in check.steps[0].declined[0]
 
 
 @pytest.mark.parametrize("count, fits", [(6, True), (9, False)])
@@ -75,4 +75,26 @@ def test_tuning_is_remembered(spare_gpu, monkeypatch, tmp_path):
     assert tuning.remembered(spare_gpu.description, untuned) == spare_gpu.profile
     for entry in tmp_path.rglob("*.kernel"):
         entry.write_bytes(entry.read_bytes()[:-3])
-    assert tuning.remembered(spare_gpu.description, untuned) == untuned
+    assert tuning.remembered(spare_gpu.description, untuned) is None
+
+
+def test_hardware_is_tuned_on_first_use_in_a_phase_of_its_own(spare_gpu, monkeypatch, tmp_path):
+    from tallow.targets.gpu import device, tuning
+    from tallow.targets.wgpu import adapters
+
+    monkeypatch.setenv("TALLOW_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(device, "_FIRST_TUNING_SECONDS", 0)  # So one tile is timed.
+    guess = adapters.profile_of(spare_gpu.adapter)
+    monkeypatch.setattr(adapters, "profile_of", lambda adapter: guess)
+    monkeypatch.setattr(adapters, "is_software", lambda adapter: False)
+
+    def first_use():
+        gpu = type(spare_gpu)(spare_gpu.name, spare_gpu.adapter)
+        with tallow.profile() as report:
+            (tallow.tensor([1.0, 2.0], device=gpu) + 1).numpy()
+        assert [step.algorithm for step in report.steps] == ["pointwise"]
+        return gpu, report.phases["tune"]
+
+    (gpu, first), (again, second) = first_use(), first_use()
+    assert first > 0 == second
+    assert guess != gpu.profile == again.profile == tuning.remembered(gpu.description, guess)

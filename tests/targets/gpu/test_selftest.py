@@ -40,7 +40,7 @@ def test_broken_kernels_fail_it_and_stop_no_other(gpu, tmp_path, monkeypatch):
     done, data = run_test(gpu, tmp_path)
     problems = {entry["name"]: entry["problem"] for entry in data["kernels"]}
     assert "relative error" in problems["softmax"] and "refused" in problems["gather"]
-    assert problems["transpose"] is None and len(data["networks"]) == 1
+    assert problems["transpose"] is None and len(data["networks"]) == 2
     assert done.exit_code == 1 and "FAILED  softmax" in done.output
     assert (data["version"], data["passed"]) == (1, False)
 

@@ -76,14 +76,14 @@ def choose(profile: Profile, methods: tuple[MatMulMethod, ...], *extents: int) -
 
 
 @functools.lru_cache(1024)
-def shortlist(profile: Profile, *known: int | None) -> tuple[MatMulMethod, ...]:
+def shortlist(profile: Profile, *known: int | None, min_rows: int = 1) -> tuple[MatMulMethod, ...]:
     """Few methods, with a good one for every size. `known` are `Extents`, with None for what varies."""
     tiles = [tile for tile, _ in profile.tiles if tile.shared_bytes <= profile.limits.shared_bytes]
     methods = [MatMulMethod(tile, is_cut) for is_cut in (False, True) for tile in tiles]
     batches, rows, columns, depth = known
     cases = [
         Extents(batches or 1, down, across, deep)
-        for down in ([4**power for power in range(10)] if rows is None else [rows])
+        for down in ([4**power for power in range(10) if 4**power >= min_rows] if rows is None else [rows])
         for across in (_TYPICAL_SIZES if columns is None else [columns])
         for deep in ((*_TYPICAL_SIZES, 1 << 20) if depth is None else [depth])
     ]

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from tallow.ir.graph import Graph, Node, Value
 from tallow.ops.host import Table
+from tallow.ops.state import versions_of
 from tallow.ops.views import ViewOp
 from tallow.targets.gpu.codegen.types import STORED
 from tallow.targets.gpu.lowering import obstacle
@@ -61,7 +62,22 @@ def partition(graph: Graph, limits: Limits) -> list[Segment]:
             if turns.get(value, turn) != turn and value not in numbers:
                 numbers[value] = next(unused)
                 results[turns[value]].append((value, numbers[value]))
-    return [_segment(graph, members[turn], results[turn], numbers, reasons[turn]) for turn in sorted(results)]
+    segments = [
+        _segment(graph, members[turn], results[turn], numbers, reasons[turn]) for turn in sorted(results)
+    ]
+    for source, target in graph.states.items():
+        readers = [segment for segment in segments if source in segment.reads]
+        if len(readers) == 1 and not readers[0].reasons:
+            _declare_state(readers[0], source, len(graph.inputs) + target)
+    return segments
+
+
+def _declare_state(segment: Segment, source: int, target: int) -> None:
+    """It is only updated in place if all its versions are in one segment. Otherwise they are copies."""
+    if target in segment.writes:
+        graph, source, target = segment.graph, segment.reads.index(source), segment.writes.index(target)
+        if versions_of(graph.outputs[target])[-1] is graph.inputs[source]:
+            graph.states[source] = target
 
 
 def _segment(

@@ -16,6 +16,8 @@ class Limits(NamedTuple):
     groups: int = 65535  # Along one dimension.
     uniform_alignment: int = 256
     loop_iterations: int = 1 << 31  # Not WebGPU's: lavapipe silently leaves a loop after 65,535.
+    has_halves: bool = False  # Whether a buffer can hold float16.
+    has_subgroups: bool = False
 
 
 class Profile(NamedTuple):

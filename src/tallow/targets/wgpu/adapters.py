@@ -10,6 +10,7 @@ from tallow.errors import DeviceError, TallowError
 from tallow.support import extras
 from tallow.targets.gpu.profiles import PROFILES, Limits, Profile
 
+HALVES, SUBGROUPS = "shader-f16", "subgroup"
 _BACKENDS = ("Metal", "Vulkan", "D3D12")  # Best first. OpenGL's compute shaders are not enough.
 _KINDS = ("DiscreteGPU", "IntegratedGPU", "VirtualGPU", "Unknown", "CPU")
 _MAX_BINDING = (1 << 31) - 16  # Shaders count elements in 31 bits, and some drivers bytes.
@@ -74,6 +75,8 @@ def profile_of(adapter: Any) -> Profile:
         shared_bytes=offered["max-compute-workgroup-storage-size"],
         groups=offered["max-compute-workgroups-per-dimension"],
         uniform_alignment=offered["min-uniform-buffer-offset-alignment"],
+        has_halves=HALVES in adapter.features,
+        has_subgroups=SUBGROUPS in adapter.features,
     )
     if "llvmpipe" in info["device"]:
         limits = limits._replace(loop_iterations=_LAVAPIPE_LOOP_ITERATIONS)

@@ -13,7 +13,7 @@ from tallow.targets.wgpu.session import WgpuSession
 class WgpuDevice(GpuDevice):
     def __init__(self, name: str, adapter: Any) -> None:
         self.adapter, self._owes_warning = adapter, adapters.is_software(adapter)
-        super().__init__(name, adapters.profile_of(adapter))
+        super().__init__(name, adapters.profile_of(adapter), is_hardware=not self._owes_warning)
 
     @property
     def description(self) -> str:

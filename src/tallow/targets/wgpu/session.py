@@ -16,6 +16,7 @@ from tallow.targets.gpu.executor.session import Session
 from tallow.targets.gpu.executor.template import Template
 from tallow.targets.gpu.profiles import Limits
 from tallow.targets.wgpu import native, wgsl
+from tallow.targets.wgpu.adapters import HALVES, SUBGROUPS
 from tallow.targets.wgpu.launcher import Pipeline, WgpuLauncher
 from tallow.targets.wgpu.memory import WgpuMemory, is_out_of_memory
 from tallow.targets.wgpu.stream import WgpuStream
@@ -30,7 +31,8 @@ class WgpuSession(Session):
     def __init__(self, adapter: Any, limits: Limits) -> None:
         try:
             # Without required limits we get all that the adapter offers.
-            self.gpu = adapter.request_device_sync(required_features=list(adapter.features & {TIMESTAMPS}))
+            features = adapter.features & {TIMESTAMPS, HALVES, SUBGROUPS}
+            self.gpu = adapter.request_device_sync(required_features=list(features))
         except (wgpu.GPUError, RuntimeError) as error:
             cause = f"the GPU can't be opened: {error}"
             raise DeviceError(cause, remedy="update its driver, or use device='cpu'") from error

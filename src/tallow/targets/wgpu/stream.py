@@ -40,7 +40,8 @@ class WgpuStream(Stream):
 
     def write(self, slab: Slab, data: np.ndarray, offset: int = 0) -> None:
         if data.size:
-            self._gpu.queue.write_buffer(slab.buffer, offset, data.reshape(-1))
+            whole_words = np.append(data, data.dtype.type(0)) if data.nbytes % 4 else data.reshape(-1)
+            self._gpu.queue.write_buffer(slab.buffer, offset, whole_words.view(np.uint8))
 
     def _copy(self, source: Slab, staging: Slab, size: int) -> None:
         self.encoder().copy_buffer_to_buffer(source.buffer, 0, staging.buffer, 0, size)

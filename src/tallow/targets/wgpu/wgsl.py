@@ -8,7 +8,7 @@ import struct
 from collections.abc import Iterator, Sequence
 from importlib import resources
 
-from tallow.targets.gpu.codegen.program import Instruction, KernelCode, Ref
+from tallow.targets.gpu.codegen.program import BufferSlot, Instruction, KernelCode, Ref
 from tallow.targets.gpu.codegen.types import BIT, F32, I32, I64, U32, Type
 
 _INFIX = {"add": "+", "sub": "-", "mul": "*", "div": "/", "rem": "%", "lt": "<", "le": "<=", "eq": "=="}
@@ -27,6 +27,11 @@ _EXPRESSIONS = {
     "high": "{0}.y",
     "lane": "{0}[{detail}]",
     "get": "{0}",
+    "half": "unpack2x16float({0}).x",
+    "subgroup": "subgroup",
+    "subgroups": "subgroups",
+    "subgroup lane": "subgroup_lane",
+    "subgroup sum": "subgroupAdd({0})",
     "thread": "thread",
     "group": "group",
     "word": "words.w{detail}",
@@ -72,10 +77,14 @@ _MAIN = """@compute @workgroup_size({})
 fn main(
   @builtin(workgroup_id) place: vec3<u32>,
   @builtin(num_workgroups) grid: vec3<u32>,
-  @builtin(local_invocation_index) thread: u32,
+  @builtin(local_invocation_index) thread: u32,{}
 ) {{
 let group = words.w0 + place.y * grid.x + place.x;
 if group >= words.w1 {{ return; }}"""
+_SUBGROUP_BUILT_INS = """
+  @builtin(subgroup_id) subgroup: u32,
+  @builtin(num_subgroups) subgroups: u32,
+  @builtin(subgroup_invocation_id) subgroup_lane: u32,"""
 
 
 @functools.cache
@@ -112,12 +121,21 @@ def _access(program: KernelCode, step: Instruction, names: Sequence[str]) -> str
         return f"atomicStore(&{buffer}[{names[0]}], {names[1]});"
     type_ = (step.result or step.operands[1]).type
     if type_ == slot.type:
-        place = f"{buffer}[{names[0]}{' >> 2u' * (type_.lanes > 1)}]"
-        return place if step.result else f"{place} = {names[1]};"
-    places = [f"{buffer}[{names[0]} + {lane}u]" for lane in range(4)]
+        places = [f"{buffer}[{names[0]}{' >> 2u' * (type_.lanes > 1)}]"]
+    else:
+        places = [f"{buffer}[{names[0]} + {lane}u]" for lane in range(4)]
     if step.result:
-        return f"{_type(type_)}({', '.join(places)})"
-    return " ".join(f"{place} = {names[1]}[{lane}];" for lane, place in enumerate(places))
+        loaded = [f"{_type(slot.type)}({place})" for place in places] if slot.halves else places
+        return loaded[0] if type_ == slot.type else f"{_type(type_)}({', '.join(loaded)})"
+    values = [names[1]] if type_ == slot.type else [f"{names[1]}[{lane}]" for lane in range(4)]
+    values = [f"{_element(slot)}({value})" for value in values] if slot.halves else values
+    return " ".join(f"{place} = {value};" for place, value in zip(places, values, strict=True))
+
+
+def _element(slot: BufferSlot) -> str:
+    return (
+        "atomic<u32>" if slot.claimed else _type(Type("f16", slot.type.lanes) if slot.halves else slot.type)
+    )
 
 
 def _lines(program: KernelCode, body: Sequence[Instruction]) -> Iterator[str]:
@@ -145,14 +163,11 @@ def _lines(program: KernelCode, body: Sequence[Instruction]) -> Iterator[str]:
 def render(program: KernelCode) -> str:
     fields = ", ".join(f"w{index}: u32" for index in range(program.words))
     lines = [f"struct Words {{ {fields} }}", "@group(0) @binding(0) var<uniform> words: Words;", _FROM_BITS]
+    if any(slot.halves for slot in program.slots):
+        lines.insert(0, "enable f16;")
     for number, slot in enumerate(program.slots):
-        element, access = (
-            "atomic<u32>" if slot.claimed else _type(slot.type),
-            "read_write" if slot.written else "read",
-        )
-        lines.append(
-            f"@group(0) @binding({number + 1}) var<storage, {access}> buffer{number}: array<{element}>;"
-        )
+        storage = f"var<storage, {'read_write' if slot.written else 'read'}>"
+        lines.append(f"@group(0) @binding({number + 1}) {storage} buffer{number}: array<{_element(slot)}>;")
     for number, (type_, count) in enumerate(program.shared):
         lines.append(f"var<workgroup> shared{number}: array<{_type(type_)}, {count}>;")
     for number, (name, parameters, body, result) in enumerate(program.functions):
@@ -161,5 +176,8 @@ def render(program: KernelCode) -> str:
             f"fn function{number}({declared}){f' -> {_type(result.type)}' if result else ''} {{ // {name}"
         )
         lines += [*_lines(program, body), f"return {_name(result)}; }}" if result else "}"]
-    text = "\n".join([*lines, _MAIN.format(program.threads), *_lines(program, program.body), "}\n"])
+    built_ins = _SUBGROUP_BUILT_INS * any(step.op.startswith("subgroup") for step in program.body)
+    text = "\n".join(
+        [*lines, _MAIN.format(program.threads, built_ins), *_lines(program, program.body), "}\n"]
+    )
     return text + _int64_functions() if "vec2" in text or " l_" in text else text

@@ -4,7 +4,7 @@ const byId = (id) => document.getElementById(id);
 const report = JSON.parse(byId("data").textContent);
 
 const PHASE_COLOURS = {
-  load: "#b9a3d8", plan: "#9d8ae0", compile: "#ee8877", "cache load": "#f2b5a8", bind: "#d9a0d0",
+  load: "#b9a3d8", plan: "#9d8ae0", tune: "#c97b9e", compile: "#ee8877", "cache load": "#f2b5a8", bind: "#d9a0d0",
   pack: "#c9a57f", allocation: "#b7cf74", dispatch: "#b4c3d1", upload: "#7fd0c0", "queue wait": "#f3c65f",
   kernels: "#6fa8e6", "host steps": "#f09a4d", readback: "#7cc788", profiling: "#a3a9b0",
   unaccounted: "#c9cdd2", call: "#a9c9ee",

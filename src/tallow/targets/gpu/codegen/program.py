@@ -11,6 +11,9 @@
 | convert, bitcast | x | | A float must be in the integer's range. int64 converts from any float. |
 | pair, high | low, high; x | | An int64 from two u32, and its high word |
 | vec4, lane | four values; x | the lane | |
+| half | bits | | The float16 in a word's low bits. A subnormal one may give zero. |
+| subgroup, subgroups, subgroup lane | | | This thread's subgroup, their number, and its place there |
+| subgroup sum | x | | Over this thread's subgroup. Every thread must reach it. |
 | thread, group, word | | the word's index | |
 | variable, get, set | initial; variable; variable, value | | |
 | load, store | address; address, value | the slot | A vec4's address is a multiple of 4 |
@@ -57,6 +60,7 @@ class BufferSlot(NamedTuple):
     type: Type  # A vec4's, if nothing but vec4s is moved.
     written: bool = False
     claimed: bool = False
+    halves: bool = False  # Its floats are stored in 16 bits.
 
 
 class KernelCode(NamedTuple):

@@ -147,6 +147,10 @@ class Output(NamedTuple):
     def plain(view: View) -> Output:
         return Output((view,), identity(view.dtype))
 
+    def narrowed(self, first: int, columns: int) -> Output:
+        views = (strides.narrowed(view, len(view.shape) - 1, first, columns) for view in self.views)
+        return self if columns == self.columns else Output(tuple(views), self.epilogue)
+
     @property
     def rows(self) -> Dim:
         return product(self.views[0].shape[:-1])

@@ -1,6 +1,7 @@
 """The types of a kernel's values, and how each dtype is held on the device.
 
-Narrower dtypes take a whole word per element, so that no two threads ever write to one word.
+Narrower dtypes take a whole word per element, so that no two threads ever write to one word. float16 is the
+exception, on adapters that can store it.
 """
 
 from __future__ import annotations

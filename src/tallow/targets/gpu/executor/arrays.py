@@ -9,6 +9,7 @@ import numpy as np
 from tallow.driver import pool, trace
 from tallow.driver.device_arrays import DeviceArray
 from tallow.errors import DeviceError, InputError
+from tallow.ir.types import FLOAT16
 from tallow.targets.gpu.codegen.types import STORED
 from tallow.targets.gpu.executor.memory import Lease, Slab
 from tallow.targets.gpu.executor.queued_device import QueuedDevice
@@ -34,6 +35,9 @@ class GpuArray(DeviceArray):
         self.lease: Lease | None = None
         self.error: BaseException | None = None  # That of the call which was to write it.
         self.is_lasting = False
+        self._stored = (
+            dtype if dtype == FLOAT16 and device.profile.limits.has_halves else STORED.get(dtype, dtype)
+        )
 
     @staticmethod
     def of(device: QueuedDevice, array: Any) -> GpuArray:
@@ -55,7 +59,7 @@ class GpuArray(DeviceArray):
 
     @property
     def stored_bytes(self) -> int:
-        return self.size * STORED[self.dtype].itemsize
+        return -(-self.size * self._stored.itemsize // 4) * 4
 
     @property
     def is_unwritten(self) -> bool:
@@ -77,11 +81,16 @@ class GpuArray(DeviceArray):
             session = self.device.session
             lease = session.memory.take(self.stored_bytes, lasting=self.is_lasting)
             with trace.span("upload", "to the gpu"):
-                session.stream.write(lease.slab, np.ascontiguousarray(self.host, STORED[self.dtype]))
+                session.stream.write(lease.slab, np.ascontiguousarray(self.host, self._stored))
             self.lease = lease
             if self.nbytes > _MAX_KEPT_COPY:
                 self.host = None
         return self.lease.slab
+
+    def as_state(self) -> Slab:
+        """Its memory, for a shader to update."""
+        slab, self.host = self.slab(), None
+        return slab
 
     def read(self, stream: Stream, into: np.ndarray | None = None) -> None:
         """Once the stream has delivered, the elements are `into` that array, or else in `host`."""
@@ -94,7 +103,7 @@ class GpuArray(DeviceArray):
         def deliver(data: Any) -> None:
             if self.error and into is not None:  # The call was interrupted, and `into` is the caller's again.
                 return
-            np.copyto(target, np.frombuffer(data, STORED[self.dtype]).reshape(self.shape), "unsafe")
+            np.copyto(target, np.frombuffer(data, self._stored, self.size).reshape(self.shape), "unsafe")
             if into is None:
                 self.host = target
 

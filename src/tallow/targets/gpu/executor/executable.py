@@ -13,6 +13,7 @@ from tallow.driver.device import Arrays, Binding, Executable, PlanOptions, varia
 from tallow.driver.device_arrays import DeviceArray
 from tallow.driver.interrupt import Interrupt, cancelled_error
 from tallow.driver.pending import Ticket
+from tallow.driver.state import outputs_with_state
 from tallow.errors import TallowError
 from tallow.ir.graph import Graph
 from tallow.ir.size_program import compile_sizes
@@ -25,6 +26,7 @@ from tallow.targets.gpu.executor.arrays import GpuArray
 from tallow.targets.gpu.executor.queued_device import QueuedDevice
 from tallow.targets.gpu.executor.segments import Bound, CpuSegment, GpuSegment, Run
 from tallow.targets.gpu.executor.stream import Finish, Stream
+from tallow.targets.gpu.lowering import RULES
 from tallow.targets.gpu.lowering.products import attention_block
 from tallow.targets.gpu.partition import partition
 from tallow.targets.gpu.profiles import Limits, Profile
@@ -34,7 +36,7 @@ def _decompose(graph: Graph, limits: Limits) -> None:
     fusable = all(
         attention_block(node.inputs, limits) for node in graph.nodes if isinstance(node.op, Attention)
     )
-    if decompose(graph, [Attention] if fusable else []):
+    if decompose(graph, [op for op in RULES if fusable or op is not Attention]):
         for fuse in (fuse_pointwise, fuse_epilogues):
             fuse(graph)
             graph.prune()
@@ -47,10 +49,12 @@ class GpuExecutable(Executable):
         _decompose(graph, profile.limits)
         self.device, self.frozen = device, [value.is_weight for value in graph.inputs]
         self.routes: list[tuple[list[int], list[int]]] = []
+        self.states, self.in_place = dict(graph.states), set[int]()  # The latter, by their inputs.
         self._segments: list[GpuSegment | CpuSegment] = []
         types: dict[int, TensorType] = {}
         for part, reasons, reads, writes in partition(graph, profile.limits):
             self.routes.append((reads, writes))
+            self.in_place.update(reads[source] for source in part.states)
             types.update(zip(writes, (value.type for value in part.outputs), strict=True))
             self._segments.append(
                 CpuSegment(part, variables, options, reasons)
@@ -81,6 +85,7 @@ class GpuBinding(Binding):
     ) -> None:
         """`results` are the types of the `count` outputs, and then of what segments pass on."""
         self._device, self._frozen, self._routes = plan.device, plan.frozen, plan.routes
+        self._states, self._in_place = plan.states, plan.in_place
         self._segments, self._results, self.outputs = segments, results, results[:count]
 
     def run(self, inputs: Arrays, out: Arrays | None = None, interrupt: Interrupt | None = None) -> Arrays:
@@ -93,7 +98,7 @@ class GpuBinding(Binding):
             trace.tag.reset(token)
 
     def _run(self, inputs: Arrays, out: Arrays | None, interrupt: Interrupt | None) -> Arrays:
-        outputs = out or self._new_outputs()
+        outputs = self._outputs(inputs, out)
         errors: list[BaseException | None] = []
         if any(isinstance(array, GpuArray) and array.is_unwritten for array in inputs):
             self._device.synchronize()
@@ -111,7 +116,7 @@ class GpuBinding(Binding):
         return outputs
 
     def submit(self, inputs: Arrays, out: Arrays | None = None, after: Sequence[Ticket] = ()) -> Ticket:
-        outputs = out or self._new_outputs()
+        outputs = self._outputs(inputs, out)
 
         def start(interrupt: Interrupt, finish: Finish) -> None:
             with self._device.session.held(interrupt) as stream:
@@ -121,7 +126,11 @@ class GpuBinding(Binding):
         size = sum(math.prod(array.shape) * array.dtype.itemsize for array in (*inputs, *outputs))
         return self._device.queue.post(start, size, after, outputs)
 
-    def _new_outputs(self) -> list[np.ndarray]:
+    def _outputs(self, inputs: Arrays, out: Arrays | None) -> Arrays:
+        if self._states:
+            return outputs_with_state(self._states, inputs, out, self.outputs)
+        if out:
+            return out
         with trace.span("allocation", "outputs"):
             return [pool.empty(shape, dtype) for shape, dtype in self.outputs]
 
@@ -137,7 +146,7 @@ class GpuBinding(Binding):
         device, checks = self._device, list[Callable[[], None]]()
         results = [GpuArray(device, shape, dtype) for shape, dtype in self._results]
         for position, target in enumerate(outputs):
-            if isinstance(target, DeviceArray):
+            if isinstance(target, DeviceArray) and position not in self._states.values():
                 results[position] = GpuArray.of(device, target)
 
         def conclude(error: BaseException | None) -> None:
@@ -155,16 +164,24 @@ class GpuBinding(Binding):
                 GpuArray.of_frozen(device, array) if frozen else GpuArray.of(device, array)
                 for array, frozen in zip(inputs, self._frozen, strict=True)
             ]
+            arrays = fed + results
+            for source, position in self._states.items():
+                fed[source].is_lasting = fed[source] is inputs[source]
+                if fed[source].is_unwritten:  # As on the host, new state may hold anything.
+                    fed[source].allocate()
+                if source in self._in_place:
+                    arrays[len(fed) + position] = fed[source]
             for array in fed:
                 array.check()
-            arrays = fed + results
             for segment, (reads, writes) in zip(self._segments, self._routes, strict=True):
                 interrupt.check()
                 segment.run(
                     Run(stream, [arrays[n] for n in reads], [arrays[n] for n in writes], interrupt, checks)
                 )
-            for result, target in zip(results, outputs, strict=False):
-                if result is not target:
+            for result, target in zip(arrays[len(fed) :], outputs, strict=False):
+                if isinstance(target, GpuArray):  # Another array only where state was copied.
+                    target.lease, target.host = result.lease, result.host
+                else:
                     result.read(stream, target)
         except BaseException as error:
             conclude(device.session.translated(error))

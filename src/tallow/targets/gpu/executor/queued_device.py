@@ -17,9 +17,12 @@ from tallow.support.forks import cached_property
 from tallow.targets.gpu.executor.clocks import Clock
 from tallow.targets.gpu.executor.queue import Queue
 from tallow.targets.gpu.executor.session import Session
+from tallow.targets.gpu.profiles import Profile
 
 
 class QueuedDevice(Device):
+    profile: Profile
+
     def __init__(self, name: str) -> None:
         self.name = name
         self._opened: tuple[Session, Queue] | None = None

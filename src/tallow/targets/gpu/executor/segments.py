@@ -106,7 +106,8 @@ class GpuSegment:
     ) -> None:
         self._device, self._session, self._variables = device, device.session, variables
         self._profile, self._poisons = profile, bool(options.guard_pages)
-        self._schedule = lower(graph, self._profile, winograd=options.winograd)
+        self._schedule = lower(graph, self._profile, winograd=options.winograd, precision=options.precision)
+        self._states = set(graph.states.values())
         self._template = Template(graph, self._schedule, variables, self._profile)
         programs = [step.kernel.program for step in self._schedule.steps]
         self._launcher = self._session.launcher(
@@ -129,7 +130,9 @@ class GpuSegment:
         template, stream, layout = self._template, call.stream, binding.layout
         faults = GpuArray.of(self._device, np.zeros(FAULT_WORDS, UINT32))
         arrays = {n: self._array(template.buffers[n], binding.tables, faults, call) for n in binding.varying}
-        written = [array.allocate() for array in call.outputs]
+        written = [array.allocate() for at, array in enumerate(call.outputs) if at not in self._states]
+        for position in self._states:
+            call.outputs[position].as_state()
         slabs = {number: array.slab() for number, array in arrays.items()}
         if binding.varying is layout.others:
             binding.fixed = {n: slabs.pop(n) for n in layout.others if self._is_fixed(template.buffers[n])}
@@ -140,7 +143,7 @@ class GpuSegment:
                 *zip(arena, layout.arena, strict=True),
                 *((slab, slab.size) for slab in written),
             ]:
-                stream.write(slab, np.full(size // 4, 0xFFFFFFFF, UINT32))
+                stream.write(slab, np.full(-(-size // 4), 0xFFFFFFFF, UINT32))
         with trace.span("dispatch", "record"):
             self._record(binding, slabs, arena, call)
         if faults.lease:
@@ -180,14 +183,14 @@ class GpuSegment:
 
     def _record(self, binding: _Binding, varying: dict[int, Slab], arena: list[Slab], call: Run) -> None:
         stream, layout, key = call.stream, binding.layout, (*varying.values(), *arena)
-        recordings = None if trace.listeners else binding.recordings.get(key)
+        recordings = None if trace.is_heard() else binding.recordings.get(key)
         if recordings is None:
             slabs = (
                 varying
                 | binding.fixed
                 | {number: arena[slot] for number, slot in self._template.slots.items()}
             )
-            if trace.listeners:
+            if trace.is_heard():
                 return self._record_timed(layout, slabs, call)
             recordings = [self._launcher.recording(layout, batch.launches, slabs) for batch in layout.batches]
             binding.recordings.put(key, recordings)

@@ -70,12 +70,19 @@ class Template:
         numbers = {buffer: number for number, buffer in enumerate(dtypes)}
         self.buffers = list(dtypes)
         self.uses = [[numbers[buffer] for buffer in step.kernel.buffers] for step in schedule.steps]
-        stored = [buffer.size // dtype.itemsize * STORED[dtype].itemsize for buffer, dtype in dtypes.items()]
+        halves = {
+            buffer
+            for step in schedule.steps
+            for buffer, slot in zip(step.kernel.buffers, step.kernel.program.slots, strict=True)
+            if slot.halves
+        }
+        stored = [
+            buffer.size // dtype.itemsize * (2 if buffer in halves else STORED[dtype].itemsize)
+            for buffer, dtype in dtypes.items()
+        ]
         self._bytes = list(map(self._place, stored))
 
-        self.blocks: list[
-            tuple[int, int]
-        ] = []  # The offset and size of each step's block of words, in bytes.
+        self.blocks: list[tuple[int, int]] = []  # The offset and size of each step's words, in bytes.
         self._places: list[_Places] = []
         fillers: list[int] = []
         for step in schedule.steps:

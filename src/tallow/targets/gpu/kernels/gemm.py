@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from tallow.ir import sizes
@@ -11,6 +11,7 @@ from tallow.ir.sizes import Dim, ceil_div, product, round_up
 from tallow.targets.gpu.codegen.builder import Builder, Kernel, SharedMemory, Val, Variable
 from tallow.targets.gpu.codegen.tensors import LANES, Output, OutputVec4, Vec4s, Writer, each_vec4
 from tallow.targets.gpu.codegen.types import VEC4
+from tallow.targets.gpu.codegen.unpacking import PackedRows, unpack
 from tallow.targets.gpu.kernels.patches import Patches, PatchGeometry
 from tallow.targets.gpu.tiles import Tile
 from tallow.targets.shared import strides
@@ -28,7 +29,7 @@ class Product(NamedTuple):
 
     left: View
     window: PatchGeometry
-    right: View
+    right: View | PackedRows
     output: Output
     rows: Dim
 
@@ -50,6 +51,50 @@ def _is_crosswise(view: View) -> bool:
     return not strides.is_unit(view, -1) and 1 in view.strides
 
 
+class _RightSide:
+    """This thread's part of each band. With `threads` at work, it fills `cells` of workgroup memory."""
+
+    def __init__(
+        self, k: Builder, right: View | PackedRows, tile: Tile, batch: Val, first_column: Val
+    ) -> None:
+        # Packed weights run along the depth, so a thread takes a square of them, and turns it.
+        self._k, self._right, self._high = k, right, 4 if isinstance(right, PackedRows) else 1
+        down, across = tile.depth // self._high, tile.columns // 4
+        self.threads = min(down * across, tile.threads)
+        assert down * across % self.threads == 0
+        is_crosswise = isinstance(right, PackedRows) or _is_crosswise(right)
+        spots = [
+            _spread(k.thread + more, down, across, first_is_fast=is_crosswise)
+            for more in range(0, down * across, tile.threads)
+        ]
+        self._places = [(y * self._high, first_column + x * 4) for y, x in spots]
+        self.cells = [
+            tile.left_vec4s + (y * self._high + more) * across + x
+            for y, x in spots
+            for more in range(self._high)
+        ]
+        if isinstance(right, View):
+            self._source = Vec4s(k, right)
+            self._start = self._source.address(k.unravel(batch, right.shape[:-2]))
+
+    def load(self, done: Val, is_wanted: Callable[[Val], Val]) -> list[Val]:
+        """Zeros at each depth that is not wanted."""
+        k, right, vec4s = self._k, self._right, []
+        for at, column in self._places:
+            if isinstance(right, View):
+                row = self._start + (done + at) * k.stride(right.strides[-2])
+                vec4s.append(self._source.load_or_zero(row, column, is_wanted(done + at)))
+                continue
+            square = [k.variable(0, VEC4) for _ in LANES]
+            with k.when(is_wanted(done + at)):
+                last = k.size(right.rows - 1)
+                fours = [unpack(k, right, k.min(column + lane, last), done + at, 4) for lane in LANES]
+                for deeper, vec4 in enumerate(square):
+                    vec4.value = k.vec4([four(deeper) for four in fours])
+            vec4s += [vec4.value for vec4 in square]
+        return vec4s
+
+
 class _Fetcher:
     """Brings one band of depth after another from device memory to registers, and on to workgroup memory.
 
@@ -66,8 +111,7 @@ class _Fetcher:
         depths: tuple[Val, Val],
     ) -> None:
         self._k, self._tile, (top, first_column), (begin, self._end) = k, tile, corner, depths
-        self._left, self._right = Patches(k, work.left, work.window), Vec4s(k, work.right)
-        depth_vec4s, column_vec4s = tile.depth // 4, tile.columns // 4
+        self._left, depth_vec4s = Patches(k, work.left, work.window), tile.depth // 4
 
         # A thread takes one vec4 of depth from several rows. Rows past the end repeat the last.
         at_once = min(tile.threads // depth_vec4s, tile.rows)
@@ -86,18 +130,8 @@ class _Fetcher:
             self._tap = k.variable(self._at.value // self._channels)
             self._channel = k.variable(self._at.value - self._tap.value * self._channels)
 
-        self._right_threads = min(count := tile.depth * column_vec4s, tile.threads)
-        assert count % self._right_threads == 0
-        is_crosswise = _is_crosswise(work.right)
-        cells = [
-            _spread(k.thread + more, tile.depth, column_vec4s, first_is_fast=is_crosswise)
-            for more in range(0, count, tile.threads)
-        ]
-        self._right_cells = [tile.left_vec4s + at * column_vec4s + vec4 for at, vec4 in cells]
-        self._right_places = [(at, first_column + vec4 * 4) for at, vec4 in cells]
-        self._right_start = self._right.address(k.unravel(batch, work.right.shape[:-2]))
-        self._right_step = k.stride(work.right.strides[-2])
-        self._held = [k.variable(0, VEC4) for _ in (*self._left_cells, *cells)]
+        self._right = _RightSide(k, work.right, tile, batch, first_column)
+        self._held = [k.variable(0, VEC4) for _ in (*self._left_cells, *self._right.cells)]
 
     def _among(self, threads: int, condition: Val) -> Val:
         return condition if threads == self._k.threads else condition & (self._k.thread < threads)
@@ -115,11 +149,7 @@ class _Fetcher:
             self._channel.value = k.select(wraps, following - self._channels, following)
             self._tap.value += self._leaps[0] + k.select(wraps, 1, 0)
         vec4s = [self._left.load(point, channel, wanted) for point in points]
-        for at, column in self._right_places:
-            row = self._right_start + (done + at) * self._right_step
-            vec4s.append(
-                self._right.load_or_zero(row, column, self._among(self._right_threads, done + at < self._end))
-            )
+        vec4s += self._right.load(done, lambda at: self._among(self._right.threads, at < self._end))
         for held, vec4 in zip(self._held, vec4s, strict=True):
             held.value = vec4
 
@@ -127,7 +157,7 @@ class _Fetcher:
         k, held = self._k, iter(self._held)
         for threads, cells in (
             (self._left_threads, self._left_cells),
-            (self._right_threads, self._right_cells),
+            (self._right.threads, self._right.cells),
         ):
             with k.when(k.thread < threads):
                 for cell in cells:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable, Sequence
+import contextlib
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,8 +17,9 @@ from tallow.ir.types import FLOAT32, TensorType
 from tallow.ops.builder import constant
 from tallow.targets.gpu.codegen.builder import Kernel
 from tallow.targets.gpu.codegen.tensors import Output, in_memory_order, lone_number
+from tallow.targets.gpu.codegen.types import STORED
 from tallow.targets.gpu.kernels import elementwise
-from tallow.targets.gpu.kernels.lookup import FAULT_WORDS
+from tallow.targets.gpu.kernels.lookup import FAULT_WORDS, Faults
 from tallow.targets.gpu.profiles import Profile
 from tallow.targets.shared import strides
 from tallow.targets.shared.layout import constant_view, dense_view, temporary
@@ -70,6 +72,33 @@ class Context(Lowering):
         self._built: dict[Hashable, tuple[Kernel, list[Buffer]]] = {}
         self.schedule = Schedule([], self.tables, {}, Buffer("constant", 4 * FAULT_WORDS))
 
+    @property
+    def faults(self) -> Faults:
+        """For the next step."""
+        return Faults(self.schedule.faults, len(self.schedule.steps))
+
+    def is_oversized(self, weights: View) -> bool:
+        size = weights.buffer.size // weights.dtype.itemsize * STORED[weights.dtype].itemsize
+        return is_packable(weights) and sizes.static([size])[0] > self.profile.limits.binding_bytes
+
+    def in_pieces(self, weights: View, axis: int, row_bytes: int) -> list[tuple[int, View]]:
+        """Cut along `axis` so that each fits one binding, with where each starts."""
+        (rows,), each = (
+            sizes.static([weights.shape[axis]]),
+            self.profile.limits.binding_bytes // row_bytes // 4 * 4,
+        )
+        return [
+            (at, strides.narrowed(weights, axis, at, min(each, rows - at))) for at in range(0, rows, each)
+        ]
+
+    @contextlib.contextmanager
+    def share(self, part: Dim, whole: Dim) -> Iterator[None]:
+        """The steps added meanwhile do only so much of the task."""
+        first = len(self.schedule.steps)
+        yield
+        for _, _, work in self.schedule.steps[first:] if part != whole else ():
+            work.flops, work.traffic = work.flops * part // whole, work.traffic * part // whole
+
     def built(self, build: Callable[..., Kernel], *arguments: Any) -> Kernel:
         """`build(*arguments)`, called once for all layers that differ in nothing but their buffers."""
         buffers: dict[Buffer, int] = {}
@@ -120,10 +149,17 @@ class Context(Lowering):
             kernel = elementwise.transposing_copy(to.permuted(turn), origin.permuted(turn))
             self.step("transposing copy", kernel, touches=[to, origin])
 
-    def packed(self, view: View, shape: Shape, pack: Callable[..., np.ndarray], *options: Any) -> View:
+    def packed(
+        self,
+        view: View,
+        shape: Shape,
+        pack: Callable[..., np.ndarray],
+        *options: Any,
+        dtype: np.dtype | None = None,
+    ) -> View:
         """Fixed weights after `pack`, which gives `shape`. That happens once, on the host."""
-        type_ = TensorType(view.dtype, shape)
-        buffer = Buffer("constant", type_.size * view.dtype.itemsize)
+        type_ = TensorType(view.dtype if dtype is None else dtype, shape)
+        buffer = Buffer("constant", type_.size * type_.dtype.itemsize)
         self.schedule.packed[buffer] = Packed(view, pack, options)
         return dense_view(buffer, type_)
 

@@ -4,12 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+import numpy as np
+
 from tallow.ir.memory import View
-from tallow.ir.sizes import Shape
+from tallow.ir.sizes import Shape, product, static
+from tallow.ir.types import replaced
 from tallow.ops.linear import Resample
 from tallow.ops.movement import Gather
 from tallow.ops.pointwise import Pointwise
 from tallow.targets.gpu.codegen.tensors import in_memory_order, with_unit_axis
+from tallow.targets.gpu.codegen.types import STORED
 from tallow.targets.gpu.kernels import lookup
 from tallow.targets.gpu.lowering.context import Context
 from tallow.targets.shared import strides
@@ -22,12 +26,14 @@ def lower_pointwise(context: Context, task: Task, op: Pointwise) -> None:
     context.step("pointwise", context.pointwise("pointwise", op.formula, result, inputs))
 
 
-def _over_result(context: Context, task: Task, axis: int, guides: Sequence[tuple[View, Shape]]) -> list[View]:
-    """The result, the table and the guides as `kernels.lookup` takes them.
+def _over_result(
+    context: Context, task: Task, x: View, axis: int, guides: Sequence[tuple[View, Shape]]
+) -> list[View]:
+    """The result, the table `x` and the guides as `kernels.lookup` takes them.
 
     Each guide comes with its strides along the result's axes that stand for `axis`.
     """
-    x, rank = context.layout[task.inputs[0]], task.output.rank
+    rank = task.output.rank
     result = context.layout.place(
         task.output, strides.memory_order(x) if rank == len(x.shape) else range(rank)
     )
@@ -43,17 +49,25 @@ def _over_result(context: Context, task: Task, axis: int, guides: Sequence[tuple
 
 def lower_gather(context: Context, task: Task, op: Gather) -> None:
     x, indices = (context.layout[value] for value in task.inputs)
-    result, table, wanted = _over_result(context, task, op.axis, [(indices, indices.strides)])
-    size, stride, schedule = x.shape[op.axis], x.strides[op.axis], context.schedule
-    kernel = lookup.gather(result, table, wanted, size, stride, schedule.faults, len(schedule.steps))
-    context.step("gather", kernel, touches=[indices, result, result])
+    size, pieces = x.shape[op.axis], [(0, x)]
+    if context.is_oversized(x):
+        (row_bytes,) = static([product(replaced(x.shape, op.axis, 1)) * STORED[x.dtype].itemsize])
+        pieces = [
+            (first, context.packed(piece, piece.shape, np.ascontiguousarray))
+            for first, piece in context.in_pieces(x, op.axis, row_bytes)
+        ]
+    for first, piece in pieces:
+        result, table, wanted = _over_result(context, task, piece, op.axis, [(indices, indices.strides)])
+        stride, rows = piece.strides[op.axis], (first, piece.shape[op.axis])
+        kernel = lookup.gather(result, table, wanted, size, stride, rows, context.faults)
+        context.step("gather", kernel, touches=[indices, result, result])
 
 
 def lower_resample(context: Context, task: Task, op: Resample) -> None:
     x = context.layout[task.inputs[0]]
     guides = [dense(context, context.layout[value], (0, 1)) for value in task.inputs[1:]]
     result, table, positions, weights = _over_result(
-        context, task, op.axis, [(g, g.strides[:1]) for g in guides]
+        context, task, x, op.axis, [(g, g.strides[:1]) for g in guides]
     )
     size, stride, taps = x.shape[op.axis], x.strides[op.axis], guides[0].shape[1]
     context.step("interpolate", lookup.resample(result, table, positions, weights, size, stride, taps))

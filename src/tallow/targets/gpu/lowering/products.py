@@ -7,6 +7,7 @@ from typing import Any
 
 from tallow.ir import sizes
 from tallow.ir.graph import Value
+from tallow.ir.memory import View
 from tallow.ir.sizes import Dim, ceil_div, product
 from tallow.ir.types import FLOAT32, TensorType
 from tallow.ops.attention import Attention
@@ -31,18 +32,29 @@ def _parts(choice: costs.MatMulChoice) -> int:
     return choice.parts
 
 
-def choice_for(profile: Profile, *extents: Dim) -> tuple[tuple[costs.MatMulMethod, ...], Any]:
+def choice_for(
+    profile: Profile, *extents: Dim, min_rows: int = 1
+) -> tuple[tuple[costs.MatMulMethod, ...], Any]:
     """The methods for a matmul of these `costs.Extents`, and the choice among them as a size."""
-    methods = costs.shortlist(profile, *(size if isinstance(size, int) else None for size in extents))
+    known = (size if isinstance(size, int) else None for size in extents)
+    methods = costs.shortlist(profile, *known, min_rows=min_rows)
     return methods, sizes.call(costs.choose, profile, methods, *extents)
 
 
 def multiply(
-    context: Context, name: str, work: gemm.Product, *, when: Dim = 1, declined: Sequence[str] = ()
+    context: Context,
+    name: str,
+    work: gemm.Product,
+    *,
+    when: Dim = 1,
+    declined: Sequence[str] = (),
+    min_rows: int = 1,
 ) -> None:
     """Adds steps for each method that may be the best. The sizes choose one."""
     output, label = work.output, name.replace(" ", "_")
-    methods, choice = choice_for(context.profile, work.batches, work.rows, output.columns, work.depth)
+    methods, choice = choice_for(
+        context.profile, work.batches, work.rows, output.columns, work.depth, min_rows=min_rows
+    )
     parts, is_cut, columns = sizes.call(_parts, choice), 0, sizes.round_up(output.columns, 4)
     partial = temporary(TensorType(FLOAT32, (parts, output.rows, columns)))
     for method in methods:
@@ -66,6 +78,18 @@ def lower_matmul(context: Context, task: Task, op: MatMul) -> None:
     shape, rank = task.output.shape, task.output.rank
     a, b = (context.layout[value] for value in task.inputs)
     a = strides.broadcast(a, (*shape[:-1], a.shape[-1]))
+    output = context.output(task, range(rank))
+    if not context.is_oversized(b):
+        return _lower_matmul(context, a, b, output)
+    (column_size,) = sizes.static([product(b.shape[:-1])])
+    for first, piece in context.in_pieces(b, rank - 1, 4 * column_size):
+        (columns,) = sizes.static(piece.shape[-1:])
+        with context.share(columns, b.shape[-1]):
+            _lower_matmul(context, a, context.in_whole_vec4s(piece, 1), output.narrowed(first, columns))
+
+
+def _lower_matmul(context: Context, a: View, b: View, output: Output) -> None:
+    shape, rank = output.views[0].shape, len(a.shape)
     if is_packable(b) and not is_aligned(b) and 0 not in b.strides[-2:]:
         b = context.in_whole_vec4s(b, 1)
     # Batch axes that the right side does not have are just more rows.
@@ -73,9 +97,7 @@ def lower_matmul(context: Context, task: Task, op: MatMul) -> None:
     b = strides.broadcast(b, (*shape[:batch], *b.shape[batch:]))
     right = strides.grouped(b, [*strides.joint_groups([b], range(batch)), [rank - 2], [rank - 1]])
     assert right is not None
-    work = gemm.Product(
-        a, PatchGeometry(), right, context.output(task, range(rank)), product(shape[batch:-1])
-    )
+    work = gemm.Product(a, PatchGeometry(), right, output, product(shape[batch:-1]))
     multiply(context, "matmul", work)
 
 
