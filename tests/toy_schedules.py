@@ -4,7 +4,6 @@ import os
 import subprocess
 import sys
 import textwrap
-from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -25,7 +24,6 @@ from tallow.targets.cpu.steps import KernelStep, Schedule, Work
 N = variable("n")
 
 
-@dataclass(frozen=True)
 class Add(Kernel):
     """One job an element: y[i] = x[i] + w[0], by way of scratch, after `delay` idle turns."""
 
@@ -45,7 +43,6 @@ class XToY(Kernel):
         return {"x": Address(), "y": Address()}
 
 
-@dataclass(frozen=True)
 class Unary(XToY):
     intrinsic: str
 
@@ -54,7 +51,6 @@ class Unary(XToY):
         y[job.index] = job.k.intrinsic(self.intrinsic, x[job.index])
 
 
-@dataclass(frozen=True)
 class Below(XToY):
     """Copies, and reports an element at or above `limit` as a bad index."""
 

@@ -34,7 +34,6 @@ def test_an_edit_costs_a_compile_only_if_it_changes_the_code(tmp_path):
     def launch(comment, addend):
         (tmp_path / "edited.py").write_text(f"""
 from toy_schedules import *
-@dataclass(frozen=True)
 class Edited(XToY):  # {comment}
     def emit(self, job):
         x, y = job.arguments.x, job.arguments.y

@@ -4,7 +4,6 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 
 import numpy as np
 import pytest
@@ -293,7 +292,6 @@ def test_calls_into_the_math_library_resolve(isa):
         np.testing.assert_allclose(run(executable([step(Unary(name), X, Y)], isa=isa), x), reference(x), 1e-6)
 
 
-@dataclass(frozen=True)
 class Wide(XToY):
     def emit(self, job):
         x = job.arguments.x

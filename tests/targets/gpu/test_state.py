@@ -19,7 +19,7 @@ TABLE = np.int32([[4, 0, 2, 5], [3, 1, -7, 99]])
 
 
 def write_twice(g, x, rows):
-    return g.apply(WriteRows(0), x, constant(np.arange(40) % 21), rows)
+    return g.apply(WriteRows(0), x, constant(np.random.default_rng(0).integers(0, 21, 40)), rows)
 
 
 def attend_to_all(g, q, keys, values):
