@@ -150,6 +150,10 @@ class Device(ABC):
         """Room on this device for an output: an ndarray or a `DeviceArray`."""
         return pool.empty(shape, dtype)
 
+    def reserve(self, shape: tuple[int, ...], dtype: np.dtype) -> Any:
+        """`empty` for state that fills slowly. Where it can, it takes memory only as that is written."""
+        return self.empty(shape, dtype)
+
     def keep(self, array: Any) -> Any:
         """The form in which this device best keeps an array that will never change."""
         return array

@@ -146,6 +146,14 @@ class MemoryPool(ABC):
         return Memory(self._active, self._cached, self._peak)
 
 
+def _mapped(size: int, *, huge: bool = True) -> tuple[Any, int]:
+    try:
+        return system.map_pages(size) if huge else system.map_small_pages(size)
+    except (OSError, OverflowError, MemoryError):
+        cause = f"the system refused {size:,} bytes of memory"
+        raise OutOfMemory(cause, remedy="use a smaller batch or smaller inputs") from None
+
+
 class HostPool(MemoryPool):
     def __init__(self, limit: int | None = None) -> None:
         super().__init__(limit)
@@ -176,11 +184,7 @@ class HostPool(MemoryPool):
                 self._counted[identity] = weakref.ref(owner, uncount)
 
     def _new_block(self, size: int, usage: None) -> MemoryBlock:
-        try:
-            return MemoryBlock(system.map_pages(size), size, usage)
-        except (OSError, OverflowError, MemoryError):
-            cause = f"the system refused {size:,} bytes of memory"
-            raise OutOfMemory(cause, remedy="use a smaller batch or smaller inputs") from None
+        return MemoryBlock(_mapped(size), size, usage)
 
     def give_back(self, block: MemoryBlock, reusable: bool) -> None:
         # The garbage collector can bring us here while this very thread holds the lock.
@@ -245,6 +249,14 @@ def allocator(shape: tuple[int, ...], dtype: np.dtype) -> Callable[[Any, Any], n
 
 def empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     return allocator(shape, dtype)(shape, dtype)
+
+
+def reserve(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """Fresh memory for an array that fills slowly. A huge page is all resident from its first write."""
+    size = math.prod(shape) * dtype.itemsize
+    pages, address = _mapped(max(size, 1), huge=size >= 8 * system.HUGE_PAGE)
+    host_pool.count(pages, size)
+    return np.ndarray(shape, dtype, pages, address - address_of(np.frombuffer(pages, BYTE)))
 
 
 def copy_of(array: np.ndarray) -> np.ndarray:

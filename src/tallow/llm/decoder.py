@@ -102,7 +102,7 @@ class Decoder:
         self.context, self.max_tokens, self.pages = context, min(context, trained), -(-context // PAGE_SLOTS)
         size = weight_bytes + self.pages * page_bytes
         require_memory(f"the weights and a context of {context:,} tokens", size, "use a smaller context")
-        self._caches = [device.empty((self.pages, *shape), dtype) for shape, dtype in layers]
+        self._caches = [device.reserve((self.pages, *shape), dtype) for shape, dtype in layers]
         most = MAX_PROMPT_TOKENS + parallel
         self.tokens, self.outputs = np.zeros(most, INT64), np.zeros(most, INT64)
         self.positions, self.sequences = np.zeros(most, INT32), np.zeros(most, INT32)

@@ -229,6 +229,14 @@ def map_pages(size: int) -> tuple[mmap.mmap, int]:
     return pages, address + -address % HUGE_PAGE
 
 
+def map_small_pages(size: int) -> tuple[mmap.mmap, int]:
+    pages, address = _map(size)
+    if sys.platform == "linux":
+        with contextlib.suppress(OSError, AttributeError):
+            pages.madvise(mmap.MADV_NOHUGEPAGE)
+    return pages, address
+
+
 def map_file(kind: type[_Map], descriptor: int) -> tuple[_Map, int]:
     """Read-only pages, and where the file starts in them: at a huge page, so that it can be mapped in those.
 

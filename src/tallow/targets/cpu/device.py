@@ -5,6 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
+from tallow.driver import pool
 from tallow.driver.device import Device, Executable, PlanOptions
 from tallow.driver.interrupt import Interrupt
 from tallow.driver.pending import Ticket
@@ -83,6 +86,9 @@ class CpuDevice(Device):
         self, work: Callable[[Interrupt], Any], size: int = 0, after: Sequence[Ticket] = ()
     ) -> Ticket:
         return self._queue.post(work, size, after)
+
+    def reserve(self, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+        return pool.reserve(shape, dtype)
 
     def synchronize(self) -> None:
         self._queue.synchronize()
