@@ -294,6 +294,25 @@ def divide_exactly(a: Dim, b: Dim) -> Dim | None:
     return quotient
 
 
+def depends_on(size: Any, symbol: Sym) -> bool:
+    pending, seen = [size], set()
+    while pending:
+        if isinstance(part := pending.pop(), Sym) and part not in seen:
+            seen.add(part)
+            for atom in itertools.chain.from_iterable(part.terms):
+                if atom is symbol.atom:
+                    return True
+                pending += atom.arguments
+    return False
+
+
+def linear_in(size: Dim, symbol: Sym) -> tuple[Dim, Dim] | None:
+    """The a and b, both without `symbol`, for which `size` is `a * symbol + b`."""
+    rest = _polynomial({atoms: factor for atoms, factor in _terms(size).items() if symbol.atom not in atoms})
+    slope = divide_exactly(size - rest, symbol)
+    return None if slope is None or depends_on(slope, symbol) or depends_on(rest, symbol) else (slope, rest)
+
+
 def minimum(a: Dim, b: Dim) -> Dim:
     if is_natural(b - a):
         return a

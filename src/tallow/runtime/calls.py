@@ -97,12 +97,16 @@ class Call:
             return False
         self._positions = [(name, positions[name]) for name in wanted]
         self._conversions = [(name, made[name][1]) for name in wanted if name in made]
-        if len(names := stage.input_names) == 1:
+        self.expect_arrays()
+        return True
+
+    def expect_arrays(self) -> None:
+        """From now on every input is an array, and can be picked without a look."""
+        if len(names := self.variant.stage.input_names) == 1:
             (only,) = names
             self._pick = lambda feeds: (feeds[only],)
         elif names:
             self._pick = operator.itemgetter(*names)
-        return True
 
 
 def _named(positions: Positions, conversions: Conversions, results: Arrays) -> dict[str, Any]:

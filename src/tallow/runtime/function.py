@@ -107,8 +107,21 @@ class Function:
         if any(type(each) is not np.ndarray and isinstance(each, DeviceArray) for each in feeds.values()):
             first = self._prepare_on_device(feeds, wanted)
             feeds = feeds if first else on_host(feeds)
-        call = first = first or self.prepare(feeds, wanted)
-        values = dict(feeds)
+        first, values = first or self.prepare(feeds, wanted), dict(feeds)
+        fresh = self._run_from(first, values, wanted, interrupt, place)
+        if _has_signature(feeds, first.variant.stage) and first.stand_alone(wanted):
+            self.find(feeds, outputs, first)
+        return {name: values[name] for name in wanted}, fresh
+
+    def _run_from(
+        self,
+        call: Call,
+        values: dict[str, Any],
+        wanted: Sequence[str],
+        interrupt: Interrupt | None,
+        place: Place | None,
+    ) -> dict[str, Any]:
+        """Adds the results of this and all later stages to `values`. Returns those of the last graph."""
         while True:
             variant = call.variant
             values.update(fresh := call.run_by_name(values, interrupt, place))
@@ -116,13 +129,10 @@ class Function:
                 with trace.span("host steps", host.origin.kind if host.origin else "", host.origin):
                     host.run(values, _Nested(variant, self.variants, interrupt))
             if not variant.following:
-                break
+                return {} if host else fresh
             if interrupt:
                 interrupt.check()
-            call = Call(*variant.following.find(values), wanted)
-        if _has_signature(feeds, first.variant.stage) and first.stand_alone(wanted):
-            self.find(feeds, outputs, first)
-        return {name: values[name] for name in wanted}, {} if host else fresh
+            call = _stage_call(variant.following, values, wanted)
 
     def _prepare_on_device(self, feeds: Feeds, wanted: Sequence[str]) -> Call | None:
         """None if the program needs its feeds on the host."""
@@ -138,6 +148,18 @@ class Function:
         stage = call.variant.stage
         computes_all = stage.is_last and set(wanted) <= set(stage.output_names)
         return call if computes_all and hidden.keys().isdisjoint(stage.watched) else None
+
+
+def _stage_call(variants: Variants, values: Feeds, wanted: Sequence[str]) -> Call:
+    read, watched, calls = variants.signed
+    if (signature := variants.signature(values, read, watched)) is None:
+        return Call(*variants.find(values), wanted)
+    key = signature, *wanted
+    if (call := calls.get(key)) is None:
+        call = Call(*variants.find(values), wanted)
+        call.expect_arrays()
+        calls.put(key, call)
+    return call
 
 
 def _has_signature(feeds: Feeds, stage: Stage) -> bool:
@@ -165,7 +187,12 @@ class _Nested(NamedTuple):
         function: Function = self.owner.nested[id(program)][1]
         if call := function.find(feeds, None):
             return call.run_by_name(feeds, self.interrupt)
-        return function._run_stages(feeds, None, self.interrupt, None)[0]
+        if not function.variants.known or function.variants.known[0].stage.is_whole:
+            return function._run_stages(feeds, None, self.interrupt, None)[0]
+        values = dict(feeds)
+        call = _stage_call(function.variants, values, function.output_names)
+        function._run_from(call, values, function.output_names, self.interrupt, None)
+        return values
 
     def check_interrupt(self) -> None:
         if self.interrupt:

@@ -8,13 +8,15 @@ from typing import Any
 import numpy as np
 
 from tallow.driver import trace
-from tallow.driver.device import Device, PlanOptions
+from tallow.driver.device import MAX_BINDINGS, Device, PlanOptions
 from tallow.errors import ModelError
 from tallow.ir.program import Program, Stage, StageBuilder
 from tallow.runtime.planned import PlannedGraph
 from tallow.support import system
+from tallow.support.lru import Fifo
 
 MAX_VARIANTS = 32  # Of each stage.
+_SMALL_GRAPH = 64  # Nodes. Its bindings are cheap to keep, and a loop may meet new sizes on every trip.
 _UNKNOWN = object()
 
 
@@ -49,6 +51,8 @@ class Variants:
         self.known: tuple[Variant, ...] = ()
         self._lock = system.fork_safe_lock()
         self._guessed_feeds: int | None = None
+        # The names that the known variants read, those whose contents they watch, and calls by `signature`.
+        self.signed: tuple[list[str], list[str], Fifo[Any]] = [], [], Fifo(0)
 
     def add_guess(self, stage: Stage, feeds: int) -> None:
         """A stage whose structure is unknown. It may serve calls of that many feeds that are all arrays."""
@@ -61,7 +65,25 @@ class Variants:
         variant = Variant(stage, structure, self.device, self.options)
         with self._lock:
             self.known = (variant, *self.known[: MAX_VARIANTS - 1])
+            stages = [each.stage for each in self.known]
+            read = list({name for each in stages for name in (*each.input_names, *each.pinned)})
+            watched = list({name for each in stages for name in each.watched})
+            is_small = all(len(each.graph.nodes) <= _SMALL_GRAPH for each in stages)
+            self.signed = read, watched, Fifo(MAX_BINDINGS * (8 if is_small else 1))
         return variant
+
+    def signature(self, values: Mapping[str, Any], read: list[str], watched: list[str]) -> Hashable | None:
+        """All that `find` goes by, or None if that can't be told quickly."""
+        key = [self._builder.structure(values)]
+        for array in map(values.get, read):
+            if type(array) is not np.ndarray:
+                return None
+            key += array.shape, array.dtype
+        for array in map(values.get, watched):
+            if type(array) is not np.ndarray or array.dtype.hasobject:
+                return None
+            key.append(array.tobytes())
+        return tuple(key)
 
     def find(self, values: Mapping[str, Any]) -> tuple[Variant, tuple[int, ...]]:
         """The variant for these values, built if none fits, and the values of its size variables."""

@@ -161,7 +161,7 @@ def test_nested_loops_fill_and_read_a_sequence():
     agree_on(
         model, {"x": floats(4, 2), "count": np.array(4)}, {"x": floats(50, 2) / 2**40, "count": np.array(40)}
     )
-    with pytest.raises(tallow.InputError, match=r"SequenceAt.*position 2 is outside"):
+    with pytest.raises(tallow.InputError, match=r"SequenceAt.*index 2 is out of range"):
         load(model).run({"x": floats(2, 2), "count": np.array(3)})
 
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from tallow.errors import InputError, ModelError, TallowError
 from tallow.frontends.common.lowering import ImportContext, OnHost, misfits_as_errors
-from tallow.frontends.common.slots import StageValue, fetch, is_text
+from tallow.frontends.common.slots import SEQUENCES, StageValue, fetch, is_text
 from tallow.frontends.common.steps import ImportStep
 from tallow.ir.graph import Value
 from tallow.ir.guards import SizeFacts
@@ -91,11 +91,11 @@ class BodyFunction:
         return [types.get(info.name) for info in self._body.outputs]
 
 
-def output_action(info: TensorInfo, carried: StageValue) -> Action:
+def output_action(info: TensorInfo, carried: StageValue, is_nested: bool) -> Action:
     """Delivers an output that no graph can: a sequence, an optional, a map or strings."""
 
     def deliver(held: Any) -> Any:
-        if isinstance(held, list | tuple):
+        if isinstance(held, SEQUENCES):
             return list(map(deliver, held))
         if held is None or isinstance(held, dict):
             return held
@@ -103,7 +103,8 @@ def output_action(info: TensorInfo, carried: StageValue) -> Action:
         return np.array(held, info.dtype if narrow else None)  # A copy, for the caller to keep.
 
     def run(values: dict[str, Any], runner: Runner) -> None:
-        values[info.name] = deliver(fetch(carried, values))
+        held = fetch(carried, values)
+        values[info.name] = held if is_nested else deliver(held)
 
     return run
 
@@ -115,7 +116,7 @@ def eagerly(step: ImportStep) -> OnHost:
         g = ImportContext(SizeFacts(), {})
 
         def wrap(held: Any) -> Any:
-            if isinstance(held, list | tuple):
+            if isinstance(held, SEQUENCES):
                 return list(map(wrap, held))
             if isinstance(held, dict):
                 raise ModelError("it takes tensors, but is given a map", remedy=step.importer.remedy)

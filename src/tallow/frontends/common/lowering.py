@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from tallow.errors import InputError, ModelError, Origin, TallowError, over_limit
+from tallow.frontends.common.importers import Importer
 from tallow.frontends.common.limits import MAX_ELEMENTS, MAX_PARTS, check_shape
-from tallow.frontends.common.steps import Body, ImportStep
+from tallow.frontends.common.steps import Body, ImportStep, unique_name
 from tallow.frontends.common.type_rules import misfit
 from tallow.ir.graph import Graph, Op, Value
 from tallow.ir.guards import NeedsSizes, SizeFacts, at_least
@@ -69,6 +70,7 @@ class Inline:
 
     steps: Sequence[ImportStep]
     constants: Mapping[str, Value]
+    items: Mapping[str, Any] = field(default_factory=dict)  # Parts of the graph at hand that the steps read.
 
 
 @contextlib.contextmanager
@@ -97,15 +99,19 @@ def half_among(tensors: Iterable[Value]) -> np.dtype | None:
 
 class ImportContext(GraphBuilder):
     step: ImportStep
+    is_body = False  # Whether this is a loop's body or a branch, which can't end a stage.
 
-    def __init__(self, facts: SizeFacts, values: Mapping[str, Any]) -> None:
+    def __init__(
+        self, facts: SizeFacts, values: Mapping[str, Any], read: Callable[[str], Any] = {}.__getitem__
+    ) -> None:
+        """`read` gives what a name that the node reads stands for."""
         super().__init__(facts)
-        self._values = values
+        self._values, self.read = values, read
         self.fed: dict[Value, str] = {}  # The name under which the call already holds each of these.
         self.pinned: dict[str, np.ndarray] = {}
         # Importers compute in float32, so they are given each 16-bit float widened. This maps both ways.
-        self._wide: dict[Value, Value] = {}
-        self._narrow: dict[Value, Value] = {}
+        self._wide: MutableMapping[Value, Value] = {}
+        self._narrow: MutableMapping[Value, Value] = {}
         self._keeps_type = True
         # Values that would be constants if conversions were folded, each with its node's position.
         self._unfolded: dict[Value, int] = {}
@@ -263,6 +269,14 @@ class ImportContext(GraphBuilder):
         """`function(*inputs, *arguments)` in NumPy, inside the graph."""
         op = HostOp(self.step.origin.kind, _Guarded(function), tuple(types), arguments, pure)
         return self.apply_many(op, *inputs)
+
+    def then(self, function: Callable[..., Any], *items: Any, keeps_inputs: bool = False) -> Inline:
+        """Leaves the rest of the node to a second importer, of `items`, which may wait for their contents."""
+        names = tuple(unique_name("part") for _ in items)
+        importer = Importer(function, takes_containers=True, remedy=self.step.importer.remedy)
+        reads = (*names, *(self.step.reads if keeps_inputs else ()))
+        step = self.step._replace(importer=importer, inputs=names, attributes={}, reads=reads, state={})
+        return Inline([step], {}, dict(zip(names, items, strict=True)))
 
     # The rest reads tensors whose contents decide how a node is imported.
 

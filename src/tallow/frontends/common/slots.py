@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Mapping
+import itertools
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from tallow.frontends.common.lowering import ImportContext, Pattern
+from tallow.frontends.common.stacks import Stack
 from tallow.ir.graph import Value
 from tallow.ir.guards import NeedsSizes
 from tallow.ir.sizes import Dim, Sym, is_natural, variable
@@ -33,12 +35,45 @@ class Constant:
     half: np.dtype | None = None
 
 
-StageValue: TypeAlias = Slot | Constant | list["StageValue"] | None
+@dataclass(frozen=True, eq=False)
+class Rows:
+    """A sequence that is held as one array."""
+
+    array: StageValue
+
+
+StageValue: TypeAlias = Slot | Constant | Rows | list["StageValue"] | None
+
+
+class ArrayList(Sequence[Any]):
+    """A sequence that a call holds. A longer one shares its list, so that appending takes constant time."""
+
+    def __init__(self, items: list[Any]) -> None:
+        self._items, self._length = items, len(items)
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __iter__(self) -> Iterator[Any]:
+        return itertools.islice(self._items, self._length)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._items[range(self._length)[index]]
+
+    def appended(self, item: Any) -> ArrayList:
+        items = self._items if len(self._items) == self._length else list(self)
+        items.append(item)
+        return ArrayList(items)
+
+
+SEQUENCES = list, tuple, ArrayList
 
 
 def slots_in(carried: StageValue) -> Iterator[Slot]:
     if isinstance(carried, Slot):
         yield carried
+    elif isinstance(carried, Rows):
+        yield from slots_in(carried.array)
     elif isinstance(carried, list):
         for part in carried:
             yield from slots_in(part)
@@ -50,6 +85,9 @@ def fetch(carried: StageValue, values: Mapping[str, Any]) -> Any:
         return values[carried.name]
     if isinstance(carried, list):
         return [fetch(part, values) for part in carried]
+    if isinstance(carried, Rows):
+        array = fetch(carried.array, values)
+        return [array[row, ...] for row in range(len(array))]
     return carried and carried.value.data
 
 
@@ -84,6 +122,8 @@ class SlotOpener:
             return [self.open(part) for part in carried]
         if isinstance(carried, Constant):
             return self._g.narrow(carried.value, carried.half)
+        if isinstance(carried, Rows):
+            return Stack(self._g.widen(self.open(carried.array)))
         if carried is None:
             return None
         if carried.name not in self._opened:
@@ -100,7 +140,7 @@ class SlotOpener:
         held = self._values[slot.name]
         if held is None:
             return None
-        if isinstance(held, list | tuple | dict) or is_text(held):
+        if isinstance(held, (*SEQUENCES, dict)) or is_text(held):
             return slot
         return self._input(slot, held.dtype, held.shape)
 

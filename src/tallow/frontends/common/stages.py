@@ -8,6 +8,8 @@ from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from tallow.errors import InputError
 from tallow.frontends.common.agenda import Agenda, AgendaItem, extended
 from tallow.frontends.common.host_steps import Action, eagerly, folded, host_stage, node_action, output_action
@@ -19,7 +21,8 @@ from tallow.frontends.common.lowering import (
     OnHost,
     half_among,
 )
-from tallow.frontends.common.slots import Constant, Slot, SlotOpener, StageValue, slots_in
+from tallow.frontends.common.slots import Constant, Rows, Slot, SlotOpener, StageValue, slots_in
+from tallow.frontends.common.stacks import Stack
 from tallow.frontends.common.steps import Body, ImportStep, identity, unique_name
 from tallow.ir.graph import Value
 from tallow.ir.guards import NeedsSizes, SizeFacts
@@ -44,6 +47,8 @@ def _uncertain_slots(known: Mapping[str, StageValue]) -> dict[str, list[str]]:
 class PendingSteps:
     """The steps that are still to run, what they can read, and the program's outputs."""
 
+    is_nested = False  # Whether the outputs stay within the call, and so need not be copied.
+
     def __init__(
         self, steps: Sequence[ImportStep], known: Mapping[str, StageValue], outputs: Sequence[TensorInfo]
     ) -> None:
@@ -51,7 +56,10 @@ class PendingSteps:
         self.agenda, self.number = Agenda(), 0
         self.known, self.outputs = ChainMap(dict(known)), outputs
         self.output_positions = {info.name: position for position, info in enumerate(outputs)}
-        self._uncertain = _uncertain_slots(known)
+        self._note_uncertain(_uncertain_slots(known))
+
+    def _note_uncertain(self, slots: dict[str, list[str]]) -> None:
+        self._uncertain, self._uncertain_names = slots, [name for names in slots.values() for name in names]
 
     def following(self, agenda: Agenda, known: ChainMap[str, StageValue]) -> PendingSteps:
         """What is left after a stage, which added the first layer of `known`."""
@@ -62,12 +70,16 @@ class PendingSteps:
             for name, slots in self._uncertain.items()
             if name not in added and agenda.is_read(name)
         }
-        rest._uncertain = older | _uncertain_slots(added)
+        rest._note_uncertain(older | _uncertain_slots(added))
         return rest
 
     def structure(self, values: Mapping[str, Any]) -> Hashable:
-        held = [values.get(slot) for slots in self._uncertain.values() for slot in slots]
-        return tuple([(type(each).__name__, getattr(each, "dtype", None) == STRING) for each in held])
+        return tuple(
+            [
+                each.dtype.hasobject if type(each) is np.ndarray else type(each).__name__
+                for each in map(values.get, self._uncertain_names)
+            ]
+        )
 
     def build(
         self, values: Mapping[str, Any], *, guessed: bool = False, checked: Sequence[str] = ()
@@ -107,6 +119,7 @@ class Subprogram:
         outer = dict.fromkeys(slot.name for each in captured.values() for slot in slots_in(each))
         outputs = [TensorInfo(info.name, None, None, info.container) for info in body.outputs]
         entry = PendingSteps(body.steps, {**captured, **carried_constants(body.constants), **own}, outputs)
+        entry.is_nested = True
         return Subprogram([TensorInfo(name, None, None) for name in [*own, *outer]], outputs, entry)
 
     def guess(self) -> Stage | None:
@@ -117,7 +130,7 @@ class _StageImport:
     def __init__(
         self, todo: PendingSteps, values: Mapping[str, Any], facts: SizeFacts, static: Collection[str]
     ) -> None:
-        self.todo, self.g = todo, ImportContext(facts, values)
+        self.todo, self.g = todo, ImportContext(facts, values, self._read)
         self.opener = SlotOpener(self.g, values, todo.number, static)
         self.known = extended(todo.known)  # From before this stage.
         self.items: dict[str, Any] = {}  # Computed or opened in it.
@@ -166,6 +179,7 @@ class _StageImport:
             return False
         if isinstance(results, Inline):
             self.known.update(carried_constants(results.constants))
+            self.items.update(results.items)
             self.agenda.add(results.steps, entry.position)
             return True
         if isinstance(results, OnHost):
@@ -191,7 +205,7 @@ class _StageImport:
         produced.update((name, produced[first]) for name, first in self.pending.items())
         conversions = None if self.agenda.remaining or deliveries else self._conversions(due)
         # An output that Python computes only needs its type settled.
-        deliveries += [output_action(info, produced[info.name]) for info in due]
+        deliveries += [output_action(info, produced[info.name], self.todo.is_nested) for info in due]
         following = self._following(produced) if self.agenda.remaining else None
         self.g.facts.origin = None
         host = host_stage(actions + deliveries, self.on_host[0][0] if self.on_host else None)
@@ -245,7 +259,7 @@ class _StageImport:
                 if not is_half(item.dtype):
                     self.stored[item] = info.name
             else:
-                deliveries.append(output_action(info, self._carry_name(info.name)))
+                deliveries.append(output_action(info, self._carry_name(info.name), self.todo.is_nested))
         return due, deliveries
 
     def _host_action(self, step: ImportStep, work: OnHost) -> Action:
@@ -272,6 +286,8 @@ class _StageImport:
     def _carry(self, item: Any, label: str) -> StageValue:
         if isinstance(item, list):
             return [self._carry(part, label) for part in item]
+        if isinstance(item, Stack):
+            return Rows(self._carry(item.rows, label))
         if not isinstance(item, Value):
             return item
         half, item = half_among([item]), self._as_constant(item)

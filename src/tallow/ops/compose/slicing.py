@@ -63,6 +63,12 @@ def flip(g: GraphBuilder, x: Value, axis: int) -> Value:
     return x if x.shape[axis] == 1 else g.slice(x, axis, x.shape[axis] - 1, x.shape[axis], -1)
 
 
+def move_axis(g: GraphBuilder, x: Value, source: int, target: int) -> Value:
+    order = [axis for axis in range(x.rank) if axis != source]
+    order.insert(target, source)
+    return g.transpose(x, order)
+
+
 def take(g: GraphBuilder, x: Value, indices: Value, axis: int) -> Value:
     """`numpy.take`. One constant index makes a view."""
     if indices.is_constant and indices.type.size == 1 and indices.dtype.kind == "i" and x.elements is None:

@@ -41,14 +41,16 @@ def constant_view(value: Value) -> View:
 
 
 class Layout:
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, inputs: Sequence[View] = (), outputs: Sequence[View] = ()) -> None:
+        """A loop's body or a branch is told where its `inputs` and `outputs` lie."""
         self._views: dict[Value, View] = {}
         # Where a value would best be: a view, a block of another value, or what a view op makes of it.
         self._destinations: dict[Value, View | Inside | Node] = {}
         for position, value in enumerate(graph.inputs):
             buffer = Buffer("input", value.type.size * value.dtype.itemsize, position, value)
             self._views[value] = dense_view(buffer, value.type)
-        self.outputs = [
+        self._views.update(zip(graph.inputs, inputs, strict=False))
+        self.outputs = list(outputs) or [
             dense_view(Buffer("output", value.type.size * value.dtype.itemsize, position), value.type)
             for position, value in enumerate(graph.outputs)
         ]

@@ -53,8 +53,10 @@ class Task:
 class Lowering(ABC):
     """A back end that can copy between two views gets every op that only moves data."""
 
-    def __init__(self, graph: Graph) -> None:
-        self.layout, self.readers = Layout(graph), Readers(graph)
+    def __init__(self, graph: Graph, layout: Layout | None = None) -> None:
+        self.layout, self.readers = layout or Layout(graph), Readers(graph)
+        # For a loop's body: the buffers that are the same on every trip, and the lowering around it.
+        self.unchanging: dict[Buffer, Lowering] = {}
         self.writes = writes_to_state(graph)
         # What reads a state must do so in its own turn, and not as part of a later node's kernel.
         doomed = overwritten_by(graph, self.writes)
@@ -100,6 +102,8 @@ def rearranged(context: Lowering, view: View, order: Sequence[int]) -> View:
         stored = type_.with_shape(tuple(view.shape[axis] for axis in order))
         turned = Value(stored, source=functools.partial(_turned, value, view, tuple(order)))
         return constant_view(turned).permuted([list(order).index(axis) for axis in range(type_.rank)])
+    while view.buffer in context.unchanging:
+        context = context.unchanging[view.buffer]
     result = context.rearrangements.setdefault((view, tuple(order)), temporary(type_, order))
     copy(context, view, result)
     return result

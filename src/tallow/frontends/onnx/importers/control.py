@@ -1,7 +1,13 @@
-"""Ops with subgraphs. An If becomes the branch that it takes; a loop's body is a program of its own."""
+"""Ops with subgraphs, which join the graph at hand where their sizes allow.
+
+Otherwise an If becomes the branch that it takes, and a loop's body is a program that Python repeats.
+"""
 
 from __future__ import annotations
 
+import contextlib
+import dataclasses
+import functools
 import itertools
 from collections.abc import Sequence
 from typing import Any
@@ -9,17 +15,20 @@ from typing import Any
 import numpy as np
 
 from tallow.errors import InputError
+from tallow.frontends.common.bodies import NeedsStages
 from tallow.frontends.common.host_steps import BodyFunction
 from tallow.frontends.common.importers import Flag, Ints
-from tallow.frontends.common.lowering import ImportContext, Inline, Item, OnHost
+from tallow.frontends.common.lowering import ImportContext, Inline, Item, NeedsValue, OnHost
+from tallow.frontends.common.slots import SEQUENCES
 from tallow.frontends.common.steps import Body, alias
+from tallow.frontends.onnx import subgraphs
 from tallow.frontends.onnx.registry import importer
 from tallow.ir.graph import Value
 from tallow.ir.program import TensorInfo
 from tallow.ir.sizes import static
 
 Flags = tuple[Flag, ...]
-_BODY_NOTE = "the body is native"
+_LOOP_NOTE = "Python repeats the body where its sizes change; see [loops](#loops-and-branches)"
 
 
 def _expect_arity(g: ImportContext, body: Body, inputs: int, outputs: int) -> None:
@@ -32,11 +41,22 @@ def _expect_arity(g: ImportContext, body: Body, inputs: int, outputs: int) -> No
         )
 
 
-@importer("If", runs="plan", note="ends a stage if its condition depends on data", takes_containers=True)
-def branch(g: ImportContext, condition: Value, *, then_branch: Body, else_branch: Body) -> Inline:
+@importer(
+    "If",
+    note="ends a stage if its condition depends on data and its branches differ in size",
+    takes_containers=True,
+)
+def branch(
+    g: ImportContext, condition: Value, *, then_branch: Body, else_branch: Body
+) -> Inline | tuple[Value, ...]:
     for body in (then_branch, else_branch):
         _expect_arity(g, body, 0, len(g.step.outputs))
-    truth = g.array(condition)
+    try:
+        truth = g.array(condition)
+    except NeedsValue:
+        with contextlib.suppress(NeedsStages):
+            return subgraphs.branch(g, condition, then_branch, else_branch)
+        raise
     if truth.size != 1:
         raise g.facts.error(f"its condition is {condition.type}, and not a single truth value")
     body = then_branch if truth.item() else else_branch
@@ -60,12 +80,19 @@ def _empty_stacks(step: BodyFunction, declared: Sequence[TensorInfo], *first: An
     return stacks
 
 
-@importer("Loop", runs="host", note=_BODY_NOTE, takes_containers=True)
+@importer("Loop", note=_LOOP_NOTE, takes_containers=True)
 def loop(
     g: ImportContext, count: Value | None = None, condition: Value | None = None, *initial: Item, body: Body
-) -> OnHost:
-    carried = len(initial)
-    _expect_arity(g, body, 2 + carried, 1 + max(carried, len(g.step.outputs)))
+) -> tuple[Any, ...] | Inline | OnHost:
+    _expect_arity(g, body, 2 + len(initial), 1 + max(len(initial), len(g.step.outputs)))
+    in_python = functools.partial(_loop_in_python, len(initial))
+    step = g.step._replace(importer=dataclasses.replace(g.step.importer, function=in_python))
+    with contextlib.suppress(NeedsStages):
+        return subgraphs.loop(g, body, count, condition, initial, step)
+    return in_python(body=body)
+
+
+def _loop_in_python(carried: int, *inputs: Any, body: Body) -> OnHost:
     counter_shape, truth_shape = ((1,) * len(info.shape or ()) for info in body.inputs[:2])
     declared = body.outputs[1 + carried :]
 
@@ -74,7 +101,7 @@ def loop(
         for index in itertools.count() if count is None else range(count.item()):
             if not goes_on:
                 break
-            condition, *results = step(np.full(counter_shape, index, np.int64), true, *state)
+            condition, *results = step(np.array(index, np.int64, ndmin=len(counter_shape)), true, *state)
             goes_on, state = condition.item(), tuple(results[:carried])
             if declared:
                 history.append(results[carried:])
@@ -91,7 +118,7 @@ def _per_tensor(g: ImportContext, given: Ints, count: int) -> Ints:
     return given or (0,) * count
 
 
-@importer("Scan", runs="host", note=_BODY_NOTE, takes_containers=True)
+@importer("Scan", note=_LOOP_NOTE, takes_containers=True)
 def scan(
     g: ImportContext,
     first: Value | None = None,
@@ -103,7 +130,7 @@ def scan(
     scan_input_directions: Flags = (),
     scan_output_axes: Ints = (),
     scan_output_directions: Flags = (),
-) -> OnHost:
+) -> tuple[Any, ...] | OnHost:
     arity = len(others) + (g.opset >= 9)  # Before, the first input was the lengths of a batch.
     carried = arity - num_scan_inputs
     if carried < 0 or num_scan_inputs < 1 or (first is None and g.opset >= 9):
@@ -115,6 +142,9 @@ def scan(
         for each in (scan_input_axes, scan_input_directions or directions)
     ]
     writes = [_per_tensor(g, each, len(declared)) for each in (scan_output_axes, scan_output_directions)]
+    if g.opset >= 9:
+        with contextlib.suppress(NeedsStages):
+            return subgraphs.scan(g, body, [first, *others], reads, writes)
 
     def run(step: BodyFunction, *inputs: np.ndarray) -> tuple[np.ndarray, ...]:
         state, history = inputs[:carried], []
@@ -157,17 +187,19 @@ def scan(
     return OnHost(run if g.opset >= 9 else run_batch, body=body, arity=arity)
 
 
-@importer("SequenceMap", runs="host", note=_BODY_NOTE, takes_containers=True)
+@importer("SequenceMap", runs="host", note="the body is native", takes_containers=True)
 def sequence_map(g: ImportContext, first: Item, *others: Item, body: Body) -> OnHost:
     _expect_arity(g, body, 1 + len(others), len(g.step.outputs))
 
     def run(step: BodyFunction, *inputs: Any) -> tuple[list[np.ndarray], ...]:
-        lengths = {len(each) for each in inputs if isinstance(each, list)}
-        if len(lengths) != 1 or not isinstance(inputs[0], list):
+        lengths = {len(each) for each in inputs if isinstance(each, SEQUENCES)}
+        if len(lengths) != 1 or not isinstance(inputs[0], SEQUENCES):
             raise InputError(
                 f"its sequences have the lengths {sorted(lengths)}", remedy="give them one length"
             )
-        results = [step(*(x[i] if isinstance(x, list) else x for x in inputs)) for i in range(len(inputs[0]))]
+        results = [
+            step(*(x[i] if isinstance(x, SEQUENCES) else x for x in inputs)) for i in range(len(inputs[0]))
+        ]
         return tuple([each[i] for each in results] for i in range(len(body.outputs)))
 
     return OnHost(run, body=body, arity=1 + len(others))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from abc import abstractmethod
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
@@ -9,13 +10,14 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from tallow.ir.graph import Graph, Op
-from tallow.ir.memory import View
+from tallow.ir.memory import Buffer, View
 from tallow.ir.sizes import Dim
 from tallow.ir.types import FLOAT32
 from tallow.targets.cpu.isa import Isa
 from tallow.targets.cpu.kernel import Kernel
 from tallow.targets.cpu.parameters import Arguments
 from tallow.targets.cpu.steps import HostStep, KernelStep, Schedule, Work
+from tallow.targets.shared.layout import Layout
 from tallow.targets.shared.lowering import Lowering
 from tallow.targets.shared.lowering import Task as Task
 from tallow.targets.shared.lowering import core_of as core_of
@@ -46,8 +48,16 @@ class Draft:
 
 
 class Context(Lowering):
-    def __init__(self, graph: Graph, isa: Isa, threads: int, winograd: bool, precision: str) -> None:
-        super().__init__(graph)
+    def __init__(
+        self,
+        graph: Graph,
+        isa: Isa,
+        threads: int,
+        winograd: bool,
+        precision: str,
+        layout: Layout | None = None,
+    ) -> None:
+        super().__init__(graph, layout)
         self.isa, self.threads, self.winograd, self.precision = isa, threads, winograd, precision
         self.steps: list[Draft | HostStep] = []
         # The Winograd steps that transform the same pixels in the same way.
@@ -55,6 +65,12 @@ class Context(Lowering):
         self.quantized: dict[
             Hashable, View
         ] = {}  # Rows that a product with packed weights has made bytes of.
+
+    @abstractmethod
+    def lower_body(
+        self, graph: Graph, inputs: Sequence[View], outputs: Sequence[View], unchanging: Iterable[Buffer] = ()
+    ) -> Context:
+        """Lowers an optimised graph in a context of its own, whose steps are for the caller to place."""
 
     def step(
         self,

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from tallow.ir.graph import Graph, Node, Op, Value
-from tallow.ir.memory import View
+from tallow.ir.memory import Buffer, View
 from tallow.ir.types import TensorType
 from tallow.ops.attention import Attention
+from tallow.ops.control import If, Loop
 from tallow.ops.kv_cache import CachedAttention, WriteCache
 from tallow.ops.linear import MatMul, Resample
 from tallow.ops.movement import Gather
@@ -26,7 +27,7 @@ from tallow.passes.order_writes import order_writes
 from tallow.passes.rewriting import rewrite
 from tallow.targets.cpu.codegen.formulas import can_render
 from tallow.targets.cpu.isa import Isa
-from tallow.targets.cpu.lowering import convolution, elementwise, matmul, movement, reductions
+from tallow.targets.cpu.lowering import control, convolution, elementwise, matmul, movement, reductions
 from tallow.targets.cpu.lowering.attention import lower_attention
 from tallow.targets.cpu.lowering.context import Context, NoKernel, Task, core_of
 from tallow.targets.cpu.lowering.dense_blocks import share_transforms
@@ -43,6 +44,7 @@ from tallow.targets.cpu.lowering.separable import find_chains, join
 from tallow.targets.cpu.lowering.state import lower_write_rows
 from tallow.targets.cpu.lowering.trees import lower_tree_ensemble
 from tallow.targets.cpu.steps import Schedule
+from tallow.targets.shared.layout import Layout
 from tallow.targets.shared.lowering import fill_outputs
 from tallow.targets.shared.movement import MOVEMENT_RULES
 
@@ -75,6 +77,8 @@ RULES: dict[type[Op], Callable[[Context, Task, Any], None]] = {
     PackedGather: lower_packed_gather,
     TreeEnsemble: lower_tree_ensemble,
     Pairwise: lower_pairwise,
+    Loop: control.lower_loop,
+    If: control.lower_if,
 }
 
 
@@ -82,11 +86,30 @@ class _ContextWithCopies(Context):
     def add_copy(self, source: View, result: View) -> None:
         elementwise.add_copy(self, source, result)
 
+    def lower_body(
+        self, graph: Graph, inputs: Sequence[View], outputs: Sequence[View], unchanging: Iterable[Buffer] = ()
+    ) -> Context:
+        _prepare(graph, self.isa)
+        layout = Layout(graph, inputs, outputs)
+        inner = _ContextWithCopies(graph, self.isa, self.threads, self.winograd, self.precision, layout)
+        inner.tables, inner.unchanging = self.tables, dict.fromkeys(unchanging, self)
+        _lower_graph(inner, graph)
+        return inner
+
 
 def lower(graph: Graph, isa: Isa, *, threads: int, winograd: bool = True, precision: str = "f32") -> Schedule:
+    _prepare(graph, isa)
+    context = _ContextWithCopies(graph, isa, threads, winograd, precision)
+    _lower_graph(context, graph)
+    return context.finish()
+
+
+def _prepare(graph: Graph, isa: Isa) -> None:
     graph.nodes = [part for node in graph.nodes for part in _renderable_parts(node, isa)]
     order_writes(graph)
-    context = _ContextWithCopies(graph, isa, threads, winograd, precision)
+
+
+def _lower_graph(context: Context, graph: Graph) -> None:
     tasks = absorb_tables(context, absorb_neighbours(context, [Task.of(node) for node in graph.nodes]))
     chains, lowered = find_chains(context, tasks), {}
     for task in tasks:
@@ -97,7 +120,6 @@ def lower(graph: Graph, isa: Isa, *, threads: int, winograd: bool = True, precis
             join(context, chains[task.node], lowered)
     share_transforms(context)
     fill_outputs(context, graph)
-    return context.finish()
 
 
 def _renderable_parts(node: Node, isa: Isa) -> list[Node]:

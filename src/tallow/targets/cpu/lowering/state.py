@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from tallow.ir import sizes
+from tallow.ir.memory import View
 from tallow.ops.state import WriteRows
 from tallow.targets.cpu.kernels.state import PART_BYTES, StoreRows
 from tallow.targets.cpu.lowering.context import Context, NoKernel, Task
@@ -22,10 +23,19 @@ def lower_write_rows(context: Context, task: Task, op: WriteRows) -> None:
     result = dense_result(context, task.output, range(x.rank))
     if not is_in_place:
         copy(context, context.layout[x], result)
-    outer, inner = sizes.product(x.shape[: op.axis]), sizes.product(x.shape[op.axis + 1 :])
+    store_rows(context, result, indices, rows, op.axis)
+
+
+def store_rows(context: Context, result: View, indices: View, rows: View, axis: int) -> None:
+    """All three are dense."""
+    dtype, outer, inner = (
+        result.dtype,
+        sizes.product(result.shape[:axis]),
+        sizes.product(result.shape[axis + 1 :]),
+    )
     (count,), row_bytes = indices.shape, inner * dtype.itemsize
     vectors = sizes.ceil_div(sizes.minimum(row_bytes, PART_BYTES), 4 * context.isa.lanes)
     jobs, units = grid([outer, sizes.ceil_div(row_bytes, PART_BYTES)], 4 * count * vectors, context.threads)
-    axes = {"size": x.shape[op.axis], "count": count, "inner": inner}
+    axes = {"size": result.shape[axis], "count": count, "inner": inner}
     arguments = {"state": result, "indices": indices, "rows": rows, **axes, "grid": units}
     context.step("write rows", StoreRows(dtype.itemsize), arguments, jobs, touches=[indices, rows, rows])
