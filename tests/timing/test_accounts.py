@@ -173,7 +173,7 @@ def test_a_long_report_adds_up_repeated_steps():
 def test_winograd_above_the_peak_is_explained(flops, is_over):
     ran = step(0, 1, None, flops=flops)
     report = report_of([ran._replace(detail=ran.detail._replace(algorithm="winograd 4x4"))], 1)
-    assert ("counted as for direct convolution" in str(report)) == is_over
+    assert ("counted as for a direct sum" in str(report)) == is_over
 
 
 def test_a_fused_step_is_charged_to_its_heavy_op():

@@ -31,7 +31,7 @@ def load(
 
     Its first call plans and compiles it.
     `threads` defaults to TALLOW_THREADS, or else to one for each physical core that the process may use.
-    `winograd=False` keeps to direct convolution.
+    `winograd=False` keeps to direct convolution and plain matrix products.
     """
     began = time.perf_counter()
     with trace.span("load"), system.fork_safe_lock():  # LLVM is asked about the CPU, under its own lock.

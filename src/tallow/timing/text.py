@@ -131,7 +131,7 @@ def _steps(report: Measurements, most: int | None) -> list[str]:
 
 def _why_over_peak(step: Step, peaks: Peaks) -> Iterator[str]:
     if step.gflops > peaks.gflops and "winograd" in step.algorithm.lower():
-        yield "over 100%: operations are counted as for direct convolution, and Winograd needs far fewer"
+        yield "over 100%: operations are counted as for a direct sum, and Winograd multiplies less"
     if step.gbytes > peaks.gbytes:
         yield "over 100%: the peak in GB/s is main memory's, and this step's data is in cache"
 

@@ -52,6 +52,13 @@ def host_features() -> frozenset[str]:
     return frozenset(name for name, present in features.items() if present)
 
 
+def has_spare_adders(isa: Isa) -> bool:
+    """Whether the CPU can add two vectors while it multiplies two, and has the registers to use that."""
+    import llvmlite.binding as llvm
+
+    return isa.name == "avx512" and llvm.get_host_cpu_name().startswith("znver")
+
+
 def available_isas() -> list[Isa]:
     """Best first."""
     return [isa for isa in ISAS.values() if host_features().issuperset(isa.needs)]

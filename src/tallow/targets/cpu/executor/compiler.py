@@ -60,6 +60,7 @@ def identity(isa: Isa) -> tuple[Any, ...]:
 def _target() -> Any:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
+    llvm.initialize_native_asmparser()
     return llvm.Target.from_triple(TRIPLE)
 
 

@@ -101,11 +101,11 @@ class Driver:
     def emit(self) -> None:
         k, spec, width = self.k, self.spec, self.width
         if isinstance(self.left, TapTable):
-            group_start = self.batch[0] * self.depth if self.batch else 0
+            group_start = self.batch[0] * self.row_floats if self.batch else 0
             self.left.build(self.past_partials, self.top, self.height, group_start)
         # All the tiles together fetch the next chunk of weights.
         self.fetch_step = (k.lift(spec.weights.bits // 8 * width) + self.tiles - 1) // self.tiles
-        heights = block.halved_heights(spec.rows)
+        heights = self._heights()
         with (
             k.loop(*self.panels) as panel,
             k.loop(0, self.taps, self.chunk_taps, [k.lift(0)], nonempty=True) as tap,
@@ -131,6 +131,9 @@ class Driver:
                 deep.carried = [deep.carried[0] + 1]
             tap.carried = deep.carried
 
+    def _heights(self) -> Sequence[int]:
+        return block.halved_heights(self.spec.rows)
+
     def _carry_in_float64(self, chunks_done: Val) -> None:
         """Moves the partial sums into float64 every so many chunks, and back before the last."""
         k, lanes, partials = self.k, self.job.isa.lanes, self.job.scratch
@@ -141,7 +144,7 @@ class Driver:
             wide.store(total := earlier + narrow.load(lanes).to(F64))
             narrow.store(k.select(self.is_last, total.to(F32), 0.0))
 
-    def _tile(self, row: Val, heights: list[int], cursor: Val) -> None:
+    def _tile(self, row: Val, heights: Sequence[int], cursor: Val) -> None:
         k, job, spec = self.k, self.job, self.spec
         rows_left, columns_left = self.height - row, self.columns - self.column
         partial = job.scratch + k.select(self.is_first & self.is_last, 0, row * self.width)
@@ -164,8 +167,7 @@ class Driver:
             )
 
         self._fetch_ahead(row)
-        if self.pairs_rows:
-            self._pair(row, k.min(rows_left, spec.rows))
+        self._prepare(row, k.min(rows_left, spec.rows))
         block.by_height(k, rows_left, heights, emit_block)
         with k.when(self.is_last & ~direct):
             rows, columns = k.min(rows_left, spec.rows), k.min(columns_left, self.width)
@@ -181,7 +183,10 @@ class Driver:
         pitch = (self.depth + (block.LINE - 1)) & -block.LINE
         return self.past_partials + row * pitch
 
-    def _pair(self, first: Val, count: Val) -> None:
+    def _prepare(self, first: Val, count: Val) -> None:
+        """Brings a tile's rows into scratch, if they are not read in place."""
+        if not self.pairs_rows:
+            return
         with self.k.when(self.is_first_panel & self.is_first), self.k.loop(first, first + count) as row:
             bfloat.narrow(self._row(row.index), self._paired_row(row.index), self.row_floats)
 

@@ -14,18 +14,11 @@ from tallow.ops.windows import Conv
 from tallow.targets.cpu.kernels.bfloat import ToBfloat16
 from tallow.targets.cpu.kernels.block import LINE
 from tallow.targets.cpu.kernels.few_outputs import pack_filters
-from tallow.targets.cpu.kernels.gemm import Gemm
 from tallow.targets.cpu.lowering import channelwise, few_inputs, few_outputs, winograd
 from tallow.targets.cpu.lowering.context import Context, Task, require_dtype, strided
 from tallow.targets.cpu.lowering.epilogues import arranged_input, destination
 from tallow.targets.cpu.lowering.images import pixel_rows, pixels_last
-from tallow.targets.cpu.lowering.matmul import (
-    best_block,
-    gemm_arguments,
-    paired_panels,
-    panels,
-    uses_bfloat,
-)
+from tallow.targets.cpu.lowering.matmul import float_product, gemm_arguments, uses_bfloat, variant
 from tallow.targets.cpu.lowering.splits import ceil_div, grid, round_up
 from tallow.targets.cpu.parameters import Arguments
 from tallow.targets.cpu.steps import Packed, Zeros
@@ -132,17 +125,13 @@ def _lower_direct(context: Context, task: Task, op: Conv, chosen: Dim, declined:
         left, depth = tap_table(task, op, _paired_image(context, x, depth, chosen)), ceil_div(depth, 2)
     else:
         left = tap_table(task, op, channels_last_image(context, x))
-    block_rows, vectors = best_block(context.isa.blocks, columns, context.isa.lanes)
-    packing = matrix, x.rank - 1, vectors * context.isa.lanes
-    packed = paired_panels(*packing) if is_bfloat16 else panels(context, *packing)
     output = destination(context, task, order, arrange)
-    kernel = Gemm(
-        block_rows, vectors, output.epilogue, len(batch), 0 if plain else len(kernel_size), is_bfloat16
-    )
+    space = 0 if plain else len(kernel_size)
+    kernel, packed = float_product(context, matrix, x.rank - 1, output.epilogue, space, is_bfloat16)
     rows = task.output.shape[0] * sizes.product(task.output.shape[2:])
     jobs, scratch, arguments = gemm_arguments(context, kernel, batch, rows, columns, depth, taps)
     arguments |= {"panels": packed, "left": left, "output": output.arguments}
-    algorithm = ("1x1 matmul" if plain else "implicit GEMM") + ", bfloat16" * is_bfloat16
+    algorithm = ("1x1 matmul" if plain else "implicit GEMM") + variant(kernel)
     context.step(
         algorithm, kernel, arguments, jobs * chosen, scratch=scratch, declined=[*declined, *not_bfloat16]
     )

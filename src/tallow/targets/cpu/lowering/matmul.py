@@ -19,6 +19,8 @@ from tallow.targets.cpu.kernels.gemm import PARTIAL_FLOATS, Gemm, pack_paired_pa
 from tallow.targets.cpu.kernels.operands import Epilogue
 from tallow.targets.cpu.kernels.summation import MAX_FLOAT32_RUNS, MAX_RUN
 from tallow.targets.cpu.kernels.taps import table_bytes
+from tallow.targets.cpu.kernels.winograd_gemm import ROWS, VECTORS, WinogradGemm
+from tallow.targets.cpu.lowering import winograd_gemm
 from tallow.targets.cpu.lowering.context import Context, Task, require_dtype, strided
 from tallow.targets.cpu.lowering.epilogues import arranged_input, destination
 from tallow.targets.cpu.lowering.few_outputs import lower_matrix_by_vector, matrix_and_vector
@@ -90,6 +92,25 @@ def paired_panels(matrix: View, depth_axes: int, width: int) -> Arguments:
     return {"start": packed, "strides": dense_strides(shape)[:batch]}
 
 
+def float_product(
+    context: Context, matrix: View, depth_axes: int, epilogue: Epilogue, space: int, is_bfloat16: bool
+) -> tuple[Gemm, Arguments]:
+    """The kernel for a right side of [*batch, *depth, columns], and its panels."""
+    batch, lanes = len(matrix.shape) - depth_axes - 1, context.isa.lanes
+    if not is_bfloat16 and winograd_gemm.pays(context, matrix, depth_axes):
+        kernel = WinogradGemm(ROWS, VECTORS, epilogue, batch, space)
+        return kernel, winograd_gemm.scaled_panels(matrix, depth_axes)
+    block = best_block(context.isa.blocks, matrix.shape[-1], lanes)
+    packing = matrix, depth_axes, block[1] * lanes
+    packed = paired_panels(*packing) if is_bfloat16 else panels(context, *packing)
+    return Gemm(*block, epilogue, batch, space, is_bfloat16), packed
+
+
+def variant(kernel: Gemm) -> str:
+    """The end of an algorithm's name."""
+    return ", Winograd pairs" if isinstance(kernel, WinogradGemm) else ", bfloat16" * kernel.is_bfloat16
+
+
 def _split(
     batch: int, rows: int, columns: int, depth: int, taps: int, kernel: Gemm, lanes: int, threads: int
 ) -> tuple[int, ...]:
@@ -132,7 +153,8 @@ def gemm_arguments(
     """Jobs, scratch bytes, and the kernel's arguments other than its tensors."""
     shape = sizes.product(batch), rows, columns, depth, taps
     plain = replace(kernel, epilogue=Epilogue(identity(FLOAT32)))  # Equal splits are then worked out once.
-    jobs, scratch, *split = decide(_split, 7, *shape, plain, context.isa.lanes, context.threads)
+    splitter = winograd_gemm.split if isinstance(kernel, WinogradGemm) else _split
+    jobs, scratch, *split = decide(splitter, 7, *shape, plain, context.isa.lanes, context.threads)
     row_blocks, panel_blocks, by_panels, chunk_taps, chunk_depth = split
     arguments = {"batch": batch, "rows": rows, "columns": columns, "depth": depth}
     arguments |= {"row_blocks": row_blocks, "panel_blocks": panel_blocks, "by_panels": by_panels}
@@ -171,14 +193,12 @@ def lower_matmul(context: Context, task: Task, op: MatMul) -> None:
     axes = ProductAxes.of(context, task, b, a)
     left, right = arranged_input(context, a, range(rank), axes.as_left), axes.as_right(b)
     assert right is not None
-    block_rows, vectors = best_block(context.isa.blocks, shape[-1], context.isa.lanes)
-    width, (is_bfloat16, declined) = vectors * context.isa.lanes, uses_bfloat(context, right)
-    packed = paired_panels(right, 1, width) if is_bfloat16 else panels(context, right, 1, width)
+    is_bfloat16, declined = uses_bfloat(context, right)
     output = destination(context, task, range(rank), axes.as_left)
-    kernel = Gemm(block_rows, vectors, output.epilogue, len(axes.batch), is_bfloat16=is_bfloat16)
+    kernel, packed = float_product(context, right, 1, output.epilogue, 0, is_bfloat16)
     jobs, scratch, arguments = gemm_arguments(
         context, kernel, left.shape[:-2], left.shape[-2], shape[-1], left.shape[-1]
     )
     arguments |= {"panels": packed, "left": strided(left, -1), "output": output.arguments}
-    algorithm = "packed matmul" + ", bfloat16" * is_bfloat16
+    algorithm = "packed matmul" + variant(kernel)
     context.step(algorithm, kernel, arguments, jobs, scratch=scratch, declined=declined)

@@ -18,7 +18,8 @@ from tallow.targets.cpu.kernels.block import LINE
 from tallow.targets.cpu.kernels.channelwise import Channelwise
 from tallow.targets.cpu.kernels.gemm import PARTIAL_FLOATS, Gemm
 from tallow.targets.cpu.kernels.separable import Separable
-from tallow.targets.cpu.lowering import channelwise, few_inputs
+from tallow.targets.cpu.kernels.winograd_gemm import ROWS, WinogradGemm, row_floats
+from tallow.targets.cpu.lowering import channelwise, few_inputs, winograd_gemm
 from tallow.targets.cpu.lowering.context import Context, Draft, Task, core_of, strided
 from tallow.targets.cpu.lowering.convolution import has_few_outputs, is_matmul
 from tallow.targets.cpu.lowering.epilogues import fits
@@ -82,7 +83,7 @@ class _Shape(NamedTuple):
     expands: bool
     projects: bool
     fixed_floats: int  # Scratch for the inner kernels.
-    partial_floats: int  # What they need for each pixel, if a product has several chunks.
+    partial_floats: int  # What they need for each pixel, if a product has several chunks or scales its rows.
 
 
 def _split(
@@ -154,10 +155,11 @@ def join(context: Context, chain: Chain, lowered: dict[Node, list[Any]]) -> None
     pitch, span = round_up(channels, LINE), (kernel_size - 1) * op.dilations[0] + 1
     fixed = round_up(KERNEL_SCRATCH_FLOATS + kernel.depthwise.scratch_floats(kernel_size) + pitch, LINE)
     partial = max(
-        PARTIAL_FLOATS * product.vectors * context.isa.lanes * (_chunk_depth(task) != task.inputs[1].shape[1])
+        _pixel_floats(task, product, context.isa.lanes)
         for task, product in ((chain.expand, kernel.expand), (chain.project, kernel.project))
         if task and product
     )
+    fixed += round_up(ROWS * partial, LINE)
     shape = _Shape(pitch, op.strides[0], span, bool(chain.expand), bool(chain.project), fixed, partial)
     split = decide(_split, 6, x.shape[0], *x.shape[2:], *output.shape[2:], shape, context.threads)
     chosen, bands, step_rows, expanded, filtered, scratch = split
@@ -187,12 +189,12 @@ def join(context: Context, chain: Chain, lowered: dict[Node, list[Any]]) -> None
         "expand": None,
         "project": None,
     }
-    for task, packed in zip(chain.tasks, weights, strict=True):
+    for task, step, packed in zip(chain.tasks, steps, weights, strict=True):
         name = "depthwise" if task is chain.depthwise else "expand" if task is chain.expand else "project"
         arguments[name] = {"weights": packed, "operands": list(map(_picture, _operands(context, task)))}
         if task is not chain.depthwise:
             outer = task.inputs[1].shape[1 if task is chain.expand else 0]
-            arguments[name] |= {"outer_channels": outer, "chunk_depth": _chunk_depth(task)}
+            arguments[name] |= {"outer_channels": outer, "chunk_depth": _chunk_depth(task, step.kernel)}
     work = Work(
         " + ".join("depthwise" if task is chain.depthwise else "1x1" for task in chain.tasks),
         tuple(origin for step in steps for origin in step.work.origins),
@@ -206,8 +208,16 @@ def join(context: Context, chain: Chain, lowered: dict[Node, list[Any]]) -> None
     context.steps.append(Draft(kernel, arguments, x.shape[0] * bands, work, scratch))
 
 
-def _chunk_depth(task: Task) -> int:
-    return chunk_size(sizes.static(task.inputs[1].shape)[1])[1]
+def _chunk_depth(task: Task, product: Gemm) -> int:
+    depth = sizes.static(task.inputs[1].shape)[1]
+    return winograd_gemm.chunk_depth(depth) if isinstance(product, WinogradGemm) else chunk_size(depth)[1]
+
+
+def _pixel_floats(task: Task, product: Gemm, lanes: int) -> int:
+    depth, partials = sizes.static(task.inputs[1].shape)[1], PARTIAL_FLOATS * product.vectors * lanes
+    if isinstance(product, WinogradGemm):
+        return partials + row_floats(depth)
+    return partials * (_chunk_depth(task, product) != depth)
 
 
 def _between(chain: Chain) -> list[Value]:
