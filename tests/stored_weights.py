@@ -2,16 +2,18 @@
 
 import numpy as np
 
-from tallow.ir.storage import Halves
+from tallow.ir.storage import Plain
 
 
 def random_rows(stored, rows, depth, seed=0):
     """uint8 [rows, bytes] with every bit pattern in its integers, and scales of either sign near 0.01."""
     rng = np.random.default_rng([seed, rows, depth])
-    if isinstance(stored, Halves):
+    if isinstance(stored, Plain):
         values = rng.standard_normal((rows, depth), np.float32)
-        halves = values.astype("f2") if stored.name == "float16" else (values.view("u4") >> 16).astype("u2")
-        return halves.view(np.uint8)
+        is_bfloat = stored.name == "bfloat16"
+        return ((values.view("u4") >> 16).astype("u2") if is_bfloat else values.astype(stored.name)).view(
+            np.uint8
+        )
     blocks = rng.integers(0, 256, (rows * -(-depth // stored.length), stored.size), np.uint8)
     for field in filter(None, (stored.scale, stored.minimum, stored.zero_point)):
         shape = len(blocks), field.count

@@ -7,7 +7,9 @@ from tallow.ir.storage_formats import FORMATS, quantize
 
 
 def kind_of(name):
-    return gguf.GGMLQuantizationType[{"float16": "F16", "bfloat16": "BF16"}.get(name, name.upper())]
+    return gguf.GGMLQuantizationType[
+        {"float32": "F32", "float16": "F16", "bfloat16": "BF16"}.get(name, name.upper())
+    ]
 
 
 @pytest.mark.parametrize("name", FORMATS)

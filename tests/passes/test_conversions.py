@@ -77,7 +77,7 @@ def test_kernels_agree_with_the_references(dtype, block_size, shape):
         np.testing.assert_array_equal(actual.astype("f4"), expected.astype("f4"))
 
 
-def test_a_quantised_weight_stays_quantised_until_the_passes_run():
+def test_a_quantised_weight_stays_quantised():
     x = np.ones((2, 80), "f4")
     nodes = [
         node("QuantizeLinear", ["x", "step"], ["levels"]),
@@ -89,8 +89,9 @@ def test_a_quantised_weight_stays_quantised_until_the_passes_run():
     assert names(graph) == ["Quantize", "Dequantize", "Dequantize", "Transpose", "MatMul"]
     assert graph.nodes[2].inputs[0].data.dtype == np.int8
     optimize(graph)
-    assert names(graph) == ["Pointwise", "MatMul"]
-    np.testing.assert_array_equal(graph.nodes[1].inputs[1].data, WEIGHT.T * SCALES)
+    assert names(graph) == ["Pointwise", "PackedMatMul"]
+    stored, rows = graph.nodes[1].op.format, graph.nodes[1].inputs[1].data
+    np.testing.assert_array_equal(stored.dequantize(rows)[:, :80].T, WEIGHT.T * SCALES)
 
 
 def test_arrays_from_another_process_are_quantised_natively():
@@ -144,16 +145,16 @@ every_half = pytest.mark.parametrize("half", [np.dtype(np.float16), np.dtype(ml_
 
 
 @every_half
-def test_halves_keep_their_type_until_the_passes_run(half):
+def test_halves_keep_their_type_in_weights_and_outputs(half):
     x, weight = np.ones((2, 96), half), WEIGHT.astype(half)
     nodes = [node("MatMul", ["x", "w"], ["product"]), node("Relu", ["product"], ["y"])]
     (graph,) = stage_graphs(model_of(nodes, x, w=weight), x)
     assert names(graph) == ["Widen", "Widen", "MatMul", "Narrow", "Widen", "Pointwise", "Narrow"]
     assert graph.nodes[1].inputs[0].data.dtype == graph.nodes[3].output.dtype == half
     optimize(graph)
-    (product,) = (each for each in graph.nodes if each.op.name == "MatMul")
+    (product,) = (each for each in graph.nodes if each.op.name == "PackedMatMul")
     assert not {"Widen", "Narrow"} & set(names(graph))
-    np.testing.assert_array_equal(product.inputs[1].data, weight.astype("f4"), strict=True)
+    np.testing.assert_array_equal(product.inputs[1].data.view(half), weight.T, strict=True)
     assert graph.outputs[0].dtype == half
 
 

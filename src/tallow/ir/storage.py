@@ -95,12 +95,12 @@ class Format(Record):
         raise NotImplementedError
 
 
-class Halves(Format):
-    """float16 or bfloat16, by its name."""
+class Plain(Format):
+    """float32, float16 or bfloat16, by its name."""
 
     def _values(self, blocks: np.ndarray) -> np.ndarray:
-        if self.name == "float16":
-            return blocks.view("<f2").astype(FLOAT32)
+        if self.name != "bfloat16":
+            return blocks.view(f"<f{self.size}").astype(FLOAT32)
         return (blocks.view("<u2").astype(np.uint32) << 16).view(FLOAT32)
 
 

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from tallow.ir.storage import Blocks, Floats, Format, Halves, Integers, Plane
+from tallow.ir.storage import Blocks, Floats, Format, Integers, Plain, Plane
 from tallow.ir.types import FLOAT32
 
 _LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
@@ -27,8 +27,9 @@ _SIX_BIT_GROUPS: dict[str, Any] = {
 }
 
 _ROWS: tuple[Format, ...] = (
-    Halves("float16", 1, 2),
-    Halves("bfloat16", 1, 2),
+    Plain("float32", 1, 4),
+    Plain("float16", 1, 2),
+    Plain("bfloat16", 1, 2),
     Blocks("q8_0", 32, 34, _signed_bytes(2), 32, Floats(0)),
     Blocks("q4_0", 32, 18, _integers(Plane(2, 4, 16), zero=8), 32, Floats(0)),
     Blocks("q4_1", 32, 20, _integers(Plane(4, 4, 16)), 32, Floats(0), minimum=Floats(2)),

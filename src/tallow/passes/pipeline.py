@@ -9,12 +9,14 @@ from tallow.passes.fuse_gelu import fuse_gelu
 from tallow.passes.fuse_norms import fuse_norms
 from tallow.passes.fuse_pointwise import fuse_pointwise
 from tallow.passes.fuse_quantized import fuse_quantized
+from tallow.passes.keep_packed import keep_packed
 from tallow.passes.lift_pointwise import lift_pointwise
 from tallow.passes.note_missed_work import note_float_layers, note_repeated_work
 from tallow.passes.simplify import simplify
 
 INTEGER_PASSES = (fuse_quantized,)  # These go first, for a device with integer kernels.
 PASSES = (
+    keep_packed,
     widen_halves,
     note_float_layers,
     expand_conversions,

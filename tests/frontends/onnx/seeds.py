@@ -9,7 +9,7 @@ from random_graphs.generating import generate
 
 from frontends.onnx.ml import forests, single_nodes
 from frontends.onnx.ml.checks import ml_node
-from frontends.onnx.models import floats, ints, one_node
+from frontends.onnx.models import floats, ints, one_node, parsed
 from frontends.onnx.node_cases import node_cases
 
 LARGEST = 40_000  # Bytes, with the feeds.
@@ -50,6 +50,33 @@ def microsoft_seeds():
         model.graph.node[0].domain = "com.microsoft"
         model.opset_import.add(domain="com.microsoft", version=1)
         yield op, model.SerializeToString(), feeds
+
+
+def packed_seeds():
+    """Weights stay packed only if they are constants, which the other seeds' are not."""
+    signature = "(float[m, 40] x, int64[n] ids) => (float[] y)"
+    blocks = {"codes": _codes(17, 2, 16), "scales": floats(17, 2), "zeros": _codes(17, 1)}
+    whole = {
+        "codes": _codes(40, 17, dtype=np.int8),
+        "scales": floats(2, 17),
+        "zeros": _codes(2, 17, dtype=np.int8),
+    }
+    product = "y = com.microsoft.MatMulNBits<K=40, N=17, bits=4, block_size=32, accuracy_level=4>"
+    gather = "y = com.microsoft.GatherBlockQuantized<bits=4, block_size=32, gather_axis=0, quantize_axis=1>"
+    table = [
+        (f"{product}(x, codes, scales, zeros)", blocks),
+        (f"{product}(x, codes, scales, zeros, owners)", blocks | {"owners": np.int32([1] * 8 + [0] * 32)}),
+        (f"{gather}(codes, ids, scales, zeros)", blocks | {"codes": _codes(17, 32)}),
+        ("w = DequantizeLinear<axis=0, block_size=32>(codes, scales, zeros) y = MatMul(x, w)", whole),
+        (
+            "w = Cast<to=1>(halves) z = Gather(w, ids) y = Gemm<transB=1>(z, w)",
+            {"halves": floats(17, 20).astype("f2")},
+        ),
+    ]
+    for nodes, constants in table:
+        model = parsed(f"{signature} {{ {nodes} }}", 21, **constants)
+        model.opset_import.add(domain="com.microsoft", version=1)
+        yield nodes[:40], model.SerializeToString(), {"x": floats(3, 40), "ids": ints(16, 0)}
 
 
 def rare_seeds():
@@ -107,5 +134,5 @@ def make_seeds(graphs=400):
         by_op[seed[0]].append(seed)
     drawn = [generate(number) for number in range(graphs)]
     whole = [(f"graph {i}", case.model().SerializeToString(), case.feeds[0]) for i, case in enumerate(drawn)]
-    single = [[seed] for seed in (*microsoft_seeds(), *rare_seeds())]
+    single = [[seed] for seed in (*microsoft_seeds(), *packed_seeds(), *rare_seeds())]
     return [*by_op.values(), *single * 2, *[list(filter(_is_small, whole))] * 50]

@@ -113,6 +113,7 @@ class ImportContext(GraphBuilder):
         self._wide: MutableMapping[Value, Value] = {}
         self._narrow: MutableMapping[Value, Value] = {}
         self._keeps_type = True
+        self.shared: dict[Any, Any] = {}  # What several nodes make of the same constants.
         # Values that would be constants if conversions were folded, each with its node's position.
         self._unfolded: dict[Value, int] = {}
         self._folded: dict[Value, Value] = {}

@@ -31,6 +31,7 @@ FAMILIES = (
     "microsoft_fused",
     "microsoft_attention",
     "microsoft_decoders",
+    "microsoft_blocks",
     "microsoft_quantized",
     "indexing",
     "control",

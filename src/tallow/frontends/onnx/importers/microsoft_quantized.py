@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Literal
-
 from tallow.frontends.common.importers import Flag, Ints
 from tallow.frontends.common.lowering import ImportContext
 from tallow.frontends.onnx.importers.quantized import rescaling
@@ -11,14 +9,13 @@ from tallow.frontends.onnx.importers.windows import AutoPad, average_pool
 from tallow.frontends.onnx.registry import MICROSOFT, importer
 from tallow.ir.formula import where
 from tallow.ir.graph import Value
-from tallow.ir.sizes import ceil_div, product
+from tallow.ir.sizes import product
 from tallow.ir.types import FLOAT32
 from tallow.ops.builder import constant
 from tallow.ops.compose import activations, quantized
-from tallow.ops.compose.arithmetic import add, elementwise, matmul, reduce, scaled, swap_last
-from tallow.ops.compose.slicing import take
+from tallow.ops.compose.arithmetic import add, elementwise, reduce, scaled, swap_last
 from tallow.ops.conversions import Quantize
-from tallow.ops.quantized import UINT8, DynamicQuantize
+from tallow.ops.quantized import DynamicQuantize
 from tallow.ops.reductions import Softmax
 
 
@@ -227,45 +224,3 @@ def concat(g: ImportContext, scale: Value, zero: Value, *triples: Value, axis: i
         for x, x_scale, x_zero in zip(triples[::3], triples[1::3], triples[2::3], strict=True)
     ]
     return g.concat(parts, g.axis(axis, parts[0].rank))
-
-
-def _unpacked(g: ImportContext, packed: Value, rows: int, count: int, bits: int) -> Value:
-    """The first `count` numbers of each row, which fill its bytes from the low bits up."""
-    packed = g.reshape(packed, (rows, packed.type.size // max(rows, 1), 1))
-    shifts = constant(range(0, 8, bits), UINT8)
-    numbers = elementwise(g, "and", elementwise(g, "shr", packed, shifts), constant(2**bits - 1, UINT8))
-    return g.slice(g.reshape(numbers, (rows, packed.shape[1] * (8 // bits))), 1, 0, count)
-
-
-@importer("MatMulNBits", domain=MICROSOFT, note="the weights are widened to float32")
-def matmul_n_bits(
-    g: ImportContext,
-    a: Value,
-    b: Value,
-    scales: Value,
-    zeros: Value | None = None,
-    group_index: Value | None = None,
-    bias: Value | None = None,
-    *,
-    K: int,
-    N: int,
-    block_size: int,
-    bits: Literal[2, 4, 8] = 4,
-    accuracy_level: int = 0,
-    weight_prepacked: Literal[0] = 0,
-) -> Value:
-    if block_size < 1:
-        raise g.invalid(f"block_size is {block_size}")
-    blocks = g.facts.concrete(ceil_div(K, block_size))
-    zeros = zeros and (_unpacked(g, zeros, N, blocks, bits) if zeros.dtype == UINT8 else zeros)
-    zeros = g.reshape(zeros, (N, blocks, 1)) if zeros else constant(2 ** (bits - 1), UINT8)
-    weight, scales = _unpacked(g, b, N, blocks * block_size, bits), g.reshape(scales, (N, blocks, 1))
-    if group_index:  # Each input names its block.
-        chosen = g.slice(group_index, 0, 0, K)
-        scales, zeros = (take(g, x, chosen, 1) if x.rank else x for x in (scales, zeros))
-        weight = g.reshape(g.slice(weight, 1, 0, K), (N, K, 1))
-    else:
-        weight = g.reshape(weight, (N, blocks, block_size))
-    weight = quantized.dequantize(g, weight, scales, zeros)
-    weight = g.slice(g.reshape(weight, (N, weight.shape[1] * weight.shape[2])), 1, 0, K)
-    return add(g, matmul(g, a, swap_last(g, weight)), bias)

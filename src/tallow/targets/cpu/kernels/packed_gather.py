@@ -38,14 +38,14 @@ class TakePacked(Kernel):
 
             def take() -> None:
                 panel, row = table + index // self.width * self.width * a.row_bytes, index % self.width
-                emit = self._blocks if isinstance(self.format, Blocks) else self._halves
+                emit = self._blocks if isinstance(self.format, Blocks) else self._floats
                 emit(job, panel, row, result + at * depth, depth)
 
             k.either(index.below(size), take, lambda: job.report_bad_index(given, size))
 
-    def _halves(self, job: Job, panel: Val, row: Val, target: Val, depth: Val) -> None:
+    def _floats(self, job: Job, panel: Val, row: Val, target: Val, depth: Val) -> None:
         first, lanes = (
-            panel.pointing_to(HALVES[self.format.name]) + row,
+            panel.pointing_to(HALVES.get(self.format.name, F32)) + row,
             job.isa.lanes if self.width == 1 else 0,
         )
         whole = depth & -lanes if lanes else 0

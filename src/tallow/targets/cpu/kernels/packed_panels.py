@@ -1,7 +1,7 @@
 """Weights in a storage format as kernels read them: panels of `width` rows, whose blocks are interleaved.
 
 Each word of codes, each scale and each other byte is followed by the same one of the panel's other rows, so
-that a vector has a row in each lane. A kernel reads a panel strictly in order, which is what lets the CPU's own
+that a vector has a row in each lane. A kernel reads a panel strictly in order, which lets the CPU's own
 prefetcher reach the bandwidth of memory.
 """
 
@@ -140,7 +140,7 @@ def pack_blocks(rows: np.ndarray, stored: Format, width: int) -> np.ndarray:
         if isinstance(stored, Blocks) and isinstance(new, Blocks):
             _pack(source, target, stored, new)
         else:
-            target.view(np.uint16)[...] = _turned(source, 0, 2, 2)[:, :, 0]
+            target.view(f"u{stored.size}")[...] = _turned(source, 0, stored.size, stored.size)[:, :, 0]
     return packed
 
 

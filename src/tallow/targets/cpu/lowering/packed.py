@@ -11,6 +11,7 @@ from tallow.ir.types import TensorType
 from tallow.ops.packed import PackedGather, PackedMatMul
 from tallow.ops.quantized import UINT8
 from tallow.support import system
+from tallow.targets.cpu.codegen.builder import F32
 from tallow.targets.cpu.codegen.halves import HALVES
 from tallow.targets.cpu.kernels.dots import best_dot
 from tallow.targets.cpu.kernels.gemm import Gemm
@@ -118,13 +119,13 @@ def lower_packed_matmul(context: Context, task: Task, op: PackedMatMul) -> None:
     if isinstance(op.format, Blocks):
         _by_blocks(context, left, weights, op.format, 1 if op.may_quantize else 3, output)
     else:
-        _by_halves(context, left, weights, op.format, output)
+        _by_floats(context, left, weights, op.format, output)
 
 
-def _by_halves(context: Context, left: View, weights: Value, stored: Format, output: Destination) -> None:
+def _by_floats(context: Context, left: View, weights: Value, stored: Format, output: Destination) -> None:
     (rows, depth), columns = left.shape, weights.shape[0]
     tile = best_block(context.isa.blocks, columns, context.isa.lanes)
-    kernel = Gemm(*tile, output.epilogue, weights=HALVES[stored.name])
+    kernel = Gemm(*tile, output.epilogue, weights=HALVES.get(stored.name, F32))
     jobs, scratch, arguments = gemm_arguments(context, kernel, (), rows, columns, depth)
     arguments["panels"] = {"start": _panels(context, weights, stored), "strides": []}
     arguments |= {"left": strided(left, 1), "output": output.arguments}
