@@ -16,7 +16,8 @@ def actors_of(node):
 
 
 def is_working(actor):
-    return any("llvmlite" in mapped.path for mapped in actor.memory_maps())
+    """Whether it has mapped generated code."""
+    return any((each.path, each.perms) == ("[anon]", "r-xp") for each in actor.memory_maps(grouped=False))
 
 
 def main(victim, *arguments):

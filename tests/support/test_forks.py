@@ -53,7 +53,7 @@ sys.exit(os.waitstatus_to_exitcode(os.wait()[1]))
     [
         ("<module>", "lazy/tensors.py"),  # A public name's first use.
         ("<module>", "timing/accounts.py"),  # An import inside a function.
-        ("_finish", "records.py"),
+        ("_find_fields", "records.py"),
         ("split_phases", "accounts.py"),  # A cached property.
         ("link", "compiler.py"),
     ],

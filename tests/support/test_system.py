@@ -11,6 +11,7 @@ import pytest
 from tallow.support import settings, system
 from tallow.targets.cpu import isa
 from tallow.targets.cpu.executor import compiler
+from tallow.targets.cpu.host import ask_llvm
 from tallow.targets.cpu.kernels import dots
 
 
@@ -79,6 +80,7 @@ def test_the_system_is_asked_for_arms_dot_product(monkeypatch, name, has):
         patch.setattr(sys, "platform", name)
         patch.setattr(llvm, "get_process_triple", lambda: "arm64-unknown-unknown")
         patch.setattr(llvm, "get_host_cpu_features", dict)
+        patch.setattr(isa, "host", ask_llvm)
         features = isa.host_features.__wrapped__()
     assert features == ({"neon", "dotprod"} if has else {"neon"})
 

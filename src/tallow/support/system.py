@@ -21,6 +21,7 @@ from tallow.support.forks import fork_safe_lock as fork_safe_lock
 HUGE_PAGE = 2 << 20
 PAGE = mmap.PAGESIZE
 IS_WINDOWS = sys.platform == "win32"
+_READ_AND_EXECUTE = 5
 _Map = TypeVar("_Map", bound=mmap.mmap)
 
 
@@ -252,6 +253,16 @@ def map_file(kind: type[_Map], descriptor: int) -> tuple[_Map, int]:
     if place(start, size, mmap.PROT_READ, mmap.MAP_SHARED | 0x10, descriptor, 0) != start:  # MAP_FIXED
         raise OSError("the file can't be mapped")
     return pages, start - address
+
+
+def map_code(image: bytearray) -> int | None:
+    """The lasting address of an executable copy, or None if that is forbidden. For x86 Linux."""
+    pages, address = _map(len(image))
+    pages[:] = image
+    if _c_library().mprotect(ctypes.c_void_p(address), ctypes.c_size_t(len(image)), _READ_AND_EXECUTE):
+        return None
+    keep_forever(pages)
+    return address
 
 
 def map_guarded_pages(size: int) -> tuple[mmap.mmap, int]:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from tallow.errors import DeviceError
 from tallow.support import system
+from tallow.targets.cpu.host import host
 
 
 class Isa(NamedTuple):
@@ -40,13 +41,8 @@ ISAS = {
 
 @functools.cache
 def host_features() -> frozenset[str]:
-    import llvmlite.binding as llvm
-
-    try:
-        features = dict(llvm.get_host_cpu_features())
-    except RuntimeError:
-        features = {}
-    if llvm.get_process_triple().startswith(("aarch64", "arm64")):
+    features = dict(host().features)
+    if host().triple.startswith(("aarch64", "arm64")):
         # Every 64-bit Arm CPU has NEON. LLVM lists few features on Linux, and none on Apple silicon.
         features |= {"neon": True, "dotprod": system.arm_has_dot_product()}
     return frozenset(name for name, present in features.items() if present)

@@ -1,4 +1,7 @@
-"""LLVM's part: from IR to object code for this CPU, and from object code to an address."""
+"""LLVM's part: from IR to object code for this CPU, and from object code to an address.
+
+LLVM is imported where it is used, since a warm start may do without it.
+"""
 
 from __future__ import annotations
 
@@ -11,13 +14,13 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
-import llvmlite.binding as llvm
-
 from tallow.errors import DeviceError
 from tallow.support import system
+from tallow.targets.cpu.executor import elf
+from tallow.targets.cpu.host import host
 from tallow.targets.cpu.isa import Isa, host_features
 
-TRIPLE = llvm.get_process_triple()
+TRIPLE = host().triple
 IS_X86 = TRIPLE.startswith("x86_64")
 IS_ARM = TRIPLE.startswith(("aarch64", "arm64"))
 SYMBOL = "kernel"
@@ -36,10 +39,7 @@ def cpu_and_features(isa: Isa) -> tuple[str, str]:
     """Code is tuned for this CPU, but keeps to the instructions of `isa`."""
     if not IS_X86 and isa.name == "generic":
         return "generic", ""
-    try:
-        present = dict(llvm.get_host_cpu_features())
-    except RuntimeError:
-        present = {}
+    present = dict(host().features)
     if IS_X86 and isa.name == "generic":
         present = {name: name in _X86_BASELINE for name in present}
     elif isa.name == "avx2":
@@ -48,16 +48,18 @@ def cpu_and_features(isa: Isa) -> tuple[str, str]:
         present |= dict.fromkeys(host_features(), True)
     # Removals sort last, so that no addition brings back a feature that it implies.
     features = sorted(("+" if has else "-") + name for name, has in present.items())
-    return llvm.get_host_cpu_name(), ",".join(features)
+    return host().cpu, ",".join(features)
 
 
 def identity(isa: Isa) -> tuple[Any, ...]:
     """All that object code depends on, beside its IR."""
-    return llvm.llvm_version_info, TRIPLE, cpu_and_features(isa), _MACHINE_OPTIONS
+    return host().llvm_version, TRIPLE, cpu_and_features(isa), _MACHINE_OPTIONS
 
 
 @functools.cache
 def _target() -> Any:
+    import llvmlite.binding as llvm
+
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     llvm.initialize_native_asmparser()
@@ -67,6 +69,8 @@ def _target() -> Any:
 @contextlib.contextmanager
 def _machine_and_module(source: str, isa: Isa) -> Iterator[tuple[Any, Any]]:
     """Both are the calling thread's alone."""
+    import llvmlite.binding as llvm
+
     idle = _idle_machines[isa.name]
     try:
         machine = idle.pop()
@@ -85,6 +89,8 @@ def _emit_unlocked(machine: Any, module: Any) -> bytes | None:
 
     None if this fails or llvmlite's insides have changed, which leaves the job to its public call.
     """
+    import llvmlite.binding as llvm
+
     library = llvm.ffi.lib
     try:
         emit = library.LLVMPY_TargetMachineEmitToMemory._cfn
@@ -112,6 +118,8 @@ def assembly(source: str, isa: Isa) -> str:
 
 @functools.cache
 def _linker() -> Any:
+    import llvmlite.binding as llvm
+
     _target()
     linker = llvm.create_lljit_compiler(use_jit_link=not system.IS_WINDOWS, suppress_errors=True)
     system.keep_forever(linker)
@@ -119,12 +127,16 @@ def _linker() -> Any:
 
 
 def prepare() -> None:
-    """To be called under a lock, before any thread compiles or links."""
+    """To be called under a lock, before threads compile and link side by side."""
     _linker()
 
 
 def link(code: bytes, description: str) -> int:
-    """Loads an object file. What it imports is only known from the linker's complaint."""
+    """Loads an object file. What it imports is only known to LLVM's linker from its complaint."""
+    if address := elf.load(code, SYMBOL):
+        return address
+    import llvmlite.binding as llvm
+
     imports: dict[str, int] = {}
     while True:
         library = llvm.JITLibraryBuilder().add_object_img(code).add_current_process().export_symbol(SYMBOL)

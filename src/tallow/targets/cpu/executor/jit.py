@@ -119,13 +119,14 @@ def addresses_of(kernels: Sequence[Kernel], isa: Isa, threads: int = 1) -> list[
     names = [(type(kernel), repr(kernel), isa.name) for kernel in kernels]
     if new := {name: kernel for name, kernel in zip(names, kernels, strict=True) if name not in _addresses}:
         with _lock:
-            compiler.prepare()
             aliases: list[_Alias] = []
             tried = [_load(each, name, isa, aliases) for name, each in new.items() if name not in _addresses]
             if aliases:
                 _store(aliases)
             if longest_first := sorted(filter(None, tried), key=lambda missing: -len(missing.source)):
                 began = time.perf_counter()
+                with trace.span("compile", "loading LLVM"):
+                    compiler.prepare()
                 parallel.for_each(functools.partial(_compile, isa=isa), longest_first, threads)
                 counters.count(compile_seconds=time.perf_counter() - began)
     return [_addresses[name] for name in names]

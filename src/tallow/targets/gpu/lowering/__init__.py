@@ -78,7 +78,7 @@ def obstacle(node: Node, limits: Limits) -> str | None:
     for position, value in enumerate(node.inputs):
         size = _bound_bytes(op, position, value)
         if size > limits.binding_bytes:
-            return f"its weights take {size:,} bytes in one piece, and one binding holds {limits.binding_bytes:,}"
+            return f"its weights take {size:,} bytes uncut, and one binding holds {limits.binding_bytes:,}"
     return state.attention_obstacle(node.inputs, limits) if isinstance(op, CachedAttention) else None
 
 
