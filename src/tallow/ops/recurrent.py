@@ -13,11 +13,13 @@ from tallow.ir.guards import SizeFacts, equal
 from tallow.ir.sizes import Dim, Shape
 from tallow.ir.types import INT32, TensorType
 from tallow.ops.movement import index_error
+from tallow.ops.quantized import INT8, DynamicQuantize
 
 # A "gru" resets the state before it is multiplied, and a "gru_linear" resets the product. In an
 # "lstm_coupled" the forget gate is one minus the input gate.
 Cell = Literal["rnn", "gru", "gru_linear", "lstm", "lstm_coupled"]
 GATES: dict[str, int] = {"rnn": 1, "gru": 3, "gru_linear": 3, "lstm": 4, "lstm_coupled": 4}
+PARAMETER_ROWS = 8  # Among the extras of a `QuantizedRecurrence`.
 Activate = Callable[[Formula, Any], Any]
 
 
@@ -55,7 +57,7 @@ class Recurrence(Op):
 
         width = GATES[self.cell] * hidden
         require("the gates", gates, gates.dtype, (time, batch, directions, width))
-        require("the recurrent weights", weights, gates.dtype, (directions, hidden, width))
+        require("the recurrent weights", weights, self._weight_dtype(gates), (directions, hidden, width))
         require("the peepholes", extras, gates.dtype, (directions, extras.shape[1], hidden))
         state = gates.with_shape((directions, batch, hidden))
         for given in rest[: self.states]:
@@ -63,6 +65,15 @@ class Recurrence(Op):
         if self.ragged:
             require("the sequence lengths", rest[-1], INT32, (batch,))
         return gates.with_shape((time, batch, directions, hidden)), *[state] * self.states
+
+    def _weight_dtype(self, gates: TensorType) -> np.dtype:
+        return gates.dtype
+
+    def _products(
+        self, state: np.ndarray, weights: np.ndarray, extras: np.ndarray
+    ) -> tuple[np.ndarray, list]:
+        """The state's share of all the gates in one direction, and the extras that the cell takes."""
+        return state @ weights, list(extras)
 
     def reset(self, activate: Activate, gate: Any, hidden: Any) -> Any:
         """What a "gru" multiplies by its candidate's weights."""
@@ -104,15 +115,36 @@ class Recurrence(Op):
                 at = lengths[rows] - 1 - step if direction != self.reverse else step
                 states, parts = last[:, direction, rows], np.split(weights[direction], count, -1)
                 given = np.split(gates[at, rows, direction], count, -1)
-                products = [states[0] @ part for part in parts]
+                shares, own = self._products(states[0], weights[direction], extras[direction])
+                products = np.split(shares, count, -1)
                 if self.cell == "gru":
                     products[2] = self.reset(Formula.evaluate, given[1] + products[1], states[0]) @ parts[2]
-                following = self.advance(
-                    Formula.evaluate, given, products, list(extras[direction]), list(states)
-                )
+                following = self.advance(Formula.evaluate, given, products, own, list(states))
                 last[:, direction, rows], every[at, rows, direction] = following, following[0]
         last[:, :, lengths == 0] = 0
         return every, *last
 
     def flops(self, output: TensorType, gates: TensorType, *others: TensorType) -> Dim:
         return 2 * gates.size * output.shape[-1]
+
+
+class QuantizedRecurrence(Recurrence):
+    """An LSTM with int8 weights, by which each sequence's state is multiplied as `DynamicQuantize` gives it.
+
+    After any peepholes, `extras` has the scales of each gate's weights, and then their zero points.
+    """
+
+    def _weight_dtype(self, gates: TensorType) -> np.dtype:
+        assert GATES[self.cell] == 4
+        return INT8
+
+    def _products(
+        self, state: np.ndarray, weights: np.ndarray, extras: np.ndarray
+    ) -> tuple[np.ndarray, list]:
+        scales, zeros = extras[-PARAMETER_ROWS:].reshape(2, -1)
+        centred, shares = weights - zeros.astype(np.float64), []
+        for levels, scale, zero in map(DynamicQuantize().reference, state):
+            shares.append(
+                ((levels - zero.astype(np.float64)) @ centred).astype(scale.dtype) * (scales * scale)
+            )
+        return np.array(shares), list(extras[:-PARAMETER_ROWS])

@@ -10,7 +10,7 @@ from tallow.ops.interpreter import interpret
 from tallow.ops.quantized import DynamicQuantize
 from tallow.passes.decompose import decompose
 from tallow.targets.cpu.kernels import dots
-from targets.cpu.sequence.checks import TypedCheck, beside_onnxruntime, node_model, noise, run_node
+from targets.cpu.sequence.checks import MICROSOFT, TypedCheck, beside_onnxruntime, node_model, noise, run_node
 
 F32 = np.dtype("f4")
 
@@ -149,20 +149,50 @@ def test_qlinear_conv_and_matmul():
     beside_onnxruntime("QLinearMatMul", inputs[:-1], tolerance=0)
 
 
+BYTES, WEIGHTS, SCALE, ZERO = noise(2, 3, dtype="u1"), noise(3, 2, dtype="i1"), np.float32(0.5), np.uint8(1)
+LAYER = [noise(1, 2, 4, dtype="u1"), SCALE, ZERO, noise(4, 2, 3, dtype="u1"), SCALE, ZERO, SCALE, ZERO, None]
+PRODUCT = [BYTES, SCALE, ZERO, WEIGHTS, SCALE, np.int8(0), SCALE, ZERO]
+
+
+def with_three(inputs, position):
+    return [*inputs[:position], np.full(3, inputs[position]), *inputs[position + 1 :]]
+
+
+@pytest.mark.parametrize(
+    "op, inputs",
+    [
+        ("MatMulInteger", [noise(2, 3), WEIGHTS]),
+        ("MatMulInteger", [BYTES, WEIGHTS, np.int8(0)]),
+        ("MatMulInteger", [BYTES, WEIGHTS, noise(3, dtype="u1")]),
+        ("MatMulInteger", [BYTES, WEIGHTS, None, noise(3, dtype="i1")]),
+        ("MatMulInteger", [BYTES, WEIGHTS, None, noise(3, 2, dtype="i1")]),
+        ("ConvInteger", [LAYER[0], LAYER[3], noise(2, dtype="u1")]),
+        ("ConvInteger", [LAYER[0], LAYER[3], None, noise(2, dtype="u1")]),
+        ("DequantizeLinear", [BYTES, noise(2)]),
+        ("DequantizeLinear", [BYTES, noise(3), noise(2, dtype="u1")]),
+        ("QuantizeLinear", [noise(2, 3), noise(2, 3)]),
+        ("QLinearConv", [*LAYER[:-1], np.zeros(3, "i4")]),
+        ("QLinearConv", [*LAYER[:-2], np.int32(0)]),
+        *(("QLinearConv", with_three(LAYER, position)) for position in (1, 2, 4, 5, 6, 7)),
+        *(("QLinearMatMul", with_three(PRODUCT, position)) for position in (1, 2, 4, 5, 6, 7)),
+        *(("QGemm", with_three(PRODUCT[:6], position)) for position in (1, 2, 4, 5)),
+        *(("QLinearSigmoid", with_three([*PRODUCT[:3], SCALE, ZERO], position)) for position in range(1, 5)),
+        ("DynamicQuantizeMatMul", [noise(2, 3), WEIGHTS, noise(3)]),
+    ],
+)
+def test_scales_and_zero_points_that_do_not_fit_are_the_models_fault(op, inputs):
+    domain = MICROSOFT if op in ("QGemm", "QLinearSigmoid", "DynamicQuantizeMatMul") else ""
+    with pytest.raises(tallow.ModelError, match=rf"'only' \({op}\).*(fit|zero point|axes)"):
+        run_node(op, inputs, domain=domain)
+
+
 @pytest.mark.parametrize(
     "op, inputs, complaint",
     [
-        ("MatMulInteger", [noise(2, 3), noise(3, 2, dtype="i1")], "uint8 or int8"),
-        ("MatMulInteger", [noise(2, 3, dtype="u1"), noise(4, 2, dtype="i1")], "inner sizes differ"),
-        (
-            "MatMulInteger",
-            [noise(2, 3, dtype="u1"), noise(3, 2, dtype="i1"), None, noise(3, dtype="i1")],
-            "broadcast",
-        ),
+        ("MatMulInteger", [BYTES, noise(4, 2, dtype="i1")], "inner sizes differ"),
         ("ConvInteger", [noise(1, 2, 2, dtype="u1"), noise(1, 2, 3, dtype="u1")], "less than the window's 3"),
-        ("DequantizeLinear", [noise(2, 3, dtype="u1"), noise(2)], "don't fit axis 1"),
     ],
 )
-def test_misfits_are_refused(op, inputs, complaint):
-    with pytest.raises(tallow.TallowError, match=complaint):
+def test_inputs_that_do_not_fit_are_refused(op, inputs, complaint):
+    with pytest.raises(tallow.ShapeError, match=complaint):
         run_node(op, inputs)

@@ -31,7 +31,8 @@ def scaled_product(
     bias: Value | None = None,
 ) -> Value:
     product = g.cast(quantized.integer_matmul(g, a, b, a_zero, b_zero), FLOAT32)
-    return add(g, elementwise(g, "mul", product, elementwise(g, "mul", a_scale, b_scale)), bias)
+    scales = (quantized.fitted(g, scale, product.shape) for scale in (a_scale, b_scale))
+    return add(g, elementwise(g, "mul", product, elementwise(g, "mul", *scales)), bias)
 
 
 @importer("DynamicQuantizeMatMul", domain=MICROSOFT)
@@ -71,7 +72,7 @@ def quantized_gemm(
     y = quantized.integer_matmul(g, a, b, a_zero, b_zero)
     factor = rescaling(g, scaled(g, a_scale, alpha), b_scale, y_scale or constant(1, FLOAT32))
     if y_scale is None:
-        return elementwise(g, "mul", g.cast(add(g, y, c), FLOAT32), factor)
+        return elementwise(g, "mul", g.cast(add(g, y, c), FLOAT32), quantized.fitted(g, factor, y.shape))
     return quantized.requantize(g, y, factor, y_zero or constant(0, a.dtype), c)
 
 

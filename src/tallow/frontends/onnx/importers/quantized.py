@@ -22,6 +22,7 @@ from tallow.ops.quantized import UINT8, DynamicQuantize, IntegerConv
 _NARROW_NOTE = "a host step for types of fewer than 8 bits and for 8-bit floats, unless they are constants"
 
 
+@quantized.checking_parameters()
 def spread(g: ImportContext, parameter: Value, x: Value, axis: int, block_size: int = 0) -> Value:
     """A scale or a zero point for the whole of `x`, for each slice along `axis`, or for each block."""
     if block_size < 0:
@@ -66,7 +67,8 @@ def quantize_linear(
     working = dtype_of(precision) if precision else g.declared_dtype(scale)
     op = Quantize(*_blocks(x, axis, block_size), dtype, working if is_half(working) else None)
     x, scale = _as_float(g, x), spread(g, _as_float(g, scale), x, axis, block_size)
-    zero = None if zero is None or quantized.is_zero(zero) else spread(g, zero, x, axis, block_size)
+    zero = zero and spread(g, zero, x, axis, block_size)
+    zero = None if quantized.is_zero(zero) else zero
     if integer_range(dtype) and dtype.itemsize <= 2:
         return quantized.convert(g, op, x, scale, zero)
     if not dtype.name.startswith(("float8", "float6", "float4")):
@@ -113,6 +115,7 @@ def matmul_integer(
     return quantized.integer_matmul(g, a, b, a_zero and _by_row(g, a_zero), b_zero)
 
 
+@quantized.checking_parameters()
 def rescaling(g: ImportContext, x_scale: Value, weight_scale: Value, y_scale: Value) -> Value:
     return g.pointwise(lambda x, weight, y: x * weight / y, x_scale, weight_scale, y_scale)
 
@@ -183,8 +186,5 @@ def qlinear_conv(
     sums = quantized.integer_conv(g, op, x, weight, x_zero, weight_zero)
     x_scale, y_scale, y_zero = (quantized.single(g, each) for each in (x_scale, y_scale, y_zero))
     factor = along(g, rescaling(g, x_scale, weight_scale, y_scale), 1, x.rank)
-    if bias:
-        g.facts.require(
-            equal(bias.type.size, sums.shape[1]), "the bias {} does not fit {}", bias.shape, sums.shape
-        )
-    return quantized.requantize(g, sums, factor, y_zero, bias and along(g, bias, 1, x.rank))
+    bias = bias and along(g, bias, 1, x.rank)
+    return quantized.requantize(g, sums, factor, y_zero, bias)

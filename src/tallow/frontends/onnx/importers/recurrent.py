@@ -9,16 +9,18 @@ import numpy as np
 
 from tallow.frontends.common.importers import Flag, Floats
 from tallow.frontends.common.lowering import ImportContext
-from tallow.frontends.onnx.registry import importer
+from tallow.frontends.onnx.registry import MICROSOFT, importer
 from tallow.ir.formula import Formula, Term, scalar, where
 from tallow.ir.graph import Value
 from tallow.ir.types import INT32
 from tallow.ops.builder import constant
 from tallow.ops.compose.activations import at_least_term, clip_term, softplus_term
 from tallow.ops.compose.arithmetic import add, matmul, swap_last
+from tallow.ops.compose.quantized import integer_matmul, moved_to, zero_point
 from tallow.ops.compose.slicing import full
 from tallow.ops.compose.windows import fixed_shape
-from tallow.ops.recurrent import GATES, Cell, Recurrence
+from tallow.ops.quantized import INT8, DynamicQuantize
+from tallow.ops.recurrent import GATES, Cell, QuantizedRecurrence, Recurrence
 
 Direction = Literal["forward", "reverse", "bidirectional"]
 Names = tuple[str, ...]
@@ -76,6 +78,29 @@ def _formulas(g: ImportContext, cell: Cell, settings: Settings, dtype: np.dtype)
     return [tuple(formulas[i * len(usual) :][: len(usual)]) for i in range(directions)]
 
 
+class _Scales(NamedTuple):
+    """Of 8-bit weights: one for each direction, or for each of its columns."""
+
+    scale: Value
+    zero: Value
+
+    def spread(self, g: ImportContext, directions: int, width: int) -> list[Value]:
+        for each in self:
+            if fixed_shape(g, each).shape not in ((directions,), (directions, width)):
+                raise g.invalid(f"the scales or zero points {each.type} don't fit {[directions, width]}")
+        return [
+            g.expand(g.reshape(each, (directions, width if each.rank > 1 else 1)), (directions, width))
+            for each in self
+        ]
+
+
+def _quantized_product(g: ImportContext, x: Value, matrix: Value, scale: Value, zero: Value) -> Value:
+    levels, x_scale, x_zero = g.apply_many(DynamicQuantize(), x)
+    scale, zero = (g.reshape(each, matrix.shape[1:]) for each in (scale, zero))
+    sums = integer_matmul(g, levels, matrix, x_zero, zero)
+    return g.pointwise(lambda y, a, b: y.cast(a.dtype) * (a * b), sums, x_scale, scale)
+
+
 def _layer(
     g: ImportContext,
     cell: Cell,
@@ -85,6 +110,7 @@ def _layer(
     lengths: Value | None,
     states: list[Value | None],
     peepholes: Value | None = None,
+    scales: tuple[_Scales, _Scales] | None = None,
 ) -> tuple[Value, ...]:
     for tensor in tensors:
         g.expect_rank(tensor, 3)
@@ -111,21 +137,33 @@ def _layer(
             extras = g.slice(other, 2, 2 * hidden, hidden)
             other = g.concat([g.slice(other, 2, 0, 2 * hidden), full(g, extras.shape, 0, x.dtype)], 2)
         bias = g.reshape(add(g, own, other), (directions * width,))
-    gates = add(g, matmul(g, x, swap_last(g, g.reshape(weight, (directions * width, weight.shape[2])))), bias)
+    matrix, kind = swap_last(g, g.reshape(weight, (directions * width, weight.shape[2]))), Recurrence
+    if scales:
+        gates, kind = (
+            _quantized_product(g, x, matrix, *scales[0].spread(g, directions, width)),
+            QuantizedRecurrence,
+        )
+        scale, zero = scales[1].spread(g, directions, width)
+        recurrent, zero = (moved_to(g, each, INT8) for each in (recurrent, zero_point(g, recurrent, zero)))
+        rows = [g.reshape(g.cast(each, x.dtype), (directions, 4, hidden)) for each in (scale, zero)]
+        extras = g.concat([extras, *rows], 1)
+    else:
+        gates = matmul(g, x, matrix)
+    gates = add(g, gates, bias)
     gates = by_layout(g.reshape(gates, (*x.shape[:2], directions, width)))
     first = [
         by_layout(state) if state else full(g, (directions, batch, hidden), 0, x.dtype) for state in states
     ]
     inputs, ragged = [swap_last(g, recurrent), extras, *first], [g.cast(lengths, INT32)] if lengths else []
 
-    op = Recurrence(cell, formulas[0], settings.direction == "reverse", bool(ragged))
+    op = kind(cell, formulas[0], settings.direction == "reverse", bool(ragged))
     if formulas[0] == formulas[-1]:
         every, *last = g.apply_many(op, gates, *inputs, *ragged)
     else:
         op.infer(g.facts, *(each.type for each in (gates, *inputs, *ragged)))
         ways = [
             g.apply_many(
-                Recurrence(cell, own_formulas, bool(way), bool(ragged)),
+                kind(cell, own_formulas, bool(way), bool(ragged)),
                 g.slice(gates, 2, way, 1),
                 *(g.slice(each, 0, way, 1) for each in inputs),
                 *ragged,
@@ -188,3 +226,36 @@ def lstm(
     settings = Settings(activations, activation_alpha, activation_beta, clip, direction, hidden_size, layout)
     cell: Cell = "lstm_coupled" if input_forget else "lstm"
     return _layer(g, cell, settings, (x, weight, recurrent), bias, lengths, [initial_h, initial_c], peepholes)
+
+
+@importer("DynamicQuantizeLSTM", domain=MICROSOFT)
+def dynamic_quantize_lstm(
+    g: ImportContext,
+    x: Value,
+    weight: Value,
+    recurrent: Value,
+    bias: Value | None = None,
+    lengths: Value | None = None,
+    initial_h: Value | None = None,
+    initial_c: Value | None = None,
+    peepholes: Value | None = None,
+    *parameters: Value,
+    activations: Names = (),
+    activation_alpha: Floats = (),
+    activation_beta: Floats = (),
+    clip: float | None = None,
+    direction: Direction = "forward",
+    hidden_size: int | None = None,
+    input_forget: Flag = 0,
+) -> tuple[Value, ...]:
+    if len(parameters) != 4:
+        raise g.invalid("each of its two weights needs scales and zero points")
+    for each in (weight, recurrent):
+        g.expect_rank(each, 3)
+    settings = Settings(activations, activation_alpha, activation_beta, clip, direction, hidden_size, 0)
+    tensors, scales = (
+        (x, swap_last(g, weight), swap_last(g, recurrent)),
+        (_Scales(*parameters[:2]), _Scales(*parameters[2:])),
+    )
+    cell: Cell = "lstm_coupled" if input_forget else "lstm"
+    return _layer(g, cell, settings, tensors, bias, lengths, [initial_h, initial_c], peepholes, scales)

@@ -54,10 +54,10 @@ class Recur(Kernel):
         }
 
     def emit(self, job: Job) -> None:
-        _Emitter(self, job).emit()
+        Passes(self, job).emit()
 
 
-class _Emitter:
+class Passes:
     def __init__(self, spec: Recur, job: Job) -> None:
         self.spec, self.op, self.job, self.k, self.lanes = spec, spec.op, job, job.k, job.isa.lanes
         a, self.width = job.arguments, spec.vectors * job.isa.lanes

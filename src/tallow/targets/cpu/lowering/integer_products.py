@@ -91,6 +91,11 @@ def _panels(context: Context, right: _Right, steps: int, vectors: int) -> Argume
     return strided(packed, -3)
 
 
+def integer_panels(context: Context, matrix: View, dot: Dot, vectors: int) -> Arguments:
+    """Of [*batch, depth, columns]."""
+    return _panels(context, _Right(matrix, len(matrix.shape) - 2, 0, None), steps_per_word(dot), vectors)
+
+
 def _in_words(context: Context, rows: View, dot: Dot) -> View:
     """Rows of bytes as rows of whole words, still seen as bytes."""
     (*outer, depth), steps = rows.shape, steps_per_word(dot)
@@ -111,7 +116,7 @@ def _in_words(context: Context, rows: View, dot: Dot) -> View:
     return context.rearrangements[rows, ()]
 
 
-def _block(isa: Isa, dot: Dot, columns: Dim) -> tuple[int, int]:
+def integer_block(isa: Isa, dot: Dot, columns: Dim) -> tuple[int, int]:
     blocks = isa.blocks
     if dot not in ("vnni", "sdot"):  # Products need registers of their own before they are added.
         blocks = tuple((min(rows, (isa.registers - 4 - wide) // wide), wide) for rows, wide in blocks)
@@ -130,7 +135,10 @@ def _step(
 ) -> None:
     """`shape` is the result's: [*batch, rows, columns]."""
     (*batch, rows, columns), steps = shape, steps_per_word(dot)
-    (block_rows, vectors), words = _block(context.isa, dot, columns), sizes.ceil_div(right.depth, steps)
+    (block_rows, vectors), words = (
+        integer_block(context.isa, dot, columns),
+        sizes.ceil_div(right.depth, steps),
+    )
     panels, (lookup, table) = _panels(context, right, steps, vectors), lookup_for(context, task.table)
     kernel = IntegerGemm(
         *(block_rows, vectors, output.epilogue, len(batch), right.tap_axes),

@@ -7,14 +7,18 @@ import functools
 
 from tallow.ir import sizes
 from tallow.ir.types import FLOAT32, INT64, TensorType
-from tallow.ops.recurrent import GATES, Recurrence
+from tallow.ops.recurrent import GATES, PARAMETER_ROWS, QuantizedRecurrence, Recurrence
 from tallow.support import system
 from tallow.targets.cpu.kernels.block import LINE
+from tallow.targets.cpu.kernels.dots import steps_per_word
+from tallow.targets.cpu.kernels.integer_recurrent import IntegerRecur, state_bytes
 from tallow.targets.cpu.kernels.recurrent import KEPT_LINES, Recur, phases_of
 from tallow.targets.cpu.lowering.context import Context, Task, require_dtype, strided
 from tallow.targets.cpu.lowering.epilogues import with_dense_rows
+from tallow.targets.cpu.lowering.integer_products import integer_block, integer_panels
 from tallow.targets.cpu.lowering.jumps import begin_loop, end_loop
 from tallow.targets.cpu.lowering.matmul import best_block, panels
+from tallow.targets.cpu.lowering.quantized import dot_for
 from tallow.targets.cpu.lowering.splits import MAX_JOB, ceil_div, decide, job_count
 from tallow.targets.shared import strides
 from tallow.targets.shared.layout import temporary
@@ -30,6 +34,7 @@ def _split(
         return 0, 0, 1, 1
     weights, count = GATES[kernel.op.cell] * hidden * hidden, ceil_div(hidden, kernel.vectors * lanes)
     tiles = ceil_div(batch, kernel.rows)
+    weights //= steps_per_word(kernel.dot) if isinstance(kernel, IntegerRecur) else 1  # In words.
     cycles = (weights + 20 * GATES[kernel.op.cell] * hidden) // lanes * 3 + 1  # Of a tile's time step.
     # Weights that outgrow L2 are better divided among the threads than read by each, and by each tile.
     is_heavy = 4 * weights > system.cache_sizes().l2 * 3 // 4 and (tiles > 1 or directions < threads)
@@ -53,8 +58,15 @@ def lower_recurrence(context: Context, task: Task, op: Recurrence) -> None:
     require_dtype(task.output.dtype)
     gates, weights, extras, *rest = (context.layout[value] for value in task.inputs)
     (time, batch, directions, _), hidden, lanes = gates.shape, weights.shape[1], context.isa.lanes
-    rows, vectors = best_block(context.isa.blocks, hidden, lanes)
-    kernel = Recur(dataclasses.replace(op, reverse=False), sizes.static(extras.shape[1:2])[0], rows, vectors)
+    forward, count = dataclasses.replace(op, reverse=False), sizes.static(extras.shape[1:2])[0]
+    if isinstance(op, QuantizedRecurrence):
+        dot = dot_for(context.isa, task.inputs[1])
+        kernel: Recur = IntegerRecur(
+            forward, count - PARAMETER_ROWS, *integer_block(context.isa, dot, hidden), dot
+        )
+    else:
+        kernel = Recur(forward, count, *best_block(context.isa.blocks, hidden, lanes))
+    rows, vectors = kernel.rows, kernel.vectors
     dense_rows, width = functools.partial(with_dense_rows, context), vectors * lanes
     result, *last = (
         context.layout.place(value, range(value.rank), lambda home: strides.is_unit(home, -1))
@@ -83,13 +95,18 @@ def lower_recurrence(context: Context, task: Task, op: Recurrence) -> None:
         "extras": strided(dense_rows(extras), 2),
         "first": [strided(dense_rows(view), 2) for view in rest[: op.states]],
         "last": [strided(view, 2) for view in last],
-        "panels": panels(context, by_gate, 1, width),
         "lengths": strided(rest[-1]) if op.ragged else None,
         "grid": {"jobs": jobs, "sizes": [directions, parts, sizes.ceil_div(batch, tile)]},
     }
     passes, scratch = time * phases_of(op) + 2, 4 * rows * GATES[op.cell] * width
+    algorithm = op.cell.partition("_")[0]
+    if isinstance(kernel, IntegerRecur):
+        arguments["panels"] = integer_panels(context, by_gate, kernel.dot, vectors)
+        algorithm, scratch = f"integer {algorithm} ({kernel.dot})", scratch + state_bytes(rows, hidden)
+    else:
+        arguments["panels"] = panels(context, by_gate, 1, width)
     loop = begin_loop(context, counter, passes, chosen=stepwise)
-    if step := context.step(op.cell.partition("_")[0], kernel, arguments, jobs, scratch=scratch):
+    if step := context.step(algorithm, kernel, arguments, jobs, scratch=scratch):
         runs = stepwise * (passes - 1) + 1  # Reports multiply by these.
         step.work.flops, step.work.traffic = step.work.flops // runs, step.work.traffic // runs
     end_loop(context, loop)

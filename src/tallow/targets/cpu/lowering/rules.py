@@ -17,7 +17,7 @@ from tallow.ops.packed import PackedGather, PackedMatMul
 from tallow.ops.pairwise import Pairwise
 from tallow.ops.pointwise import Fused, Pointwise
 from tallow.ops.quantized import DynamicQuantize, IntegerConv, IntegerMatMul, IntegerMean, IntegerPool, LookUp
-from tallow.ops.recurrent import Recurrence
+from tallow.ops.recurrent import QuantizedRecurrence, Recurrence
 from tallow.ops.reductions import ArgReduce, Normalize, Reduce, Softmax
 from tallow.ops.scans import Accumulate, Scatter
 from tallow.ops.state import WriteRows
@@ -67,6 +67,7 @@ RULES: dict[type[Op], Callable[[Context, Task, Any], None]] = {
     CachedAttention: lower_cached_attention,
     Attention: lower_attention,
     Recurrence: lower_recurrence,
+    QuantizedRecurrence: lower_recurrence,
     IntegerMatMul: lower_integer_matmul,
     IntegerConv: lower_integer_conv,
     IntegerPool: lower_pool,
