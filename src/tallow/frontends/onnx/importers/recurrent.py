@@ -12,6 +12,7 @@ from tallow.frontends.common.lowering import ImportContext
 from tallow.frontends.onnx.registry import MICROSOFT, importer
 from tallow.ir.formula import Formula, Term, scalar, where
 from tallow.ir.graph import Value
+from tallow.ir.sizes import Dim
 from tallow.ir.types import INT32
 from tallow.ops.builder import constant
 from tallow.ops.compose.activations import at_least_term, clip_term, softplus_term
@@ -84,7 +85,7 @@ class _Scales(NamedTuple):
     scale: Value
     zero: Value
 
-    def spread(self, g: ImportContext, directions: int, width: int) -> list[Value]:
+    def spread(self, g: ImportContext, directions: int, width: Dim) -> list[Value]:
         for each in self:
             if fixed_shape(g, each).shape not in ((directions,), (directions, width)):
                 raise g.invalid(f"the scales or zero points {each.type} don't fit {[directions, width]}")

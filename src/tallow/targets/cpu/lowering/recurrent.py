@@ -6,6 +6,7 @@ import dataclasses
 import functools
 
 from tallow.ir import sizes
+from tallow.ir.sizes import Dim
 from tallow.ir.types import FLOAT32, INT64, TensorType
 from tallow.ops.recurrent import GATES, PARAMETER_ROWS, QuantizedRecurrence, Recurrence
 from tallow.support import system
@@ -100,13 +101,14 @@ def lower_recurrence(context: Context, task: Task, op: Recurrence) -> None:
     }
     passes, scratch = time * phases_of(op) + 2, 4 * rows * GATES[op.cell] * width
     algorithm = op.cell.partition("_")[0]
+    states: Dim = 0  # Bytes of scratch.
     if isinstance(kernel, IntegerRecur):
         arguments["panels"] = integer_panels(context, by_gate, kernel.dot, vectors)
-        algorithm, scratch = f"integer {algorithm} ({kernel.dot})", scratch + state_bytes(rows, hidden)
+        algorithm, states = f"integer {algorithm} ({kernel.dot})", state_bytes(rows, hidden)
     else:
         arguments["panels"] = panels(context, by_gate, 1, width)
     loop = begin_loop(context, counter, passes, chosen=stepwise)
-    if step := context.step(algorithm, kernel, arguments, jobs, scratch=scratch):
+    if step := context.step(algorithm, kernel, arguments, jobs, scratch=scratch + states):
         runs = stepwise * (passes - 1) + 1  # Reports multiply by these.
         step.work.flops, step.work.traffic = step.work.flops // runs, step.work.traffic // runs
     end_loop(context, loop)
