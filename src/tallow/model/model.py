@@ -76,8 +76,8 @@ class Model:
             return _run(opened.function, values, wanted, on_device, interrupt)
         if on_device:
             raise InputError("out and on_device are both given", remedy="choose one place for the outputs")
-        destinations = Destinations(out, self._output_names if wanted is None else wanted, values)
-        return destinations.deliver(opened.function.run(values, wanted, interrupt, destinations.place))
+        destinations = Destinations(out, self._output_names if wanted is None else wanted)
+        return destinations.deliver(opened.function.run(values, wanted, interrupt, destinations))
 
     def submit(
         self, feeds: Feeds, outputs: Sequence[str] | None = None, *, on_device: bool = False

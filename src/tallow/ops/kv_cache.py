@@ -10,10 +10,16 @@ from __future__ import annotations
 
 import numpy as np
 
-from tallow.ir.graph import Op
+from tallow.ir.formula import where
+from tallow.ir.graph import Op, Value
 from tallow.ir.guards import SizeFacts, at_least, equal
-from tallow.ir.sizes import Dim, Shape
-from tallow.ir.types import FLOAT16, FLOAT32, INT32, TensorType
+from tallow.ir.sizes import Dim, Shape, static
+from tallow.ir.types import FLOAT16, FLOAT32, INT32, TensorType, replaced
+from tallow.ops.builder import GraphBuilder
+from tallow.ops.compose import indexing
+from tallow.ops.compose.arithmetic import along
+from tallow.ops.compose.slicing import pad
+from tallow.ops.composite import Composite
 from tallow.ops.movement import index_error
 from tallow.ops.state import WriteOp
 
@@ -57,6 +63,46 @@ def _places(
     _checked(sequences, len(table))
     columns, slots = np.divmod(_checked(positions, table.shape[1] * cache.shape[2]), max(cache.shape[2], 1))
     return _checked(table[sequences, columns], len(cache)), slots
+
+
+class KeepSlots(Composite):
+    """Pages of `length` slots: the first `counts[page]` of the past's, which is not turned, and then zeros.
+
+    It only tidies a copy, and is left out where the past is updated in place.
+    """
+
+    length: Dim
+
+    def infer(self, facts: SizeFacts, past: TensorType, counts: TensorType) -> TensorType:
+        pages = _axes_of(facts, past, False)[0]
+        assert (counts.dtype, counts.rank) == (INT32, 1)
+        facts.require(
+            equal(counts.shape[0], pages),
+            "there are {} lengths for a past of {}",
+            counts.shape[0],
+            past.shape,
+        )
+        facts.require(
+            at_least(self.length, past.shape[2]), "{} slots can't hold a past of {}", self.length, past.shape
+        )
+        return past.with_shape(replaced(past.shape, 2, self.length))
+
+    def reference(self, past: np.ndarray, counts: np.ndarray) -> np.ndarray:
+        result = np.zeros(static(replaced(past.shape, 2, self.length)), past.dtype)
+        for page, count in enumerate(_checked(counts, past.shape[2] + 1)):
+            result[page, :, :count] = past[page, :, :count]
+        return result
+
+    def decompose(self, g: GraphBuilder, past: Value, counts: Value) -> Value:
+        held = past.shape[2]
+        counts = along(g, indexing.checked(g, counts, held + 1), 0, 4)
+        kept = g.pointwise(
+            lambda x, slot, count: where(slot < count, x, 0), past, indexing.positions(g, held, 2, 4), counts
+        )
+        return pad(g, kept, (0, 0, 0, 0), (0, 0, self.length - held, 0))
+
+    def flops(self, output: TensorType, *inputs: TensorType) -> Dim:
+        return 0
 
 
 class WriteCache(WriteOp):

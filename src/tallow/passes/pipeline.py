@@ -12,6 +12,7 @@ from tallow.passes.fuse_quantized import fuse_quantized
 from tallow.passes.keep_packed import keep_packed
 from tallow.passes.lift_pointwise import lift_pointwise
 from tallow.passes.note_missed_work import note_float_layers, note_repeated_work
+from tallow.passes.share_key_heads import share_key_heads
 from tallow.passes.simplify import simplify
 
 INTEGER_PASSES = (fuse_quantized,)  # These go first, for a device with integer kernels.
@@ -24,6 +25,7 @@ PASSES = (
     fuse_norms,
     fuse_gelu,
     fuse_attention,
+    share_key_heads,
     fold_padding,
     fold_scales,
     fuse_pointwise,

@@ -14,6 +14,7 @@ from tallow.driver.device import Arrays, Binding
 from tallow.driver.interrupt import Interrupt
 from tallow.driver.pending import Pending, Ticket
 from tallow.driver.state import outputs_with_state
+from tallow.runtime.destinations import Destinations
 from tallow.runtime.planned import Chosen, OutputTypes
 from tallow.runtime.values import Feeds
 from tallow.runtime.variants import Variant
@@ -52,6 +53,19 @@ class Call:
         self._binding = binding = self.variant.planned.bind(self._sizes, self._chosen, interrupt)
         return binding
 
+    def _bind_in_place(self, values: Feeds, out: Destinations, interrupt: Interrupt | None) -> Binding | None:
+        """None unless `out` has an output in the array of the input that it updates, as with a KV cache."""
+        if not (shared := out.survey(values)) or not self.device.supports_state:
+            return None
+        updates = self.variant.updates
+        names = [name for name, fed in shared.items() if name in updates and updates[name][0] == fed]
+        if not names:
+            return None
+        for name in names:
+            out.update_in_place(name, values[shared[name]])
+        planned = self.variant.planned.with_states(tuple([updates[name][1] for name in names]))
+        return planned.bind(self._sizes, self._chosen, interrupt)
+
     def run(self, inputs: Arrays, out: Arrays | None = None, interrupt: Interrupt | None = None) -> Arrays:
         """Reads the inputs now, in place: queued calls that write them must be done."""
         return (self._binding or self._bind(interrupt)).run(inputs, out, interrupt)
@@ -70,6 +84,8 @@ class Call:
         self, values: Feeds, interrupt: Interrupt | None = None, place: Place | None = None
     ) -> dict[str, Any]:
         binding, out = self._binding, None
+        if place and self.variant.stage.is_last and isinstance(place, Destinations):
+            binding = self._bind_in_place(values, place, interrupt) or binding
         if binding is None:
             if not self._names:
                 return {}

@@ -49,6 +49,7 @@ class PlannedGraph:
         self._pattern = _InputPattern(graph.inputs, self.variables)
         self._check = graph.facts.checker(self.variables)
         self._executables: Lru[Executable] = Lru(_MAX_OUTPUT_CHOICES)
+        self._with_states: Lru[PlannedGraph] = Lru(_MAX_OUTPUT_CHOICES)
         self._lock = system.fork_safe_lock()
         self._output_sizes: Callable[..., list[int]] | None = None
         # For the plan of all the outputs: its saved form, or else who wants to save it.
@@ -69,6 +70,16 @@ class PlannedGraph:
         types = [(tuple([next(flat) for _ in y.shape]), y.dtype) for y in outputs]
         pool.check_fits(types)
         return types
+
+    def with_states(self, states: tuple[tuple[int, int], ...]) -> PlannedGraph:
+        """The same graph, but updating these of its `possible_states` in place."""
+        with self._lock:
+            if planned := self._with_states.get(states):
+                return planned
+            from tallow.passes.declare_states import declare_states
+
+            graph = declare_states(self.graph, states)
+            return self._with_states.put(states, PlannedGraph(graph, self.device, self._options))
 
     def executable(self, chosen: Chosen = None) -> Executable:
         return self._executables.get(chosen) or self._plan(chosen)

@@ -13,6 +13,7 @@ from tallow.errors import ModelError
 from tallow.ir.program import Program, Stage, StageBuilder
 from tallow.runtime.planned import PlannedGraph
 from tallow.support import system
+from tallow.support.forks import cached_property
 from tallow.support.lru import Fifo
 
 MAX_VARIANTS = 32  # Of each stage.
@@ -29,6 +30,17 @@ class Variant:
         self.positions = [(name, position) for position, name in enumerate(stage.output_names)]
         self.following = Variants(stage.following, device, options) if stage.following else None
         self.nested: dict[int, tuple[Program, Any]] = {}  # The functions of its loop bodies.
+
+    @cached_property
+    def updates(self) -> dict[str, tuple[str, tuple[int, int]]]:
+        """By name, the outputs that could be written over an input: its name, and the positions of both."""
+        from tallow.passes.declare_states import possible_states
+
+        stage = self.stage
+        return {
+            stage.output_names[target]: (stage.input_names[source], (source, target))
+            for source, target in possible_states(stage.graph)
+        }
 
     def sizes_for(self, values: Mapping[str, Any]) -> tuple[int, ...] | None:
         for name, pin in self.stage.pinned.items():

@@ -215,9 +215,12 @@ class ImportContext(GraphBuilder):
                 self.fed[wide] = self.fed[item]
         return self._wide[item]
 
+    def as_declared(self, value: Value) -> Value:
+        """`value` in the model's dtype, which may be narrower than the one that it is computed in."""
+        return self._narrow.get(value, value)
+
     def declared_dtype(self, value: Value) -> np.dtype:
-        """The dtype that the model gives `value`, which may be narrower than the one it is computed in."""
-        return self._narrow.get(value, value).dtype
+        return self.as_declared(value).dtype
 
     def convert(self, value: Value, dtype: np.dtype) -> Value:
         """A result whose dtype the node states, and does not take over from its inputs."""

@@ -14,6 +14,7 @@ from tallow.ir.types import BOOL, FLOAT32
 from tallow.ops.attention import Attention
 from tallow.ops.builder import GraphBuilder, constant
 from tallow.ops.compose.arithmetic import broadcast_to
+from tallow.ops.rotary import Rotate
 
 
 def split_heads(g: GraphBuilder, x: Value, heads: Dim) -> Value:
@@ -102,18 +103,10 @@ def _aligned(g: GraphBuilder, inputs: list[Value]) -> list[Value]:
 
 def rotate(g: GraphBuilder, x: Value, cos: Value, sin: Value, *, interleaved: bool = False) -> Value:
     """Turns pairs of x's first `2 * cos.shape[-1]` features: neighbours, or else one from each half."""
-    axis, half = x.rank - 1, cos.shape[-1]
-    shape = (*x.shape[:-1], half)
-    cos, sin = broadcast_to(g, cos, shape), broadcast_to(g, sin, shape)
-    second, step = (1, 2) if interleaved else (half, 1)
-    a, b = g.slice(x, axis, 0, half, step), g.slice(x, axis, second, half, step)
-    parts = [
-        g.pointwise(lambda a, b, cos, sin: a * cos - b * sin, a, b, cos, sin),
-        g.pointwise(lambda a, b, cos, sin: a * sin + b * cos, a, b, cos, sin),
-    ]
-    if interleaved:
-        pairs = g.concat([g.reshape(part, (*shape, 1)) for part in parts], axis + 1)
-        parts = [g.reshape(pairs, (*shape[:-1], 2 * half))]
-    if x.shape[-1] != 2 * half:
-        parts.append(g.slice(x, axis, 2 * half, x.shape[-1] - 2 * half))
-    return g.concat(parts, axis)
+    shape = (*x.shape[:-1], cos.shape[-1])
+    op, tables = Rotate(interleaved), [broadcast_to(g, table, shape) for table in (cos, sin)]
+    return (
+        g.apply(op, x, *tables)
+        if {x.dtype, cos.dtype, sin.dtype} == {FLOAT32}
+        else op.decompose(g, x, *tables)
+    )

@@ -10,8 +10,11 @@ from tallow.ir.guards import SizeFacts
 from tallow.ir.sizes import variable
 from tallow.ir.types import TensorType
 from tallow.ops.builder import GraphBuilder
-from tallow.ops.kv_cache import CachedAttention, WriteCache
+from tallow.ops.interpreter import interpret
+from tallow.ops.kv_cache import CachedAttention, KeepSlots, WriteCache
+from tallow.ops.rotary import Rotate
 from tallow.runtime.graph_runner import GraphRunner
+from targets.cpu.sequence.checks import TypedCheck, graph_of, noise
 
 
 class OneOp:
@@ -164,3 +167,26 @@ def test_every_float16_is_read_exactly_and_every_tie_is_rounded_to_even(isa):
             np.testing.assert_array_equal(
                 write(halves, rows, table, sequences, zeros)[:, 0], rows.astype("f2")
             )
+
+
+@every_isa
+@pytest.mark.parametrize("dtype", ["f2", "f4"])
+def test_kept_slots_match_their_reference_and_their_decomposition(isa, dtype):
+    op, arrays = KeepSlots(530), (noise(4, 2, 517, 3, dtype=dtype), np.int32([0, 1, 256, 517]))
+    keep, expected = OneOp(op, arrays, (), isa), op.reference(*arrays)
+    np.testing.assert_array_equal(keep(*arrays), expected)
+    decomposed = graph_of(op.decompose, *((x.dtype, *x.shape) for x in arrays))
+    np.testing.assert_array_equal(interpret(decomposed, arrays)[0], expected)
+    with pytest.raises(InputError, match="index 518 is out of range"):
+        keep(arrays[0], arrays[1] + 1)
+
+
+@every_isa
+@pytest.mark.parametrize("interleaved", [False, True])
+def test_rotary_embeddings_match_their_reference_and_their_decomposition(isa, interleaved):
+    op, types = Rotate(interleaved), (("f4", "n", 3, "size"), *[("f4", "n", 1, "pairs")] * 2)
+    check = TypedCheck(lambda g, *inputs: g.apply(op, *inputs), *types, isa=isa)
+    for pairs in range(1, 19):
+        check.at(n=pairs % 3, pairs=pairs, size=2 * pairs + pairs % 4)
+    inputs = check.inputs(n=2, pairs=5, size=13)
+    np.testing.assert_array_equal(interpret(graph_of(op.decompose, *types), inputs)[0], op.reference(*inputs))

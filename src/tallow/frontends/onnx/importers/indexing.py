@@ -14,13 +14,14 @@ from tallow.frontends.onnx.registry import MICROSOFT, importer
 from tallow.ir.formula import Term, scalar, where
 from tallow.ir.graph import Value
 from tallow.ir.guards import at_least
-from tallow.ir.sizes import Dim
+from tallow.ir.sizes import Dim, product
 from tallow.ir.types import INT64, TensorType, replaced
 from tallow.ops.builder import constant
 from tallow.ops.compose import indexing, slicing
 from tallow.ops.compose.arithmetic import along, elementwise
 from tallow.ops.compose.indexing import checked, positions, require_shape
 from tallow.ops.scans import Accumulate, Combine
+from tallow.ops.state import WriteRows
 
 Reduction = Literal["none", "add", "mul", "max", "min", "mean"]
 
@@ -111,7 +112,12 @@ def tensor_scatter(
     places = elementwise(g, "mod", places, g.sizes(size)) if mode == "circular" else places
     outer = [positions(g, each, other, axis + 1) for other, each in enumerate(cache.shape[:axis])]
     rows = indexing.flat_positions(g, [*outer, in_range(g, places, size)], cache.shape[: axis + 1])
-    return indexing.scatter_rows(g, cache, rows, axis + 1, update)
+    require_shape(g, update, rows.shape + cache.shape[axis + 1 :], "the update")
+    # In its own dtype, and by an op that can work in place.
+    stored, width = g.as_declared(cache), product(cache.shape[axis + 1 :])
+    flat = g.reshape(stored, (product(cache.shape[: axis + 1]), width))
+    update = g.reshape(g.as_declared(update), (rows.type.size, width))
+    return g.reshape(g.apply(WriteRows(0), flat, g.reshape(rows, (rows.type.size,)), update), cache.shape)
 
 
 @importer("ReverseSequence")

@@ -6,17 +6,18 @@ from typing import Literal
 
 from tallow.frontends.common.importers import Flag
 from tallow.frontends.common.lowering import ImportContext
-from tallow.frontends.onnx.importers.attention import rotary_embedding, window_mask
+from tallow.frontends.onnx.importers.attention import as_cache, rotary_embedding, seen_slots
 from tallow.frontends.onnx.registry import MICROSOFT, importer
-from tallow.ir.formula import Term, where
+from tallow.ir.formula import where
 from tallow.ir.graph import Value
 from tallow.ir.guards import at_least, equal
-from tallow.ir.sizes import Dim, product
-from tallow.ir.types import INT64, replaced
+from tallow.ir.sizes import call
+from tallow.ir.types import INT32, INT64, replaced
 from tallow.ops.compose import attention as compose
-from tallow.ops.compose import indexing
 from tallow.ops.compose.arithmetic import add
-from tallow.ops.compose.slicing import arange, full, split, take
+from tallow.ops.compose.kv_cache import attend_batch, write_batch
+from tallow.ops.compose.slicing import arange, full, split
+from tallow.ops.kv_cache import KeepSlots
 
 
 @importer("RotaryEmbedding", domain=MICROSOFT)
@@ -51,22 +52,8 @@ def rotary(
     )
 
 
-def _appended(g: ImportContext, past: Value | None, new: Value, kept: Value, length: Dim) -> Value:
-    """`length` rows for each head: each sequence's `kept` rows of the past, the new rows, and zeros."""
-    batch, heads, count, size = new.shape
-    rows = g.concat([*([past] if past else []), new, full(g, replaced(new.shape, 2, 1), 0, new.dtype)], 2)
-    held = rows.shape[2] - count - 1
-    starts = g.reshape(arange(g, batch * heads, 0, rows.shape[2]), (batch, heads, 1, 1))
-
-    def source(at: Term, start: Term, kept: Term, held: Term, count: Term, beyond: Term) -> Term:
-        row = where(at < kept, at, held + where(at - kept < count, at - kept, count))
-        # A length that the past does not hold makes the lookup fail.
-        return where((kept >= 0) & (kept <= held), start + row, beyond)
-
-    numbers = map(g.sizes, (held, count, product(rows.shape[:3])))
-    indices = g.pointwise(source, indexing.positions(g, length, 2, 4), starts, kept, *numbers)
-    flat = g.reshape(rows, (product(rows.shape[:3]), size))
-    return take(g, flat, g.reshape(indices, (batch, heads, length)), 0)
+def _are_equal(a: int, b: int) -> int:
+    return int(a == b)
 
 
 @importer("GroupQueryAttention", domain=MICROSOFT)
@@ -118,32 +105,42 @@ def group_query_attention(
         q, k, v = split(g, compose.split_heads(g, query, sum(counts)), 1, counts)
     queries, total, held = q.shape[2], g.dim(total_length), past_key.shape[2] if past_key else 0
     g.facts.require(equal(k.shape[2], queries), "it has {} queries but {} new keys", queries, k.shape[2])
-    last = g.reshape(g.cast(last_positions, INT64), (q.shape[0], 1, 1, 1))
+    used = g.pointwise(lambda last: last + 1, g.reshape(g.cast(last_positions, INT32), (q.shape[0], 1)))
     # A prompt starts every sequence anew, whatever the buffer of the past holds.
+    is_prompt = g.sizes(call(_are_equal, queries, total), INT32)
     kept = g.pointwise(
-        lambda last, count, total: where(count.equals(total), 0, last + 1 - count),
-        last,
-        g.sizes(queries),
-        g.sizes(total),
+        lambda used, count, anew: where(anew.equals(1), 0, used - count),
+        used,
+        g.sizes(queries, INT32),
+        is_prompt,
     )
+    places = add(g, arange(g, queries, dtype=INT32), kept)
     if do_rotary:
         if not (cos and sin):
             raise g.invalid("do_rotary needs cos_cache and sin_cache")
-        positions = positions or add(g, arange(g, queries), g.reshape(kept, (q.shape[0], 1)))
         turned = 2 * g.facts.concrete(cos.shape[-1])
         q, k = (
             rotary_embedding(
-                g, x, cos, sin, positions, interleaved=rotary_interleaved, rotary_embedding_dim=turned
+                g,
+                x,
+                cos,
+                sin,
+                positions or places,
+                interleaved=rotary_interleaved,
+                rotary_embedding_dim=turned,
             )
             for x in (q, k)
         )
-    length = total if g.facts.decide(at_least(total, held), guess=True) else held
-    k, v = _appended(g, past_key, k, kept, length), _appended(g, past_value, v, kept, length)
-    masks = [
-        *([attention_bias] if attention_bias else []),
-        window_mask(g, queries, total, kept, local_window_size - 1, 0 if causal else -1),
-        g.pointwise(lambda key, last: key <= last, indexing.positions(g, total, 3, 4), last),
-    ]
-    seen_k, seen_v = (g.slice(x, 2, 0, total) for x in (k, v))
-    y = compose.attention(g, q, seen_k, seen_v, masks, scale=scale or None, softcap=softcap)
-    return compose.join_heads(g, y), k, v, None
+    length = total if g.facts.decide(at_least(total, held + 1), guess=True) else held
+
+    def appended(past: Value | None, new: Value) -> Value:
+        past = as_cache(g, past) if past else full(g, replaced(new.shape, 2, 0), 0, new.dtype)
+        return write_batch(g, g.apply(KeepSlots(length), past, g.reshape(kept, q.shape[:1])), new, places)
+
+    starts, stops = seen_slots(g, places, used, local_window_size - 1, 0 if causal else -1)
+    keys, values = appended(past_key, k), appended(past_value, v)
+    fixed = kv_num_heads, v.shape[3]
+    y = attend_batch(
+        g, q, keys, values, starts, stops, attention_bias, scale=scale or None, softcap=softcap, fixed=fixed
+    )
+    return compose.join_heads(g, y), keys, values, None

@@ -136,7 +136,7 @@ class AttendCache(Kernel):
         return max(MAX_ROWS // self.group, 1)
 
     def parameters(self) -> Parameters:
-        cache = Strided.parameters(2, item_type(self.is_half))  # A head of a page is dense.
+        cache = Strided.parameters(3, item_type(self.is_half))
         return {
             **_spans_parameters(),
             "q": Strided.parameters(2),
@@ -295,8 +295,8 @@ class _Emitter:
 
         def strip_at(position: Val) -> tuple[Val, Val, Val]:
             page, slot = self.paging.place(sequence, position - position % STRIP)
-            key = keys.at(page, self.head) + (slot if spec.turned_slots else slot * spec.depth)
-            return page, key, values.at(page, self.head) + slot * spec.width
+            key = keys.at(page, self.head) + slot if spec.turned_slots else keys.at(page, self.head, slot)
+            return page, key, values.at(page, self.head, slot)
 
         with k.loop(0, self.strip_count, nonempty=True) as strip:
             page, key, value = strip_at(
@@ -323,16 +323,17 @@ class _Emitter:
 
     def _stage(self, tile: Val, low: Val, high: Val) -> None:
         """Turns a tile of keys. Those that are not seen repeat one that is, or are left as they were."""
-        k, lanes, depth = self.k, self.lanes, self.spec.depth
+        k, lanes, depth, step = self.k, self.lanes, self.spec.depth, self.job.arguments.keys.strides[2]
         with k.loop(k.max(tile, low - low % lanes), k.min(tile + self.tile, high), lanes) as group:
             slot, strip = group.index % STRIP, self._strip(group.index)
-            ahead = self._strip(group.index, STRIPS_AHEAD) + slot * depth
+            ahead = self._strip(group.index, STRIPS_AHEAD) + slot * step
             first, last = (position - group.index + slot for position in (low, high - 1))
-            lines = [strip + k.max(k.min(slot + lane, last), first) * depth for lane in range(lanes)]
+            lines = [strip + k.max(k.min(slot + lane, last), first) * step for lane in range(lanes)]
             corner = self.areas["staged"] + (group.index - tile)
 
             def square(at: Operand, count: int) -> None:
-                self._prefetch(ahead + at * lanes, count * lanes)
+                for lane in range(lanes):
+                    self._prefetch(ahead + lane * step + at, 1)
                 vectors = transpose_square([self._load(line + at, count) for line in lines])
                 for feature, vector in enumerate(vectors[:count]):
                     (corner + at * self.tile + feature * self.tile).store(vector)
@@ -453,16 +454,16 @@ class _Emitter:
         self, top: Val, first: Val, last: Val, height: int, column: Operand, columns: int
     ) -> None:
         k, width, offsets = self.k, self.spec.width, range(0, columns, self.lanes)
-        zeros = block.zeros(self.job, height * len(offsets))
+        zeros, step = block.zeros(self.job, height * len(offsets)), self.job.arguments.values.strides[2]
         with k.loop(first - first % STRIP, last, STRIP, zeros, nonempty=True) as strip:
             values = self._strip(strip.index, self.strip_count) + column
-            ahead = self._strip(strip.index, self.strip_count + STRIPS_AHEAD) + column * STRIP
+            ahead = self._strip(strip.index, self.strip_count + STRIPS_AHEAD) + column
             weights = self._scores(top) + strip.index
             slots = k.max(first - strip.index, 0), k.min(last - strip.index, STRIP)
             with k.loop(*slots, 1, strip.carried, nonempty=True) as slot:
-                self._prefetch(ahead + slot.index * columns, columns)
+                self._prefetch(ahead + slot.index * step, columns)
                 line, scalars = (
-                    values + slot.index * width,
+                    values + slot.index * step,
                     [weights + slot.index + row * _SCORES_STRIDE for row in range(height)],
                 )
                 loads = [functools.partial(self._load, line + at, columns - at) for at in offsets]

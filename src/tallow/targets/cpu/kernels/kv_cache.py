@@ -12,6 +12,8 @@ from tallow.targets.cpu.kernel import Job, Kernel
 from tallow.targets.cpu.kernels.operands import Strided, each_unit, grid_parameters
 from tallow.targets.cpu.parameters import Address, Parameters, named_sizes
 
+SLOTS_IN_A_COPY = 256
+
 
 def item_type(is_half: bool) -> Type:
     return halves.U16 if is_half else F32
@@ -44,6 +46,35 @@ class PageTable:
     def place(self, sequence: Val, position: Val) -> tuple[Val, Val]:
         """The page, which is still to be checked, and the slot, for a checked sequence and position."""
         return self.table[sequence * self.columns + position // self.slots].to(I64), position % self.slots
+
+
+class CopySlots(Kernel):
+    """`KeepSlots`, on pages whose heads are dense."""
+
+    is_half: bool
+
+    def parameters(self) -> Parameters:
+        return {
+            **dict.fromkeys(("past", "result"), Strided.parameters(2, item_type(self.is_half))),
+            "counts": Address(I32),
+            **named_sizes("held", "length", "size"),
+            "grid": grid_parameters(3),  # Pages, heads, and parts of the slots.
+        }
+
+    def emit(self, job: Job) -> None:
+        k, a, lanes = job.k, job.arguments, job.isa.lanes * (2 if self.is_half else 1)
+        with each_unit(job) as (page, head, part):
+            check_index(job, count := a.counts[page].to(I64), a.held + 1)
+            source, target = Strided(a.past).at(page, head), Strided(a.result).at(page, head)
+            start, stop = (k.min(each * SLOTS_IN_A_COPY, a.length) * a.size for each in (part, part + 1))
+            kept, zeros = k.max(k.min(count * a.size, stop), start), k.lift(0, target.pointee.times(lanes))
+            k.sweep(
+                start,
+                kept,
+                lanes,
+                lambda at, mask: (target + at).store((source + at).load(lanes, mask), mask),
+            )
+            k.sweep(kept, stop, lanes, lambda at, mask: (target + at).store(zeros, mask))
 
 
 class StoreTokens(Kernel):

@@ -7,16 +7,16 @@ from tallow.ir.graph import Value
 from tallow.ir.memory import View
 from tallow.ir.types import FLOAT16, FLOAT32, TensorType
 from tallow.ops.builder import constant
-from tallow.ops.kv_cache import CachedAttention, WriteCache, cache_axes
+from tallow.ops.kv_cache import CachedAttention, KeepSlots, WriteCache, cache_axes
 from tallow.targets.cpu.kernels.cached_attention import SEGMENT, STRIP, AttendCache, MergeSegments, Partial
-from tallow.targets.cpu.kernels.kv_cache import StoreTokens
+from tallow.targets.cpu.kernels.kv_cache import SLOTS_IN_A_COPY, CopySlots, StoreTokens
 from tallow.targets.cpu.lowering.context import Context, NoKernel, Task, strided
 from tallow.targets.cpu.lowering.epilogues import dense_result, with_dense_rows
-from tallow.targets.cpu.lowering.splits import ceil_div, decide, grid, job_count
+from tallow.targets.cpu.lowering.splits import MEMORY_BYTES_PER_CYCLE, ceil_div, decide, grid, job_count
 from tallow.targets.cpu.parameters import Arguments
 from tallow.targets.shared import strides
 from tallow.targets.shared.layout import constant_view, temporary
-from tallow.targets.shared.lowering import copy, dense, rearranged
+from tallow.targets.shared.lowering import copy, dense
 
 JOBS_PER_THREAD = 6  # Their lengths are data, so only taking over each other's jobs evens threads out.
 MAX_PARTIALS = 1 << 23  # Floats that a step of several tokens may keep, to spread over more threads.
@@ -31,6 +31,28 @@ def _paging(
 ) -> Arguments:
     arrays = {"table": _dense(context, table), "sequences": _dense(context, sequences)}
     return {**arrays, "rows": table.shape[0], "columns": table.shape[1], "pages": pages, "slots": slots}
+
+
+def lower_keep_slots(context: Context, task: Task, op: KeepSlots) -> None:
+    (past, counts), (pages, heads, _, size) = task.inputs, task.output.shape
+    # A write that alone reads it then has nothing to copy.
+    reader = context.readers.sole(task.output)
+    is_written = reader and isinstance(reader.op, WriteCache) and reader.inputs[0] is task.output
+    result = dense_result(context, reader.output if reader and is_written else task.output, range(4))
+    context.layout[task.output] = result
+    cycles = (
+        2 * sizes.minimum(op.length, SLOTS_IN_A_COPY) * size * past.dtype.itemsize // MEMORY_BYTES_PER_CYCLE
+    )
+    jobs, units = grid(
+        [pages, heads, sizes.ceil_div(op.length, SLOTS_IN_A_COPY)], cycles + 1, context.threads
+    )
+    arguments: Arguments = {
+        "past": strided(_dense(context, past), 2),
+        "result": strided(result, 2),
+        "grid": units,
+    }
+    arguments |= {"counts": _dense(context, counts), "held": past.shape[2], "length": op.length, "size": size}
+    context.step("copy KV cache", CopySlots(past.dtype == FLOAT16), arguments, jobs)
 
 
 def lower_write_cache(context: Context, task: Task, op: WriteCache) -> None:
@@ -68,11 +90,6 @@ def _split(
     return min(heads * tokens * parts, max(runs * parts, 2 * wanted)), parts, int(parts > 1)
 
 
-def _dense_pages(context: Context, value: Value) -> View:
-    view = context.layout[value]
-    return view if strides.is_dense(view, (2, 3)) else rearranged(context, view, range(4))
-
-
 def lower_cached_attention(context: Context, task: Task, op: CachedAttention) -> None:
     q, keys, values, table, sequences, starts, stops, *biases = task.inputs
     (pages, heads, slots, depth), (tokens, query_heads, width) = (
@@ -107,8 +124,10 @@ def lower_cached_attention(context: Context, task: Task, op: CachedAttention) ->
     factors = constant([op.scale / (op.softcap or 1), op.softcap], FLOAT32)
     arguments = {
         "q": strided(queries, 2),
-        "keys": strided(_dense_pages(context, keys), 2),
-        "values": strided(_dense_pages(context, values), 2),
+        "keys": strided(
+            _dense(context, keys) if op.turned else with_dense_rows(context, context.layout[keys]), 3
+        ),
+        "values": strided(with_dense_rows(context, context.layout[values]), 3),
         "bias": bias and strided(bias, 2),
         "factors": constant_view(factors),
         "reach": reach,

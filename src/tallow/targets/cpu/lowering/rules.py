@@ -10,7 +10,7 @@ from tallow.ir.memory import Buffer, View
 from tallow.ir.types import TensorType
 from tallow.ops.attention import Attention
 from tallow.ops.control import If, Loop
-from tallow.ops.kv_cache import CachedAttention, WriteCache
+from tallow.ops.kv_cache import CachedAttention, KeepSlots, WriteCache
 from tallow.ops.linear import MatMul, Resample
 from tallow.ops.movement import Gather
 from tallow.ops.packed import PackedGather, PackedMatMul
@@ -19,6 +19,7 @@ from tallow.ops.pointwise import Fused, Pointwise
 from tallow.ops.quantized import DynamicQuantize, IntegerConv, IntegerMatMul, IntegerMean, IntegerPool, LookUp
 from tallow.ops.recurrent import QuantizedRecurrence, Recurrence
 from tallow.ops.reductions import ArgReduce, Normalize, Reduce, Softmax
+from tallow.ops.rotary import Rotate
 from tallow.ops.scans import Accumulate, Scatter
 from tallow.ops.state import WriteRows
 from tallow.ops.trees import TreeEnsemble
@@ -33,12 +34,13 @@ from tallow.targets.cpu.lowering.context import Context, NoKernel, Task, core_of
 from tallow.targets.cpu.lowering.dense_blocks import share_transforms
 from tallow.targets.cpu.lowering.integer_channelwise import lower_pool
 from tallow.targets.cpu.lowering.integer_products import lower_integer_conv, lower_integer_matmul
-from tallow.targets.cpu.lowering.kv_cache import lower_cached_attention, lower_write_cache
+from tallow.targets.cpu.lowering.kv_cache import lower_cached_attention, lower_keep_slots, lower_write_cache
 from tallow.targets.cpu.lowering.neighbours import absorb_neighbours
 from tallow.targets.cpu.lowering.packed import lower_packed_gather, lower_packed_matmul
 from tallow.targets.cpu.lowering.pairwise import lower_pairwise
 from tallow.targets.cpu.lowering.quantized import absorb_tables, lower_dynamic_quantize, lower_look_up
 from tallow.targets.cpu.lowering.recurrent import lower_recurrence
+from tallow.targets.cpu.lowering.rotary import lower_rotate
 from tallow.targets.cpu.lowering.scans import lower_accumulate, lower_scatter
 from tallow.targets.cpu.lowering.separable import find_chains, join
 from tallow.targets.cpu.lowering.state import lower_write_rows
@@ -63,6 +65,8 @@ RULES: dict[type[Op], Callable[[Context, Task, Any], None]] = {
     Accumulate: lower_accumulate,
     Scatter: lower_scatter,
     WriteRows: lower_write_rows,
+    KeepSlots: lower_keep_slots,
+    Rotate: lower_rotate,
     WriteCache: lower_write_cache,
     CachedAttention: lower_cached_attention,
     Attention: lower_attention,
