@@ -114,8 +114,7 @@ def test_sentencepiece(tmp_path, adds_space):
         writer.add_chat_template("{{ bos_token }} {{ messages[0].content + eos_token }}")
 
     ours = Tokenizer.from_gguf(metadata_of(tmp_path / "t.gguf", fill))
-    # As in llama.cpp and transformers, a tokenizer that adds a space adds one after an added token too.
-    for text in [*mixed_texts(), "<s> a </s> <0x41> <unk>", "a<b> c <b> d" if adds_space else "<b>a<b>c"]:
+    for text in [*mixed_texts(), "<s> a </s> <0x41> <unk>", "<b>a<b> c <b", " " * 37]:
         assert ours.encode(text) == theirs.encode(text), text
         assert decoded(ours, ours.encode(text)) == " " * (adds_space and bool(text)) + text
     assert encode_prompt(ours, "The") == [1, *theirs.encode("The")]
@@ -126,6 +125,12 @@ def test_sentencepiece(tmp_path, adds_space):
     ]
     assert "".join(answer(ours, ours.encode("The end"), len(theirs), is_reply=True)) == "The end"
     assert "".join(answer(ours, ours.encode("The end"), len(theirs))) == " " * adds_space + "The end"
+
+
+def test_turn_marks_that_a_gguf_file_does_not_flag(tmp_path):
+    metadata = metadata_of(tmp_path / "t.gguf", add_tokenizer)
+    unflagged = Tokenizer.from_gguf(metadata | {"tokenizer.ggml.token_type": np.ones(VOCABULARY_SIZE)})
+    assert unflagged.encode_chat(CHAT) == Tokenizer.from_gguf(metadata).encode_chat(CHAT)
 
 
 def test_a_chat_equals_transformers(tokenizer, tmp_path):
@@ -239,8 +244,9 @@ def test_a_templates_own_refusal(with_template):
 def test_a_huge_text_is_refused_unread(tokenizer):
     with pytest.raises(ContextLengthError, match="30,000,000 characters"):
         tokenizer.encode("a1 " * 10**7, limit=100)
-    chat = [{"role": "user", "content": ""}] * 50  # Its special tokens make it long in letters only.
-    assert tokenizer.encode_chat(chat, limit=len(tokenizer.encode_chat(chat))) == tokenizer.encode_chat(chat)
+    chat = [{"role": "user", "content": "a1 " * 1000}] * 1000
+    with pytest.raises(ContextLengthError, match="holds 2,000 tokens"):
+        tokenizer.encode_chat(chat, limit=2000)
 
 
 @pytest.mark.parametrize(
@@ -263,7 +269,7 @@ def test_damaged_gguf_tokenizers(tmp_path, changes, cause):
     for name, value in changes.items():
         metadata[f"tokenizer.{name}"] = metadata.get(f"tokenizer.{value}", value)
     with pytest.raises(ModelError, match=cause):
-        Tokenizer.from_gguf(metadata).warm()
+        Tokenizer.from_gguf(metadata).encode("a")
 
 
 @pytest.mark.parametrize(

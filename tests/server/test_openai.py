@@ -176,6 +176,10 @@ def test_models(client):
         ({"stream": "yes"}, "stream"),
         ({"top_logprobs": 2}, "top_logprobs"),
         ({"logit_bias": {"99999": 1}}, "logit_bias"),
+        (
+            {"logit_bias": {"0" * (key // 300) + str(key % 300): 1 for key in range(3000)}, "n": 128},
+            "logit_bias",
+        ),
         ({"stop": [""], "stream": True}, "stop"),
     ],
 )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import codecs
 import dataclasses
 import numbers
@@ -118,13 +119,11 @@ class Completion:
 
     def _open_from(self, text: str) -> int:
         """Where the longest end of `text` starts that a stop string begins with."""
-        start = len(text)
-        for stop in self._stops:
-            at = text.find(stop[0], max(0, len(text) - len(stop)), start)
-            while at >= 0 and not stop.startswith(text[at:]):
-                at = text.find(stop[0], at + 1, start)
-            start = start if at < 0 else at
-        return start
+        for start in range(len(text)):
+            after = bisect.bisect_left(self._stops, end := text[start:])
+            if after < len(self._stops) and self._stops[after].startswith(end):
+                return start
+        return len(text)
 
 
 def _checked_stops(stop: Any) -> Sequence[str]:
@@ -133,4 +132,4 @@ def _checked_stops(stop: Any) -> Sequence[str]:
     if not is_list or not all(isinstance(each, str) and 0 < len(each) <= MAX_STOP_LENGTH for each in stops):
         remedy = f"give a string or up to {MAX_STOPS} of them, each of 1 to {MAX_STOP_LENGTH:,} characters"
         raise OptionError(f"stop is {stop!r:.60}", remedy=remedy, option="stop")
-    return stops
+    return sorted(stops)

@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from tallow.errors import ModelError
-from tallow.llm.vocabulary import Special, Vocabulary, ends_among, looks_special, reporting_damage
+from tallow.llm.encoders import LibraryEncoder
+from tallow.llm.vocabulary import SPACE, Special, Vocabulary, ends_among, looks_special, reporting_damage
 from tallow.support.extras import needs
 
 _NAMED = ("bos_token", "eos_token", "unk_token", "pad_token")
@@ -62,10 +63,8 @@ def _vocabulary(folder: Path, encoder: Any) -> Vocabulary:
         specials=specials,
         starts=framed.ids[:first_word],
         ends=frozenset(token for token in ends if isinstance(token, int)),
-        unknown=encoder.token_to_id(getattr(encoder.model, "unk_token", None) or ""),
-        adds_space=not is_byte_level and "".join(framed.tokens[first_word:]).startswith("▁"),
-        doubles_space=False,
-        encoder=lambda: encoder,
+        adds_space=not is_byte_level and "".join(framed.tokens[first_word:]).startswith(SPACE),
+        make_encoder=lambda: LibraryEncoder(encoder, specials),
         template=_template(folder, config.get("chat_template")),
         template_tokens=named,
     )
@@ -86,6 +85,7 @@ def _text(token: Any) -> str:
 def _template(folder: Path, configured: Any) -> str | None:
     if (path := folder / "chat_template.jinja").is_file():
         return path.read_text("utf-8")
+    configured = configured or _settings(folder / "chat_template.json").get("chat_template")
     if isinstance(configured, list):
         configured = {each["name"]: each["template"] for each in configured}.get("default")
     return configured if isinstance(configured, str) else None

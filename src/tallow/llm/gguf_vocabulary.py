@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import functools
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -10,11 +10,12 @@ import numpy as np
 
 from tallow.errors import ModelError
 from tallow.formats.gguf import Strings
-from tallow.llm.vocabulary import SPACE, Special, Vocabulary, damaged, ends_among, looks_special
+from tallow.llm.encoders import LibraryEncoder, SentencePieceEncoder
+from tallow.llm.vocabulary import TURN_MARKS, Encoder, Special, Vocabulary, damaged, ends_among, looks_special
 
 _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED, _BYTE = range(1, 7)
 MAX_ADDED_TOKENS = 100_000
-MAX_PIECE_LENGTH = 256  # SentencePiece's trainer stops at 16, and every split of a piece is looked up.
+MAX_ADDED_LENGTH = 1024
 
 
 class _Splitting(NamedTuple):
@@ -50,6 +51,7 @@ _SPLITTINGS = {
     "smaug-bpe": _Splitting(_LLAMA3.patterns),
     "tekken": _Splitting((_CASED_WORDS,), takes_whole_words=True, has_bos=True),
     "gpt-2": _Splitting((_GPT2_WORDS,)),
+    "default": _Splitting((r"[\p{P}$+<=>^~|]+", _GPT2_WORDS, r"\p{N}+", "[0-9]{3}")),
 }
 
 
@@ -79,27 +81,25 @@ def read(metadata: Mapping[str, Any]) -> Vocabulary:
         cause = f"the model's tokenizer is of the kind {model!r:.60}, and tallow has 'gpt2' and 'llama'"
         raise ModelError(cause, remedy="load the model's transformers folder, which has a tokenizer.json")
     types = np.full(len(tokens), _NORMAL) if (listed := column("token_type")) is None else listed
-    if model == "gpt2":
-        splitting, merges = _splitting(field("ggml.pre", str)), field("ggml.merges", Strings)
-        if merges is None:
-            raise damaged("it has no tokenizer.ggml.merges")
-        adds_space, has_bos = False, splitting.has_bos
-        build = functools.partial(_byte_level, splitting, merges)
-        bos, eos, unknown = token_id("bos"), token_id("eos"), None
+    is_byte_level, pre = model == "gpt2", field("ggml.pre", str)
+    rules = field("ggml.merges", Strings) if is_byte_level else column("scores")
+    if rules is None:
+        raise damaged(f"it has no tokenizer.ggml.{'merges' if is_byte_level else 'scores'}")
+    if is_byte_level:
+        adds_space, has_bos = False, pre in _SPLITTINGS and _SPLITTINGS[pre].has_bos
+        bos, eos = token_id("bos"), token_id("eos")
     else:
-        if (scores := column("scores")) is None:
-            raise damaged("it has no tokenizer.ggml.scores")
         adds_space, has_bos = field("ggml.add_space_prefix", bool, True), True
-        bos, eos, unknown = token_id("bos", 1), token_id("eos", 2), token_id("unknown", 0)
-        build = functools.partial(
-            _sentencepiece, scores, adds_space, None if unknown is None else tokens[unknown]
-        )
+        bos, eos = token_id("bos", 1), token_id("eos", 2)
 
     marked = np.flatnonzero((types == _CONTROL) | (types == _UNKNOWN) | (types == _USER_DEFINED)).tolist()
+    marked += itertools.compress(itertools.count(), map(TURN_MARKS.__contains__, tokens))
     if len(marked) > MAX_ADDED_TOKENS:
         raise damaged(
             f"it has {len(marked):,} special and added tokens, and the limit is {MAX_ADDED_TOKENS:,}"
         )
+    if any(len(tokens[token]) > MAX_ADDED_LENGTH for token in marked):
+        raise damaged(f"it has a special or added token of over {MAX_ADDED_LENGTH:,} characters")
     ends = {eos, token_id("eot"), token_id("eom")}
     named = {"bos": bos, "eos": eos, "unk": token_id("unknown"), "pad": token_id("padding")}
     added = frozenset(
@@ -107,18 +107,27 @@ def read(metadata: Mapping[str, Any]) -> Vocabulary:
     ) - {bos, *ends}
     specials = {token: Special(tokens[token]) for token in {*marked, bos, *ends} - added if token is not None}
     is_text = (types != _UNUSED) & ~np.isin(np.arange(len(tokens)), list(specials))
+
+    def make_encoder() -> Encoder:
+        if is_byte_level:
+            return LibraryEncoder(_byte_level(_splitting(pre), tokens, rules, added), specials)
+        pieces = _ids(tokens, is_text & (types == _NORMAL))
+        spare, unknown = _ids(tokens, types == _BYTE), token_id("unknown", 0)
+        fallback = [spare.get(f"<0x{byte:02X}>", unknown) for byte in range(256)]
+        return SentencePieceEncoder(
+            pieces, rules, {tokens[each]: each for each in added}, fallback, adds_space
+        )
+
     return Vocabulary(
         size=len(tokens),
         spelling=lambda token: tokens[token] if is_text[token] else None,
-        is_byte_level=model == "gpt2",
+        is_byte_level=is_byte_level,
         added=added,
         specials=specials,
         starts=[bos] if bos is not None and field("ggml.add_bos_token", bool, has_bos) else [],
         ends=frozenset(token for token in ends | ends_among(specials) if token is not None),
-        unknown=unknown,
         adds_space=adds_space,
-        doubles_space=adds_space,
-        encoder=functools.partial(_encoder, build, tokens, is_text & (types != _BYTE), added),
+        make_encoder=make_encoder,
         template=field("chat_template", str),
         template_tokens={
             f"{name}_token": tokens[token] for name, token in named.items() if token is not None
@@ -137,47 +146,26 @@ def _splitting(name: str | None) -> _Splitting:
     return _SPLITTINGS[name]
 
 
-def _encoder(build: Any, tokens: Sequence[str], is_piece: np.ndarray, added: frozenset[int]) -> Any:
-    from tokenizers import AddedToken
-
-    encoder = build(dict(zip(tokens, range(len(tokens)), strict=True)), is_piece)
-    encoder.add_tokens([AddedToken(tokens[token], normalized=False) for token in sorted(added)])
-    return encoder
+def _ids(tokens: Sequence[str], is_wanted: np.ndarray) -> dict[str, int]:
+    return dict(itertools.compress(zip(tokens, itertools.count()), is_wanted.tolist()))
 
 
 def _byte_level(
-    splitting: _Splitting, merges: Sequence[str], ids: dict[str, int], is_piece: np.ndarray
+    splitting: _Splitting, tokens: Sequence[str], merges: Sequence[str], added: frozenset[int]
 ) -> Any:
-    from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers
+    from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, pre_tokenizers
 
+    ids = dict(zip(tokens, itertools.count()))
+    if len(ids) < len(tokens):  # Added tokens would be numbered wrongly.
+        raise damaged("it has a token twice")
     pairs: list[Any] = [tuple(merge.split(" ")) for merge in merges]
     if stray := next((pair for pair in pairs if len(pair) != 2 or "".join(pair) not in ids), None):
         raise damaged(f"its merge {' '.join(stray)!r:.60} does not make a token")
-    encoder = Tokenizer(models.BPE(ids, pairs, ignore_merges=splitting.takes_whole_words))
+    tokenizer = Tokenizer(models.BPE(ids, pairs, ignore_merges=splitting.takes_whole_words))
     if splitting.composes:
-        encoder.normalizer = normalizers.NFC()
+        tokenizer.normalizer = normalizers.NFC()
     splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in splitting.patterns]
     letters = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-    encoder.pre_tokenizer = pre_tokenizers.Sequence([*splits, letters])
-    return encoder
-
-
-def _sentencepiece(
-    scores: np.ndarray, adds_space: bool, unknown: str | None, ids: dict[str, int], is_piece: np.ndarray
-) -> Any:
-    """It joins the neighbours that make the best-scored piece, so each split of a piece is a merge."""
-    from tokenizers import Tokenizer, models, pre_tokenizers
-
-    flags, ranks = is_piece.tolist(), scores.tolist()
-    pieces = {text for text, token in ids.items() if flags[token] and len(text) <= MAX_PIECE_LENGTH}
-    # Runs of spaces share one score. The longest first makes them grow from the left, as in SentencePiece.
-    ordered = sorted(pieces, key=lambda text: (-ranks[ids[text]], -len(text), ids[text]))
-    merges = [
-        (text[:cut], text[cut:])
-        for text in ordered
-        for cut in range(len(text) - 1, 0, -1)
-        if text[cut:] in pieces and text[:cut] in pieces
-    ]
-    encoder = Tokenizer(models.BPE(ids, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True))
-    encoder.pre_tokenizer = pre_tokenizers.Metaspace(SPACE, "always" if adds_space else "never", split=False)
-    return encoder
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*splits, letters])
+    tokenizer.add_tokens([AddedToken(tokens[token], normalized=False) for token in sorted(added)])
+    return tokenizer

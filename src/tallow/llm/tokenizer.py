@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
+import itertools
 import re
-import secrets
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from tallow.errors import InputError, ModelError
 from tallow.llm import folder_vocabulary, gguf_vocabulary
-from tallow.llm.vocabulary import SPACE, Vocabulary, reporting_damage
+from tallow.llm.vocabulary import SPACE, Encoder, Vocabulary, reporting_damage
 from tallow.support.extras import needs
 from tallow.support.forks import cached_property
 
@@ -50,16 +50,11 @@ class Tokenizer:
     def has_template(self) -> bool:
         return bool(self._vocabulary.template)
 
-    def warm(self) -> None:
-        self.encode("")
-        if self.has_template:
-            _ = self._template
-
     def encode(self, text: str, limit: int | None = None) -> list[int]:
         """A text far longer than `limit` tokens is refused before all of it is read."""
         if not isinstance(text, str):
             raise InputError(f"the text is a {type(text).__name__}", remedy="pass a str")
-        check_unicode(text)
+        _check_unicode(text)
         return self._encode([text], [], limit)
 
     def encode_chat(
@@ -113,52 +108,34 @@ class Tokenizer:
         return ChatTemplate(vocabulary.template, specials, vocabulary.template_tokens)
 
     @cached_property
-    def _encoder(self) -> tuple[Any, str, int]:
-        """With a token that no one can spell, and its id. It stands for each special token, so that what
-        follows one is encoded as it is there, and not as the start of a text."""
-        with needs("llm", "a tokenizer"):
-            from tokenizers import AddedToken
-        with reporting_damage():
-            encoder, gap = self._vocabulary.encoder(), secrets.token_hex(16)
-            unflagged = [
-                AddedToken(added.content, special=True, normalized=False)
-                for token, added in encoder.get_added_tokens_decoder().items()
-                if token in self._vocabulary.specials and not added.special
-            ]
-            encoder.add_tokens([*unflagged, AddedToken(gap, normalized=False)])
-            encoder.encode_special_tokens = True  # As text, that is.
-            return encoder, gap, encoder.token_to_id(gap)
+    def _encoder(self) -> Encoder:
+        with needs("llm", "a tokenizer"), reporting_damage():
+            return self._vocabulary.make_encoder()
 
     def _encode(self, texts: list[str], specials: list[int], limit: int | None) -> list[int]:
         """A special token lies between each two texts."""
-        (encoder, gap, gap_token), vocabulary = self._encoder, self._vocabulary
-        text = " " * (vocabulary.doubles_space and texts[0].startswith(" ")) + gap.join(texts)
+        encoder, starts = self._encoder, list(itertools.accumulate(map(len, texts), initial=0))
         with reporting_damage():
-            length = len(text) if limit is None else _LETTERS_PER_TOKEN * (limit + len(gap))
-            while length < len(text):
-                # A cut changes the last few tokens, and may go through a gap.
-                if len(encoder.encode(text[:length], add_special_tokens=False)) > 2 * (limit or 0) + len(gap):
+            length = _LETTERS_PER_TOKEN * (limit or starts[-1])
+            while limit and length < starts[-1]:
+                begun = [
+                    text[: length - start]
+                    for text, start in zip(texts, starts, strict=False)
+                    if start < length
+                ]
+                if sum(map(len, encoder(begun))) > 2 * limit:  # A cut only changes the last few tokens.
                     raise ContextLengthError(
-                        f"the prompt has {sum(map(len, texts)):,} characters, which is far more than the "
-                        f"context's {limit:,} tokens",
+                        f"the prompt has {starts[-1]:,} characters, and the context holds {limit:,} tokens",
                         remedy="shorten it, or load the model with a larger context",
                     )
                 length *= 2
-            encoded = encoder.encode(text, add_special_tokens=False).ids
-        tokens, waiting = [], iter(specials)
-        for token in encoded:
-            if token == gap_token:
-                tokens.append(next(waiting))
-            elif token in vocabulary.specials and token != vocabulary.unknown:
-                # Some vocabularies' merges build special tokens. Their letters say the same, as text.
-                letters = map(encoder.token_to_id, vocabulary.specials[token].text)
-                tokens.extend(letter for letter in letters if letter is not None)
-            else:
-                tokens.append(token)
+            tokens, *others = encoder(texts)
+            for special, following in zip(specials, others, strict=True):
+                tokens += [special, *following]
         return tokens
 
 
-def check_unicode(text: str) -> None:
+def _check_unicode(text: str) -> None:
     try:
         text.encode()
     except UnicodeEncodeError as error:

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Collection, Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 from tallow.errors import ModelError, TallowError
 
@@ -20,6 +20,9 @@ _ENDS = {
     "<|eot_id|>",
     "<|im_end|>",
 }
+TURN_MARKS = frozenset((*_ENDS, "<start_of_turn>", "<|im_start|>"))  # Special, whatever a file says.
+
+Encoder = Callable[[Sequence[str]], list[list[int]]]
 
 
 class Special(NamedTuple):
@@ -38,11 +41,8 @@ class Vocabulary(NamedTuple):
     specials: Mapping[int, Special]
     starts: list[int]  # What goes before a text prompt.
     ends: frozenset[int]
-    unknown: int | None
     adds_space: bool  # Before a text's first word.
-    # The encoder takes a text's own first space for the added one, which SentencePiece does not.
-    doubles_space: bool
-    encoder: Callable[[], Any]  # Makes a `tokenizers.Tokenizer`.
+    make_encoder: Callable[[], Encoder]
     template: str | None
     template_tokens: dict[str, str]  # bos_token and so on.
 
@@ -50,7 +50,7 @@ class Vocabulary(NamedTuple):
 def looks_special(text: str) -> bool:
     """Some models' files don't flag the added tokens that mark their turns."""
     is_barred = text.startswith(("<|", "<\N{FULLWIDTH VERTICAL LINE}")) and text.endswith(">")
-    return is_barred or text in _ENDS or text == "<start_of_turn>"
+    return is_barred or text in TURN_MARKS
 
 
 def ends_among(specials: Mapping[int, Special]) -> set[int]:

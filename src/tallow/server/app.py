@@ -48,7 +48,8 @@ class App:
     def __init__(self, service: Service, api_key: str | None, max_requests: int) -> None:
         self.loaded = asyncio.Event()  # Requests wait for it.
         self.state = "loading"  # Then "ready" and "draining", or "failed".
-        self._service, self._max_requests, self._requests = service, max_requests, 0
+        self.requests = 0  # Unanswered.
+        self._service, self._max_requests = service, max_requests
         self._key = api_key.encode() if api_key else None
         routes = [
             *service.routes,
@@ -73,14 +74,14 @@ class App:
             status = message.get("status", status)
             await send(message)
 
-        self._requests += is_counted
+        self.requests += is_counted
         try:
             try:
                 if scope["path"] not in _LIVE + _READY:
                     await self._admit(Request(scope))
                 await self._router(scope, noting_end, noting_status)
             finally:
-                self._requests -= is_counted
+                self.requests -= is_counted
         except ClientDisconnect:
             status = _CLIENT_LEFT
         except Exception as error:
@@ -102,7 +103,7 @@ class App:
         elif request.headers.get("origin", "").startswith(("http", "null")):
             # Any page that the user opens can make the browser post to loopback.
             raise HttpError(403, "requests from web pages are refused unless the server has an --api-key")
-        if request.method == "POST" and self._requests > self._max_requests:
+        if request.method == "POST" and self.requests > self._max_requests:
             raise queue_full()
         if request.scope["path"] != "/metrics":
             await self.loaded.wait()

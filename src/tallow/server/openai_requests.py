@@ -9,6 +9,7 @@ from tallow.llm.sampling import MAX_LOGPROBS, check_number
 from tallow.server.http import HttpError, fields, flag, invalid, unsupported
 
 MAX_CHOICES = 128
+MAX_BIASES = 300_000  # Counted for each choice. They are checked while other requests wait.
 _TEXT_MAX_TOKENS = 16  # OpenAI's default.
 
 # These change nothing in an answer. The server has one model, whatever a client calls it.
@@ -53,6 +54,8 @@ def read(body: Any, is_chat: bool) -> Order:
         check_number(name, given[name], 1, 2**63 - 1, whole=True)
     options = {name: given[name] for name in OPTIONS if name in given}
     if isinstance(biases := options.get("logit_bias"), dict):  # JSON's keys are strings.
+        if len(biases) * choices * len(prompts) > MAX_BIASES:
+            raise HttpError(400, f"logit_bias has over {MAX_BIASES:,} entries for all choices", "logit_bias")
         options["logit_bias"] = {
             int(key) if key.isdecimal() and len(key) < 20 else key: bias for key, bias in biases.items()
         }

@@ -8,6 +8,7 @@ import ipaddress
 import signal
 import socket
 import threading
+import time
 from collections.abc import Callable
 
 import uvicorn
@@ -16,6 +17,7 @@ from tallow.errors import InputError, TallowError
 from tallow.server.app import App, Service
 
 MAX_DRAIN_SECONDS = 300
+_MAX_WARM_DELAY = 0.5
 _BACKLOG = 2048
 _KEEP_ALIVE_SECONDS = 75  # Longer than clients and load balancers keep a connection, so they close it first.
 
@@ -70,7 +72,7 @@ class Server:
             threading.Event(),
         )
 
-    def start(self) -> None:
+    def start(self, on_loaded: Callable[[], None] = lambda: None) -> None:
         """Returns when the model is loaded and warm."""
         threading.Thread(target=self._serve, name="tallow-http", daemon=True).start()
         try:
@@ -80,6 +82,11 @@ class Server:
             raise
         finally:
             self._loop.call_soon_threadsafe(self._app.loaded.set)
+        on_loaded()
+        # Requests that have waited go first: warming holds the GIL, and they make what they need themselves.
+        deadline = time.monotonic() + _MAX_WARM_DELAY
+        while self._app.requests and time.monotonic() < deadline:
+            time.sleep(0.01)
         self._service.warm()
         self._app.state = "ready"
 
@@ -100,8 +107,8 @@ class Server:
 
         earlier = signal.signal(signal.SIGTERM, terminate)
         try:
-            self.start()
-            gc.freeze()  # Or each full collection would walk the model's plans, in some request.
+            # Or each full collection would walk the modules and the model's plans, in some request.
+            self.start(on_loaded=gc.freeze)
             on_ready()
             self._wait()
             raise TallowError("the HTTP server has ended", remedy="see the messages above")
