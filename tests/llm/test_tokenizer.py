@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tallow.errors import InputError, ModelError
+from tallow.errors import InputError, ModelError, TallowError
 from tallow.formats import gguf as gguf_files
 from tallow.llm import chat_template
 from tallow.llm.completion import Completion, encode_prompt
@@ -234,6 +234,12 @@ def test_broken_and_hostile_templates(with_template, monkeypatch, template, caus
 def test_wrong_prompts(tokenizer, prompt, cause):
     with pytest.raises(InputError, match=cause):
         encode_prompt(tokenizer, prompt)
+
+
+def test_a_library_with_another_interface_is_named(with_template, monkeypatch):
+    monkeypatch.setattr(tokenizers, "__version__", "1.0.0")
+    with pytest.raises(TallowError, match=r"tokenizers is at 1\.0\.0"):
+        with_template().encode("a")
 
 
 def test_a_templates_own_refusal(with_template):

@@ -9,22 +9,33 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from tallow.llm.vocabulary import SPACE, Special
+from tallow.support.extras import needs
+
+
+def library() -> Any:
+    with needs("llm", "a tokenizer"):
+        import tokenizers
+
+        if not tokenizers.__version__.startswith("0."):
+            raise ImportError(
+                f"tokenizers is at {tokenizers.__version__}, and tallow needs a version below 1"
+            )
+    return tokenizers
 
 
 class LibraryEncoder:
     """A `tokenizers.Tokenizer`, kept from making special tokens."""
 
     def __init__(self, tokenizer: Any, specials: Mapping[int, Special]) -> None:
-        from tokenizers import AddedToken
-
+        added_token = library().AddedToken
         unflagged = [
-            AddedToken(added.content, special=True, normalized=False)
+            added_token(added.content, special=True, normalized=False)
             for token, added in tokenizer.get_added_tokens_decoder().items()
             if token in specials and not added.special
         ]
         # A token that no one can spell joins the texts, so that only the first is encoded as a beginning.
         self._gap = os.urandom(16).hex()
-        tokenizer.add_tokens([*unflagged, AddedToken(self._gap, normalized=False)])
+        tokenizer.add_tokens([*unflagged, added_token(self._gap, normalized=False)])
         tokenizer.encode_special_tokens = True  # As text, that is.
         self._tokenizer, self._gap_token = tokenizer, tokenizer.token_to_id(self._gap)
         unknown = getattr(tokenizer.model, "unk_token", None)

@@ -7,9 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from tallow.errors import ModelError
-from tallow.llm.encoders import LibraryEncoder
+from tallow.llm.encoders import LibraryEncoder, library
 from tallow.llm.vocabulary import SPACE, Special, Vocabulary, ends_among, looks_special, reporting_damage
-from tallow.support.extras import needs
 
 _NAMED = ("bos_token", "eos_token", "unk_token", "pad_token")
 
@@ -20,15 +19,11 @@ def read(folder: Path) -> Vocabulary:
             f"{str(folder)!r} has no tokenizer.json",
             remedy="write one: transformers.AutoTokenizer.from_pretrained(MODEL).save_pretrained(FOLDER)",
         )
-    with needs("llm", "a tokenizer"):
-        import tokenizers
     with reporting_damage():
-        return _vocabulary(folder, tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json")))
+        return _vocabulary(folder, library().Tokenizer.from_file(str(folder / "tokenizer.json")))
 
 
 def _vocabulary(folder: Path, encoder: Any) -> Vocabulary:
-    from tokenizers import AddedToken
-
     encoder.no_padding()
     encoder.no_truncation()
     config = _settings(folder / "special_tokens_map.json") | _settings(folder / "tokenizer_config.json")
@@ -37,7 +32,7 @@ def _vocabulary(folder: Path, encoder: Any) -> Vocabulary:
         (int(key), entry) for key, entry in config.get("added_tokens_decoder", {}).items()
     ):
         if token == encoder.get_vocab_size() and encoder.token_to_id(entry["content"]) is None:
-            encoder.add_tokens([AddedToken(**entry)])
+            encoder.add_tokens([library().AddedToken(**entry)])
     flagged = {*named.values(), *map(_text, config.get("additional_special_tokens") or ())}
     added = encoder.get_added_tokens_decoder()
     specials = {

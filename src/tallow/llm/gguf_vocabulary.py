@@ -10,7 +10,7 @@ import numpy as np
 
 from tallow.errors import ModelError
 from tallow.formats.gguf import Strings
-from tallow.llm.encoders import LibraryEncoder, SentencePieceEncoder
+from tallow.llm.encoders import LibraryEncoder, SentencePieceEncoder, library
 from tallow.llm.vocabulary import TURN_MARKS, Encoder, Special, Vocabulary, damaged, ends_among, looks_special
 
 _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED, _BYTE = range(1, 7)
@@ -153,19 +153,21 @@ def _ids(tokens: Sequence[str], is_wanted: np.ndarray) -> dict[str, int]:
 def _byte_level(
     splitting: _Splitting, tokens: Sequence[str], merges: Sequence[str], added: frozenset[int]
 ) -> Any:
-    from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, pre_tokenizers
-
+    tokenizers = library()
+    pre_tokenizers = tokenizers.pre_tokenizers
     ids = dict(zip(tokens, itertools.count()))
     if len(ids) < len(tokens):  # Added tokens would be numbered wrongly.
         raise damaged("it has a token twice")
     pairs: list[Any] = [tuple(merge.split(" ")) for merge in merges]
     if stray := next((pair for pair in pairs if len(pair) != 2 or "".join(pair) not in ids), None):
         raise damaged(f"its merge {' '.join(stray)!r:.60} does not make a token")
-    tokenizer = Tokenizer(models.BPE(ids, pairs, ignore_merges=splitting.takes_whole_words))
+    tokenizer = tokenizers.Tokenizer(
+        tokenizers.models.BPE(ids, pairs, ignore_merges=splitting.takes_whole_words)
+    )
     if splitting.composes:
-        tokenizer.normalizer = normalizers.NFC()
-    splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in splitting.patterns]
+        tokenizer.normalizer = tokenizers.normalizers.NFC()
+    splits = [pre_tokenizers.Split(tokenizers.Regex(pattern), "isolated") for pattern in splitting.patterns]
     letters = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*splits, letters])
-    tokenizer.add_tokens([AddedToken(tokens[token], normalized=False) for token in sorted(added)])
+    tokenizer.add_tokens([tokenizers.AddedToken(tokens[token], normalized=False) for token in sorted(added)])
     return tokenizer

@@ -109,7 +109,7 @@ class Tokenizer:
 
     @cached_property
     def _encoder(self) -> Encoder:
-        with needs("llm", "a tokenizer"), reporting_damage():
+        with reporting_damage():
             return self._vocabulary.make_encoder()
 
     def _encode(self, texts: list[str], specials: list[int], limit: int | None) -> list[int]:

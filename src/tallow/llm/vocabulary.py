@@ -67,7 +67,7 @@ def damaged(cause: str) -> ModelError:
 def reporting_damage() -> Iterator[None]:
     try:
         yield
-    except (TallowError, ImportError, MemoryError, KeyboardInterrupt, SystemExit):
+    except (TallowError, MemoryError, KeyboardInterrupt, SystemExit):
         raise
     except BaseException as error:  # `tokenizers` raises a bare Exception, or a panic that is not even one.
         raise damaged(f"{error!s:.200}") from error
