@@ -72,6 +72,18 @@ def test_shards_of_16_bits(dtype, tmp_path):
     assert mean_kl(transformers_logits(transformers_model(folder)), logits_of(folder)) < 1e-5
 
 
+@pytest.mark.parametrize("saved", ["only the output layer", "both", "both, and they differ"])
+def test_tied_weights_however_they_are_saved(saved, tmp_path):
+    weights = weights_of(CASES["llama"])
+    if "differ" not in saved:
+        weights["model.embed_tokens.weight"] = weights["lm_head.weight"].copy()
+    expected = logits_of(write_folder(tmp_path / "untied", CASES["llama"], weights))
+    if "only" in saved:
+        del weights["model.embed_tokens.weight"]
+    tied = write_folder(tmp_path / "tied", CASES["llama"] | {"tie_word_embeddings": True}, weights)
+    np.testing.assert_array_equal(logits_of(tied), expected)
+
+
 def test_the_text_model_of_a_gemma_with_vision(tmp_path):
     config = CASES["gemma 3"]
     weights = {f"language_model.{key}": values for key, values in weights_of(config).items()}

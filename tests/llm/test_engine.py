@@ -12,6 +12,7 @@ from llm.tiny_models import VOCABULARY_SIZE, config_of, some_tokens, write_gguf
 
 import tallow
 from tallow import llm
+from tallow.llm.decoder import Decoder
 from tallow.llm.engine import QueueFullError
 from tallow.llm.tokenizer import ContextLengthError
 
@@ -67,7 +68,10 @@ def alone(path, prompt, count):
         return Greedy(lm, prompt, count).logits()
 
 
-def test_decoding_gives_the_logits_of_the_whole_text(lm):
+@pytest.mark.parametrize("kind", ["F32", "F16", "Q4_0"])
+def test_decoding_gives_the_logits_of_the_whole_text(kind, tmp_path):
+    write_gguf(tmp_path / "m.gguf", config_of("qwen3", hidden_size=288, intermediate_size=1056), kind)
+    lm = llm.load(tmp_path / "m.gguf", threads=2)
     prompt = some_tokens(300)
     decoded = Greedy(lm, prompt, 40).logits()
     whole = lm.logits(prompt + decoded.argmax(1).tolist())
@@ -143,6 +147,14 @@ def test_one_failure_harms_no_other(lm, path, bad):
         failing.wait()
     np.testing.assert_array_equal(good.logits(), alone(path, [9], 5))
     assert (failing.finish, good.request.finish) == ("error", "length")
+
+
+def test_a_failed_step_fails_its_requests_and_no_later_one(lm, path, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(Decoder, "run", lambda *arguments: bytearray(1 << 62))
+        with pytest.raises(MemoryError):
+            list(lm.generate(some_tokens(99)))
+    np.testing.assert_array_equal(Greedy(lm, some_tokens(99), 3).logits(), alone(path, some_tokens(99), 3))
 
 
 def test_an_answer_ends_with_the_context(path):

@@ -214,6 +214,12 @@ def test_a_config_with_a_byte_order_mark(tmp_path):
     np.testing.assert_array_equal(logits_of(tmp_path / "model.safetensors"), expected)
 
 
+def test_other_weights_in_the_folder_do_not_stand_for_it(tmp_path):
+    shutil.copy(write_folder(tmp_path) / "model.safetensors", tmp_path / "tuned.safetensors")
+    with pytest.raises(tallow.InputError, match="tuned"):
+        llm.load(tmp_path / "tuned.safetensors")
+
+
 def test_only_text_needs_a_tokenizer(tmp_path):
     (write_folder(tmp_path) / "tokenizer.json").unlink()
     with llm.load(tmp_path, threads=1) as lm:

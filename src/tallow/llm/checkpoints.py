@@ -30,6 +30,7 @@ TOKENIZER_FILES = (
     "generation_config.json",
 )
 _INDEX = "model.safetensors.index.json"
+_STANDS_FOR_FOLDER = re.compile(r"config\.json|model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
 _GGUF_SHARD = re.compile(r"(.*)-(\d{5})-of-(\d{5})\.gguf", re.DOTALL)
 _FLOAT_FORMATS = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 _GGUF_LAYER = re.compile(r"blk\.(\d+)\.(\w+)\.(weight|bias)")
@@ -89,6 +90,11 @@ def open_checkpoint(source: Any) -> Checkpoint:
         raise InputError(f"the model is a {type(source).__name__}", remedy="give a path, or hf:owner/repo")
     path, label = Path(source), os.fspath(source)
     if path.suffix in (".safetensors", ".json") and path.is_file():
+        if not _STANDS_FOR_FOLDER.fullmatch(path.name):
+            cause = f"{label!r} is not one of the files that a transformers model is loaded from"
+            raise InputError(
+                cause, remedy="give a folder with config.json and model.safetensors, or its shards"
+            )
         path = path.parent
     if path.is_dir():
         return _open_folder(path.resolve().name, _finder(path), label)

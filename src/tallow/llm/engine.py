@@ -153,8 +153,8 @@ class Engine:
             if not self._thread:
                 self._thread = threading.Thread(target=self._work, name="tallow engine", daemon=True)
                 self._thread.start()
-            request._cancelled, request.submitted_at = self._cancelled, time.perf_counter()
             self._arrived.append(request)
+            request._cancelled, request.submitted_at = self._cancelled, time.perf_counter()
         return request
 
     def _forget_parent(self, decoder: Decoder) -> None:
@@ -181,8 +181,12 @@ class Engine:
         # Python must not free the weights under a step as it exits.
         at_exit = atexit.register(functools.partial(self.close))
         while decoder := self._take_requests():
-            if step := self._scheduler.next_step():
-                self._run(decoder, step)
+            try:
+                if step := self._scheduler.next_step():
+                    self._run(decoder, step)
+            except Exception as error:  # The device failed, or memory ran out. Nobody may be left waiting.
+                for request in list(self._scheduler.running or self._scheduler.waiting):
+                    self._finish(request, "error", error)
         atexit.unregister(at_exit)
 
     def _take_requests(self) -> Decoder | None:
@@ -226,16 +230,10 @@ class Engine:
         size = len(tokens)
         decoder.tokens[:size], decoder.positions[:size] = tokens, positions
         decoder.sequences[:size], decoder.outputs[: len(outputs)] = sequences, outputs
-        try:
-            logits = (
-                _explained(decoder, size, len(outputs), reports)
-                if reports
-                else decoder.run(size, len(outputs))
-            )
-        except Exception as error:
-            for request, _ in step:
-                self._finish(request, "error", error)
-            return
+        if reports:
+            logits = _explained(decoder, size, len(outputs), reports)
+        else:
+            logits = decoder.run(size, len(outputs))
         self._steps += 1
         self._compute_seconds += time.perf_counter() - began
         self._hand_out(step, logits)

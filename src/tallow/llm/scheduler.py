@@ -10,7 +10,7 @@ import numpy as np
 from tallow.llm.kv_cache import PAGE_SLOTS, Pages, pages_for
 
 # Streams wait for a whole step, so prompts get less of one that they share.
-MAX_PROMPT_TOKENS_BESIDE_STREAMS = 128
+MAX_PROMPT_TOKENS_BESIDE_STREAMS = 64
 
 
 class Sequence:

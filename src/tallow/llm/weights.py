@@ -98,6 +98,11 @@ class Rows:
         return result.view(FLOAT32) if self.format == "float32" else result
 
 
+def _are_equal(a: StoredTensor, b: StoredTensor) -> bool:
+    with snapshots.reading(a.data[:1]), snapshots.reading(b.data[:1]):
+        return (a.format, a.shape) == (b.format, b.shape) and all(map(np.array_equal, a.data, b.data))
+
+
 class Weights:
     """Seen from under a prefix: `weights / "layers.0"` is a view further in."""
 
@@ -143,8 +148,14 @@ class Weights:
         part = Part(tensor.data, tensor.format, paired_heads)
         return Rows((part,), format_for(self._prefix + name, tensor, self._quantize), depth)
 
-    def skip(self, name: str) -> None:
-        self._taken.add(self._prefix + name)
+    def merge(self, key: str, other: str) -> bool:
+        """Tied weights are saved under either key, or both. Leaves just `key`, unless the two differ."""
+        tensors = self._checkpoint.tensors
+        if key in tensors and other in tensors and not _are_equal(tensors[key], tensors[other]):
+            return False
+        if other in tensors:
+            tensors.setdefault(key, tensors.pop(other))
+        return True
 
     def refuse_unused(self) -> None:
         """They would have changed the result."""

@@ -36,6 +36,8 @@ class Llama(nn.Module):
         self.depth, self.head_size = config.size("num_hidden_layers", limit=MAX_LAYERS), Heads.of(config).size
         has_divisors = "rope_freqs.weight" in weights
         self.divisors = weights.vector("rope_freqs.weight", self.head_size // 2) if has_divisors else None
+        is_tied = config.choice("tie_word_embeddings", (False, True))
+        is_tied = is_tied and weights.merge("embed_tokens.weight", "lm_head.weight")
         table = weights.matrix("embed_tokens.weight", None, self.width)
         self.embed_tokens = Embedding(table)
         self.layers = nn.ModuleList()
@@ -43,11 +45,7 @@ class Llama(nn.Module):
             own = weights / f"layers.{index}"
             self.layers.append(self.block(self, own, self.read_attention(own / "self_attn", index)))
         self.norm = self.read_norm(weights / "norm")
-        if config.choice("tie_word_embeddings", (False, True)):
-            weights.skip("lm_head.weight")
-            self.lm_head = Linear([table])
-        else:
-            self.lm_head = Linear.of(weights / "lm_head", table.rows, self.width)
+        self.lm_head = Linear([table]) if is_tied else Linear.of(weights / "lm_head", table.rows, self.width)
 
     def read_norm(self, weights: Weights, size: int | None = None) -> RMSNorm:
         return RMSNorm(weights.vector("weight", size or self.width), self.config.number("rms_norm_eps", 1e-6))
