@@ -160,11 +160,11 @@ if not TYPE_CHECKING:
     __all__ = sorted(_HOMES)
 
     def __getattr__(name: str) -> Any:
-        if name != "nn" and name not in _HOMES:
+        if name not in ("nn", "llm") and name not in _HOMES:
             raise AttributeError(f"module 'tallow' has no attribute {name!r}")
         importlib.import_module("tallow.support.forks")  # First, so that a fork waits for the imports below.
-        if name == "nn":
-            return importlib.import_module("tallow.nn")
+        if name not in _HOMES:
+            return importlib.import_module(f"tallow.{name}")
         globals()[name] = getattr(importlib.import_module(_HOMES[name]), name)
         return globals()[name]
 

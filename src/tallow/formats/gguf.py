@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 import struct
 from collections.abc import Iterator, Sequence
@@ -11,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tallow.formats.mapped_files import MAX_KEY_LENGTH, MAX_TENSORS, Malformed, shown
+from tallow.support.forks import cached_property
 
 MAGIC = b"GGUF"
 # The largest vocabularies have 262,144 tokens and 515,000 merges, in 16 MiB.
@@ -81,7 +81,7 @@ class Strings(Sequence[str]):
     def __iter__(self) -> Iterator[str]:
         return iter(self._decoded)
 
-    @functools.cached_property
+    @cached_property
     def _decoded(self) -> list[str]:
         data, end, texts = self._data, 0, []
         for _ in range(self._count):

@@ -66,7 +66,7 @@ Finder = Callable[[str], Path | None]
 
 class StoredTensor(NamedTuple):
     name: str  # In the file.
-    format: str  # "float32", or a key of `storage_formats.FORMATS`.
+    format: str  # A key of `storage_formats.FORMATS`.
     shape: tuple[int, ...]
     data: np.ndarray  # Bytes in the file, in `shape` but for the last axis.
 

@@ -20,8 +20,6 @@ from tallow.llm.tracing import Step
 from tallow.llm.weights import Rows, Weights, stacked
 from tallow.ops.builder import GraphBuilder
 from tallow.ops.compose import attention, kv_cache
-from tallow.ops.linear import MatMul
-from tallow.ops.movement import Gather
 from tallow.ops.packed import PackedGather, PackedMatMul
 
 MAX_HEAD_SIZE = 4096
@@ -44,15 +42,11 @@ class Heads(NamedTuple):
         return Heads(queries, keys, size)
 
 
-def linear(g: GraphBuilder, stored: Format | None, x: Value, weights: Value) -> Value:
-    if stored is None:
-        return g.apply(MatMul(), x, g.transpose(weights, (1, 0)))
+def linear(g: GraphBuilder, stored: Format, x: Value, weights: Value) -> Value:
     return g.apply(PackedMatMul(stored, may_quantize=isinstance(stored, Blocks)), x, weights)
 
 
-def embedding(g: GraphBuilder, stored: Format | None, depth: int, weights: Value, tokens: Value) -> Value:
-    if stored is None:
-        return g.apply(Gather(0), weights, tokens)
+def embedding(g: GraphBuilder, stored: Format, depth: int, weights: Value, tokens: Value) -> Value:
     return g.apply(PackedGather(stored, depth), weights, tokens)
 
 
@@ -85,7 +79,7 @@ class Linear(nn.Module):
     def forward(self, x: Tensor, step: Step) -> Tensor:
         parts, end = [], 0
         for matrix in self.matrices:
-            y = record((linear, FORMATS.get(matrix.format)), x, step.matrix(matrix))
+            y = record((linear, FORMATS[matrix.format]), x, step.matrix(matrix))
             start, end = end, end + y.shape[1]
             parts.append(y if self.bias is None else y + step.tensor(self.bias[start:end]))
         return concat(parts, 1) if len(parts) > 1 else parts[0]
@@ -96,7 +90,7 @@ class Embedding(nn.Module):
         self.table = table
 
     def forward(self, tokens: Tensor, step: Step) -> Tensor:
-        recipe = embedding, FORMATS.get(self.table.format), self.table.depth
+        recipe = embedding, FORMATS[self.table.format], self.table.depth
         return record(recipe, step.matrix(self.table), tokens)
 
 

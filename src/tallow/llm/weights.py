@@ -24,14 +24,6 @@ _FLOATS = ("float32", "float16", "bfloat16")
 _ELEMENTS_AT_ONCE = 1 << 18
 
 
-def _floats(data: np.ndarray, format: str) -> np.ndarray:
-    return data.view("<f4") if format == "float32" else FORMATS[format].dequantize(data)
-
-
-def _row_bytes(format: str, depth: int) -> int:
-    return 4 * depth if format == "float32" else FORMATS[format].row_bytes(depth)
-
-
 def format_for(key: str, tensor: StoredTensor, wanted: str | None) -> str:
     """The format in which a tensor is kept, when the model is to be quantised to `wanted`."""
     if wanted is None or len(tensor.shape) != 2 or tensor.shape[1] % FORMATS[wanted].length:
@@ -46,7 +38,7 @@ def format_for(key: str, tensor: StoredTensor, wanted: str | None) -> str:
 
 def resident_bytes(checkpoint: Checkpoint, wanted: str | None) -> int:
     return sum(
-        math.prod(tensor.shape[:-1]) * _row_bytes(format_for(key, tensor, wanted), tensor.shape[-1])
+        math.prod(tensor.shape[:-1]) * FORMATS[format_for(key, tensor, wanted)].row_bytes(tensor.shape[-1])
         for key, tensor in checkpoint.tensors.items()
     )
 
@@ -77,11 +69,9 @@ class Rows:
 
     @property
     def shape(self) -> tuple[int, int]:
-        return self.rows, _row_bytes(self.format, self.depth)
+        return self.rows, FORMATS[self.format].row_bytes(self.depth)
 
     def value(self) -> Value:
-        if self.format == "float32":
-            return Value(TensorType(FLOAT32, (self.rows, self.depth)), source=self)
         return Value(TensorType(np.dtype(np.uint8), self.shape), source=self)
 
     def __call__(self) -> np.ndarray:
@@ -93,9 +83,9 @@ class Rows:
                 for start in range(0, len(data), step):
                     rows = data[start : start + step]
                     if part.format != self.format:
-                        rows = quantize(_floats(rows, part.format), self.format)
+                        rows = quantize(FORMATS[part.format].dequantize(rows), self.format)
                     result[end : (end := end + len(rows))] = rows
-        return result.view(FLOAT32) if self.format == "float32" else result
+        return result
 
 
 def _are_equal(a: StoredTensor, b: StoredTensor) -> bool:
@@ -137,7 +127,7 @@ class Weights:
     def vector(self, name: str, size: int, paired_heads: int = 0) -> np.ndarray:
         tensor = self._take(name, size)
         with snapshots.reading(tensor.data):
-            return np.array(_unpaired(_floats(tensor.data, tensor.format), paired_heads), FLOAT32)
+            return np.array(_unpaired(FORMATS[tensor.format].dequantize(tensor.data), paired_heads), FLOAT32)
 
     def matrix(self, name: str, rows: int | None, depth: int, paired_heads: int = 0) -> Rows:
         """With `paired_heads`, that many heads have their rotary pairs side by side, as in GGUF's Llama.

@@ -25,7 +25,7 @@ _SIGNATURES = [
     (b"\x1f\x8b", "a gzip archive", "unpack it, and load the .onnx file inside"),
     (tuple(bytes([128, version]) for version in range(2, 6)), "a PyTorch checkpoint (pickle)", _EXPORT_TORCH),
     (b"\x89HDF", "an HDF5 file, such as a Keras model", "convert it to ONNX with tf2onnx"),
-    (b"GGUF", "a GGUF file", "use an ONNX export of the model"),
+    (b"GGUF", "a GGUF file", "use `tallow.llm.load`, `tallow chat` or `tallow serve`"),
     (b"\x93NUMPY", "a NumPy array", "give the model's path here, and arrays as its inputs"),
     ((b"\x89PNG", b"\xff\xd8\xff"), "a picture", "give the model's path here, and pictures as its inputs"),
 ]
