@@ -13,7 +13,7 @@ from tallow.ir.formula import Term, scalar, where
 from tallow.ir.graph import Value
 from tallow.ir.guards import SizeFacts
 from tallow.ir.storage import Format
-from tallow.ir.storage_formats import FORMATS
+from tallow.ir.storage_formats import FORMATS, affine_format
 from tallow.ir.types import FLOAT16, FLOAT32, INT32, INT64, TensorType
 from tallow.ops.builder import GraphBuilder, constant
 from tallow.ops.compose import kv_cache, norms, windows
@@ -119,8 +119,8 @@ def cases(profile: Profile) -> Iterator[Case]:
         yield Case(
             f"matmul, tile {tile}", "matmul", functools.partial(_matmul, tile.columns + 7), shape, alone
         )
-    for name, stored in FORMATS.items():
-        yield Case(f"{name} matrix-vector", name, functools.partial(_packed, stored), (1, 1280))
+    for stored in (*FORMATS.values(), affine_format(4, 16, 4, None)):
+        yield Case(f"{stored.name} matrix-vector", stored.name, functools.partial(_packed, stored), (1, 1280))
     four_bits = functools.partial(_packed, FORMATS["q4_k"])
     yield from [
         Case("q4_k, a few rows", "q4_k matrix-vector", four_bits, (7, 1280)),

@@ -6,12 +6,19 @@ from kernel_checks import whole
 from stored_weights import random_rows
 
 from tallow import InputError
-from tallow.ir.storage_formats import FORMATS
+from tallow.ir.storage_formats import FORMATS, affine_format
 from tallow.ops.builder import constant
 from tallow.ops.linear import MatMul
 from tallow.ops.movement import Gather
 from tallow.ops.packed import PackedGather, PackedMatMul
 from targets.gpu.checks import Check
+
+EVERY_FORMAT = FORMATS | {
+    "int4": affine_format(4, 32, 4, 8),
+    "int4 by 16": affine_format(4, 16, 2, None),
+    "int2 by 96": affine_format(2, 96, 2, None, 4),
+    "int8": affine_format(8, 32, 4, None),
+}
 
 
 def packed_matmul(g, x, name, columns):
@@ -20,12 +27,13 @@ def packed_matmul(g, x, name, columns):
 
 def tolerance(name, depth):
     """Of a sum of products with small whole numbers."""
-    return 1e-6 * depth * np.abs(FORMATS[name].dequantize(random_rows(FORMATS[name], 7, depth))).max()
+    stored = EVERY_FORMAT[name]
+    return 1e-6 * depth * np.abs(stored.dequantize(random_rows(stored, 7, depth))).max()
 
 
-@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("name", EVERY_FORMAT)
 def test_every_format_is_unpacked_by_chunks_and_by_fours(name):
-    stored = FORMATS[name]
+    stored = EVERY_FORMAT[name]
     depth = 3 * stored.length if stored.length > 1 else 37
     weights = constant(random_rows(stored, 7, depth))
 
@@ -37,7 +45,7 @@ def test_every_format_is_unpacked_by_chunks_and_by_fours(name):
 
     check = Check(build, (1, depth), (8,), dtypes=["f4", "i8"], atol=tolerance(name, depth))
     check.on(whole(1, depth), np.array([6, 0, 1, 2, 3, 4, 5, -2]))
-    assert check.algorithms == {f"{name} matrix-vector", f"{name} gather"}
+    assert check.algorithms == {f"{stored.name} matrix-vector", f"{stored.name} gather"}
 
 
 def test_subnormal_scales_count():
