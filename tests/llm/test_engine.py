@@ -9,6 +9,7 @@ import weakref
 import numpy as np
 import pytest
 from llm.tiny_models import VOCABULARY_SIZE, config_of, some_tokens, write_gguf
+from user_files import cli
 
 import tallow
 from tallow import llm
@@ -195,6 +196,12 @@ def test_explain_and_profile_name_the_layers(lm):
     with tallow.profile() as report:
         list(lm.generate([5], 3, ignore_eos=True))
     assert "down_proj" in report.text(None)
+
+
+def test_the_command_line_explains_and_warms(path):
+    text = cli("explain", path, "--tokens", 40, "--threads", 1, "--first")
+    assert "one token after 40" in text and "lm_head" in text and "--first is ignored" in text
+    assert "0 compiled" in cli("warm", path, "--threads", 1)
 
 
 def test_closing_cancels_and_refuses(path):

@@ -16,7 +16,7 @@ from tritonclient.utils import InferenceServerException, np_to_triton_dtype  # n
 from user_files import cli, text_model  # noqa: E402
 
 import tallow  # noqa: E402
-from tallow.cli.serve import is_language_model  # noqa: E402
+from tallow.cli.language_options import is_language_model  # noqa: E402
 from tallow.server.batching import Batcher  # noqa: E402
 from tallow.server.inference import InferenceService  # noqa: E402
 from tallow.server.tensors import DTYPES  # noqa: E402

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -26,6 +26,12 @@ def warn_of_ignored(reasons: Mapping[str, str]) -> None:
     """`reasons` say why each option, named as a keyword, can have no effect."""
     for name, reason in reasons.items():
         warn(f"--{name.replace('_', '-')} is ignored: {reason}")
+
+
+def warn_of_given(names: Iterable[str], reason: str) -> None:
+    """Of those among these options that the user wrote."""
+    flags = {each.name: each.opts[0][2:] for each in click.get_current_context().command.params}
+    warn_of_ignored({flags[name]: reason for name in names if is_given(name)})
 
 
 def check_precision(precision: str, device: str | None) -> None:

@@ -94,14 +94,12 @@ def command(
         from tallow.server import running
     if not api_key and "" in (api_key, os.environ.get("TALLOW_API_KEY")):  # As from an unset variable.
         raise tallow.InputError("the API key is empty", remedy="give a key, or leave it out to require none")
-    is_language = is_language_model(model)
+    is_language = language_options.is_language_model(model)
     if name is not None and (not name or ("/" in name and not is_language)):
         raise click.BadParameter("it can't be empty, nor have a slash for an ONNX model", param_hint="--name")
     others = ("max_batch", "precision", "shapes") if is_language else ("context", "parallel", "quantize")
     reason = "it is for an ONNX model" if is_language else "it is for a language model"
-    options.warn_of_ignored(
-        {option.removesuffix("s"): reason for option in others if options.is_given(option)}
-    )
+    options.warn_of_given(others, reason)
     logging.basicConfig(handlers=[_Warnings()], format="%(message)s")
 
     name = name or _name_of(model)
@@ -125,19 +123,6 @@ def command(
         )
         url = running.url_of(listener) + ("/v1" if is_language else f"/v2/models/{name}")
         server.run(on_ready=lambda: say(f"ready at {url}", err=True))
-
-
-def is_language_model(source: str) -> bool:
-    if hub.is_hub_address(source):
-        file = "/".join(source.split("/")[2:])
-        return PurePosixPath(file).suffix in ("", ".gguf")
-    path = Path(source)
-    if path.is_dir() or path.suffix in (".gguf", ".safetensors", ".json"):
-        return True
-    if not path.is_file():
-        return False
-    with path.open("rb") as opened:  # Ollama's files have no suffix.
-        return opened.read(4) == b"GGUF"
 
 
 def _name_of(source: str) -> str:

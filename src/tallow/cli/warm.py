@@ -8,7 +8,7 @@ import click
 import numpy as np
 
 import tallow
-from tallow.cli import options
+from tallow.cli import language_options, options
 from tallow.cli.terminal import say
 from tallow.driver import kernel_cache
 from tallow.ir.program import TensorInfo
@@ -21,6 +21,7 @@ from tallow.ir.program import TensorInfo
 @options.threads
 @click.option("--winograd/--no-winograd", default=True, help="As the model will be loaded.")
 @click.option("--precision", default="f32", show_default=True, help="As the model will be loaded.")
+@language_options.quantize
 @click.option("--tune", is_flag=True, help="Also time a GPU's alternative kernels, and keep the best.")
 def command(
     model: str,
@@ -29,6 +30,7 @@ def command(
     threads: int | None,
     winograd: bool,
     precision: str,
+    quantize: str | None,
     tune: bool,
 ) -> None:
     """Compile a model's kernels into the cache, so that its first call compiles nothing.
@@ -36,16 +38,24 @@ def command(
     Most models need no --shape. One whose graph depends on its inputs is run once, on zeros.
     """
     began, before, failures = time.perf_counter(), tallow.stats(), len(kernel_cache.write_failures)
-    with tallow.load(model, device, threads, winograd=winograd, precision=precision) as loaded:
-        named = options.named_shapes(shapes, loaded.inputs)
-        options.check_precision(precision, device)
-        if tune and loaded.device.name == "cpu":
-            options.warn_of_ignored({"tune": "it is for a GPU, which --device gpu chooses"})
-        for line in loaded.device.tune() if tune else ():
-            say(line)
-        is_complete = loaded.warm()
-        if named or not is_complete:
-            loaded.run({info.name: _zeros(info, named) for info in loaded.inputs if _is_needed(info, named)})
+    if language_options.is_language_model(model):
+        options.warn_of_given(("shapes", "winograd", "precision", "tune"), "it is for an ONNX model")
+        language_options.load(model, device, threads, quantize=quantize).close()
+        is_complete = True
+    else:
+        options.warn_of_given(("quantize",), "it is for a language model")
+        with tallow.load(model, device, threads, winograd=winograd, precision=precision) as loaded:
+            named = options.named_shapes(shapes, loaded.inputs)
+            options.check_precision(precision, device)
+            if tune and loaded.device.name == "cpu":
+                options.warn_of_ignored({"tune": "it is for a GPU, which --device gpu chooses"})
+            for line in loaded.device.tune() if tune else ():
+                say(line)
+            is_complete = loaded.warm()
+            if named or not is_complete:
+                loaded.run(
+                    {info.name: _zeros(info, named) for info in loaded.inputs if _is_needed(info, named)}
+                )
     if len(kernel_cache.write_failures) > failures:
         raise tallow.TallowError(
             f"the kernels could not be stored in {kernel_cache.folder()}: {kernel_cache.write_failures[-1]}",
