@@ -61,7 +61,7 @@ class Stage:
     A call keeps a dict of values by name, which starts as its feeds. `graph.inputs` are read from it
     by their names, and `graph.outputs` are written to it under `output_names`. Each size of an input
     is an int or a single variable, and so is each of its `elements` if it has them: that is how the
-    value of a small integer tensor can decide a shape. Sizes that share a variable are assumed equal.
+    value of a small tensor can decide a shape. Sizes that share a variable are assumed equal.
     """
 
     graph: Graph

@@ -38,7 +38,7 @@ def input_sizes(graph: Graph, inputs: Sequence[np.ndarray]) -> dict[Sym, int]:
     for declared, array in zip(graph.inputs, inputs, strict=True):
         pairs = list(zip(declared.shape, array.shape, strict=True))
         if declared.elements is not None:
-            pairs += zip(declared.elements.flat, map(int, array.flat), strict=True)
+            pairs += zip(declared.elements.flat, array.ravel().tolist(), strict=True)
         values.update((symbol, size) for symbol, size in pairs if isinstance(symbol, Sym))
     return values
 

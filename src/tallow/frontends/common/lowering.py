@@ -102,7 +102,7 @@ class ImportContext(GraphBuilder):
     is_body = False  # Whether this is a loop's body or a branch, which can't end a stage.
 
     def __init__(
-        self, facts: SizeFacts, values: Mapping[str, Any], read: Callable[[str], Any] = {}.__getitem__
+        self, facts: SizeFacts, values: Mapping[str, Any], read: Callable[[str], Any] = dict[str, Any]().get
     ) -> None:
         """`read` gives what a name that the node reads stands for."""
         super().__init__(facts)
@@ -309,9 +309,10 @@ class ImportContext(GraphBuilder):
             if value.data.size > MAX_PARTS:
                 raise over_limit(f"{value.type} is used as a list of sizes", MAX_PARTS)
             return value.data.ravel().tolist()
-        if value.elements is None and value in self.fed and value.dtype.kind in "iu":
+        kinds = "if" if value.dtype.kind == "f" else "i"
+        if value.elements is None and value in self.fed and not value.node and value.dtype.kind in "iuf":
             self._expose(value)
-        if value.elements is None and not self._follow(value):
+        if value.elements is None and not self._follow(value, kinds):
             return self.array(value).ravel().tolist()
         assert value.elements is not None
         return list(value.elements.flat)
@@ -339,7 +340,7 @@ class ImportContext(GraphBuilder):
         return np.int64(self.facts.concrete(call(_float_bits, number, natural=False))).view(np.float64)
 
     def _expose(self, value: Value) -> None:
-        """Makes each element of a small integer input a variable."""
+        """Makes each element of a small input a variable."""
         if self.facts.guessed:
             raise NeedsSizes
         name = self.fed[value]
@@ -351,9 +352,11 @@ class ImportContext(GraphBuilder):
         symbols = [variable(f"{name}[{index}]", natural=False) for index in range(array.size)]
         self.facts.add_hints(dict(zip(symbols, array.ravel().tolist(), strict=True)))
         value.elements = np.array(symbols, object).reshape(array.shape)
+        for symbol in symbols if array.dtype.kind == "f" else ():  # The two zeros would share a binding.
+            self.facts.concrete(call(_is_negative_zero, symbol))
 
-    def _follow(self, value: Value) -> bool:
-        """Gives `value` elements if a little arithmetic on small integer inputs is all that it takes."""
+    def _follow(self, value: Value, kinds: str = "i") -> bool:
+        """Gives `value` elements if it only takes a little arithmetic on small inputs of these `kinds`."""
         chain: dict[Value, None] = {}
 
         def reaches_inputs(at: Value, depth: int) -> bool:
@@ -362,7 +365,7 @@ class ImportContext(GraphBuilder):
             if depth + len(chain) > _MAX_FOLLOWED_NODES or not is_small(at.type):
                 return False
             if at.node is None:
-                found = at in self.fed and at.dtype.kind == "i" and at.rank <= 1
+                found = at in self.fed and at.dtype.kind in kinds and not is_half(at.dtype) and at.rank < 2
                 found = found and at.type.size in range(_MAX_FOLLOWED_ELEMENTS + 1)
             else:
                 found = all(reaches_inputs(source, depth + 1) for source in operands_of(at.node))
@@ -377,6 +380,10 @@ class ImportContext(GraphBuilder):
             else:
                 link.elements = fold_sizes(link.node.op, operands_of(link.node), link.type, self.facts)
         return value.elements is not None
+
+
+def _is_negative_zero(number: float) -> int:
+    return int(number == 0 and np.signbit(number))
 
 
 def _float_bits(number: float) -> int:

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+from tallow.errors import TallowError
+from tallow.ops.movement import index_error
 from tallow.support.records import Record
 from tallow.targets.cpu.codegen.builder import I64, PTR, Builder, Val
 from tallow.targets.cpu.isa import Isa
@@ -85,6 +87,10 @@ class Kernel(Record):
 
     def emit(self, job: Job) -> None:
         raise NotImplementedError
+
+    def fault(self, index: int, limit: int) -> TallowError:
+        """The error for what a job gave to `report_bad_index`."""
+        return index_error(index, limit)
 
     def source(self, symbol: str, isa: Isa) -> str:
         job = Job(symbol, isa, self.parameters())

@@ -15,12 +15,13 @@ from tallow.ir.formula import Term, scalar, where
 from tallow.ir.graph import Value
 from tallow.ir.guards import at_least
 from tallow.ir.sizes import Dim, product
-from tallow.ir.types import INT64, TensorType, replaced
+from tallow.ir.types import INT64, replaced
 from tallow.ops.builder import constant
 from tallow.ops.compose import indexing, slicing
 from tallow.ops.compose.arithmetic import along, elementwise
 from tallow.ops.compose.indexing import checked, positions, require_shape
 from tallow.ops.scans import Accumulate, Combine
+from tallow.ops.selection import TopK
 from tallow.ops.state import WriteRows
 
 Reduction = Literal["none", "add", "mul", "max", "min", "mean"]
@@ -171,27 +172,7 @@ def log_cum_sum_exp(g: ImportContext, x: Value, *, axis: int = 0) -> tuple[Value
     return g.host(_log_cumulative_sum, [x], [x.type], g.axis(axis, x.rank))
 
 
-def _top(x: np.ndarray, count: int, axis: int, largest: int) -> tuple[np.ndarray, np.ndarray]:
-    keys = np.moveaxis(x, axis, -1)
-    if x.dtype.kind == "f":
-        keys = np.where(np.isnan(keys), np.inf, keys)
-    if largest:
-        keys = -keys if x.dtype.kind == "f" else ~keys
-    if 0 < 4 * count < keys.shape[-1] and keys.size > 512:
-        bound = np.partition(keys, count - 1)[..., count - 1 : count]
-        chosen = keys <= bound
-        if np.count_nonzero(chosen) > bound.size * count:  # Among ties, the first ones win.
-            ties = keys == bound
-            chosen &= ~ties | (ties.cumsum(-1) <= count - (keys < bound).sum(-1, keepdims=True))
-        found = (np.flatnonzero(chosen) % keys.shape[-1]).reshape(*keys.shape[:-1], count)
-        order = np.take_along_axis(found, np.take_along_axis(keys, found, -1).argsort(kind="stable"), -1)
-    else:
-        order = keys.argsort(kind="stable")[..., :count]
-    order = np.moveaxis(order, -1, axis)
-    return np.take_along_axis(x, order, axis), order
-
-
-@importer("TopK", runs="host")
+@importer("TopK")
 def top_k(
     g: ImportContext,
     x: Value,
@@ -203,7 +184,4 @@ def top_k(
     sorted: int = 1,
 ) -> tuple[Value, ...]:
     axis, count = g.axis(axis, x.rank), k if wanted is None else g.dim(wanted)
-    cause = "can't take the top {} along axis {} of {}"
-    g.facts.require(at_least(x.shape[axis], count), cause, count, axis, x.shape)
-    shape = replaced(x.shape, axis, count)
-    return g.host(_top, [x], [x.type.with_shape(shape), TensorType(INT64, shape)], count, axis, largest)
+    return g.apply_many(TopK(axis, count, bool(largest)), x)

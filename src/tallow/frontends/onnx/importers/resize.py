@@ -9,7 +9,8 @@ from tallow.frontends.common.importers import Flag, Floats, Ints
 from tallow.frontends.common.lowering import ImportContext
 from tallow.frontends.onnx.registry import importer
 from tallow.ir.graph import Value
-from tallow.ir.sizes import Sym, call
+from tallow.ir.guards import at_least, equal
+from tallow.ir.sizes import call
 from tallow.ops.compose import resize as resizing
 from tallow.ops.compose.resize import Coordinates, Method, Mode, Rounding, Target, scaled_size
 
@@ -24,18 +25,31 @@ def _rounded_size(size: int, scale: float) -> int:
     return math.floor(size * scale + 0.5)
 
 
+def _is_sound(scale: float) -> int:
+    return int(0 < scale < math.inf)
+
+
+def _side_of_one(scale: float) -> int:
+    return (scale > 1) - (scale < 1)
+
+
 def _by_scales(g: ImportContext, x: Value, axes: list[int], scales: list[Any]) -> dict[int, Target]:
-    if len(scales) != len(axes) or not all(isinstance(each, Sym) or 0 < each < math.inf for each in scales):
+    if len(scales) != len(axes):
         raise g.facts.error(f"can't resize {len(axes)} axes by the scales {scales}")
-    return {
-        axis: Target(scaled_size(x.shape[axis], scale), scale)
-        for axis, scale in zip(axes, scales, strict=True)
-    }
+    targets = {}
+    for axis, scale in zip(axes, scales, strict=True):
+        g.facts.require(equal(call(_is_sound, scale), 1), "can't resize by the scales {}", tuple(scales))
+        # A scale that is fed is a variable, but one that is 1 will most likely stay so.
+        side = call(_side_of_one, scale, natural=False)
+        if not g.facts.guessed and g.facts.hint(side) == 0 and g.facts.decide(equal(side, 0)):
+            scale = 1.0
+        targets[axis] = Target(scaled_size(x.shape[axis], scale), scale)
+    return targets
 
 
 def _old_resize(g: ImportContext, x: Value, scales: list[Any], mode: Mode) -> Value:
     for axis, target in reversed(_by_scales(g, x, list(range(x.rank)), scales).items()):
-        if not isinstance(target.scale, Sym) and target.scale < 1:
+        if not g.facts.decide(at_least(call(_side_of_one, target.scale, natural=False), 0)):
             x = resizing.resize(g, x, {axis: target}, Method(mode, "asymmetric", "ceil"))
             scales[axis] = 1.0
     return resizing.resize(

@@ -7,7 +7,7 @@ from typing import Literal
 
 import numpy as np
 
-from tallow.errors import InputError, over_limit
+from tallow.errors import over_limit
 from tallow.frontends.common.importers import Flag, Ints
 from tallow.frontends.common.lowering import ImportContext
 from tallow.frontends.onnx.importers.windows import kernel_sizes, read_window
@@ -15,7 +15,7 @@ from tallow.frontends.onnx.registry import MICROSOFT, importer
 from tallow.ir.formula import Term
 from tallow.ir.graph import Value
 from tallow.ir.sizes import product
-from tallow.ir.types import FLOAT32
+from tallow.ir.types import FLOAT32, INT64
 from tallow.ops.compose import sampling
 from tallow.ops.compose.arithmetic import add, along, drop_axes, elementwise, matmul, swap_last
 from tallow.ops.compose.indexing import require_shape
@@ -23,10 +23,10 @@ from tallow.ops.compose.resize import Mode
 from tallow.ops.compose.slicing import arange
 from tallow.ops.compose.windows import add_bias
 from tallow.ops.host import Table
+from tallow.ops.regions import MAX_SAMPLES, RoiAlign, image_error
 from tallow.support.checkpoints import checkpoint
 
 _MODES: dict[str, Mode] = {"bilinear": "linear", "linear": "linear", "bicubic": "cubic", "cubic": "cubic"}
-_MAX_SAMPLES = 2**14  # Along one side of a region.
 
 
 @importer("GridSample", domain=MICROSOFT)
@@ -123,69 +123,7 @@ def deform_conv(
     return add_bias(g, g.reshape(swap_last(g, y), (batch, outputs, *cells)), bias)
 
 
-def _image(x: np.ndarray, index: float) -> np.ndarray:
-    if not 0 <= index < len(x):
-        raise InputError(f"a region lies in image {index} of {len(x)}", remedy="check the batch indices")
-    return x[int(index)]
-
-
-def _region_taps(
-    start: float, length: float, bins: int, ratio: int, size: int
-) -> tuple[np.ndarray, np.ndarray]:
-    """Along one axis, the cells and weights of each bin's samples, as [bins, samples, 2]."""
-    samples = ratio if ratio > 0 else np.ceil(length / bins)
-    if not (math.isfinite(start + length) and samples * bins <= _MAX_SAMPLES):
-        raise InputError(f"a region starts at {start} and is {length} long", remedy="check the regions")
-    at = start + (np.arange(bins)[:, None] + (np.arange(max(samples, 0)) + 0.5) / samples) * (length / bins)
-    inside, at = (at >= -1) & (at <= size), at.clip(0, size - 1)
-    low = at.astype(np.int64)
-    weights = np.stack([1 - (at - low), at - low], -1) * inside[..., None]
-    return np.stack([low, np.minimum(low + 1, size - 1)], -1), weights
-
-
-def _averaging(cells: np.ndarray, weights: np.ndarray) -> tuple[slice, np.ndarray]:
-    """The cells that a region covers, and the matrix that turns them into its bins."""
-    first, (bins, samples, _) = cells.min(), cells.shape
-    matrix = np.zeros((bins, cells.max() + 1 - first))
-    np.add.at(matrix, (np.arange(bins)[:, None, None], cells - first), weights / samples)
-    return slice(first, first + matrix.shape[1]), matrix
-
-
-def _largest(x: np.ndarray, cells: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    """Each bin's largest weighted cell along the last axis. No weight is negative, so axes can go in turn."""
-    return (x[..., cells] * weights).max((-2, -1))
-
-
-def _align(
-    x: np.ndarray,
-    regions: np.ndarray,
-    images: np.ndarray,
-    bins: tuple,
-    scale: float,
-    ratio: int,
-    centered: bool,
-    mode: str,
-) -> np.ndarray:
-    result = np.zeros((len(regions), x.shape[1], *bins), x.dtype)
-    corners = (regions * scale - 0.5 * centered)[:, [1, 0, 3, 2]]
-    starts, lengths = corners[:, :2], corners[:, 2:] - corners[:, :2]
-    for out, index, start, length in zip(
-        result, images, starts, lengths if centered else lengths.clip(1), strict=True
-    ):
-        checkpoint()
-        image = _image(x, index)
-        down, across = (_region_taps(start[i], length[i], bins[i], ratio, x.shape[2 + i]) for i in (0, 1))
-        if not down[0].size or not across[0].size:
-            continue
-        if mode == "avg":
-            (rows, left), (columns, right) = _averaging(*down), _averaging(*across)
-            out[...] = left.astype(x.dtype) @ image[:, rows, columns] @ right.T.astype(x.dtype)
-        else:
-            out[...] = _largest(_largest(image, *across).swapaxes(1, 2), *down).swapaxes(1, 2)
-    return result
-
-
-@importer("RoiAlign", runs="host")
+@importer("RoiAlign")
 def roi_align(
     g: ImportContext,
     x: Value,
@@ -198,16 +136,17 @@ def roi_align(
     output_width: int = 1,
     sampling_ratio: int = 0,
     spatial_scale: float = 1.0,
-) -> tuple[Value, ...]:
-    g.expect_rank(x, 4)
-    g.expect_rank(images, 1)
-    require_shape(g, regions, (images.shape[0], 4), "the regions")
+) -> Value:
     given, bins = coordinate_transformation_mode, (output_height, output_width)
     centered = given == "half_pixel" if given else g.opset >= 16
-    types = [x.type.with_shape((regions.shape[0], x.shape[1], *bins))]
-    return g.host(
-        _align, [x, regions, images], types, bins, spatial_scale, sampling_ratio, centered, mode, pure=False
-    )
+    op = RoiAlign(mode, bins, spatial_scale, sampling_ratio, centered)
+    return g.apply(op, x, g.cast(regions, x.dtype), g.cast(images, INT64))
+
+
+def _image(x: np.ndarray, index: float) -> np.ndarray:
+    if not 0 <= index < len(x):
+        raise image_error(index, len(x))
+    return x[int(index)]
 
 
 def _bin_cuts(first: int, last: int, bins: int, size: int) -> list[slice]:
@@ -237,7 +176,7 @@ def max_roi_pool(
     g.expect_rank(x, 4)
     require_shape(g, regions, (regions.shape[0], 5), "the regions")
     height, width = pooled_shape
-    if max(height * width, height, width) > _MAX_SAMPLES:
-        raise over_limit(f"a region is pooled to {list(pooled_shape)}", _MAX_SAMPLES)
+    if max(height * width, height, width) > MAX_SAMPLES:
+        raise over_limit(f"a region is pooled to {list(pooled_shape)}", MAX_SAMPLES)
     types = [x.type.with_shape((regions.shape[0], x.shape[1], height, width))]
     return g.host(_pool_regions, [x, regions], types, pooled_shape, spatial_scale, pure=False)

@@ -8,20 +8,31 @@ import numpy as np
 
 from tallow.errors import InputError
 from tallow.frontends.common.importers import Flag
-from tallow.frontends.common.lowering import ImportContext, OnHost, Pattern
+from tallow.frontends.common.lowering import ImportContext, Inline, OnHost, Pattern
 from tallow.frontends.onnx.registry import importer
 from tallow.ir.graph import Value
-from tallow.ops.compose.indexing import require_shape
-from tallow.support.checkpoints import checkpoint
+from tallow.ir.sizes import maximum, minimum
+from tallow.ir.types import INT64, is_ordinary
+from tallow.ops.builder import constant
+from tallow.ops.compose.selection import count_nonzero
+from tallow.ops.selection import NonMaxSuppression, NonZero
+
+_NOTE = "ends a stage"
 
 
 def _nonzero(x: np.ndarray) -> np.ndarray:
     return np.array(np.nonzero(x), np.int64) if x.ndim else np.empty((0, int(bool(x))), np.int64)
 
 
-@importer("NonZero", runs="host")
-def non_zero(g: ImportContext, x: Value) -> OnHost:
-    return OnHost(_nonzero, [(x.rank, None)], folds=True)
+@importer("NonZero", note=_NOTE)
+def non_zero(g: ImportContext, x: Value) -> Inline | OnHost:
+    if x.rank == 0 or not is_ordinary(x.dtype):
+        return OnHost(_nonzero, [(x.rank, None)], folds=True)
+    return g.then(_coordinates, *count_nonzero(g, x))
+
+
+def _coordinates(g: ImportContext, mask: Value, totals: Value, count: Value) -> Value:
+    return g.apply(NonZero(maximum(g.dim(count), 0)), mask, totals)
 
 
 def _shortened(x: Value, axis: int | None) -> Pattern:
@@ -57,48 +68,18 @@ def unique(g: ImportContext, x: Value, *, axis: int | None = None, sorted: Flag 
     )
 
 
-def _survivors(corners: np.ndarray, order: np.ndarray, most: int, overlap: float) -> list[int]:
-    """`corners` is [4, boxes]: the low ends of both axes, then the high ends."""
-    kept: list[int] = []
-    boxes = corners[:, order]
-    boxes = np.vstack([boxes, (boxes[2:3] - boxes[0:1]) * (boxes[3:4] - boxes[1:2])])
-    while len(order) and len(kept) < most:
-        checkpoint()
-        kept.append(order[0])
-        best, rest = boxes[:, :1], boxes[:, 1:]
-        sides = np.maximum(np.minimum(best[2:4], rest[2:4]) - np.maximum(best[:2], rest[:2]), 0)
-        shared = sides[0] * sides[1]
-        stays = ~(shared / (best[4] + rest[4] - shared) > overlap)
-        order, boxes = order[1:][stays], rest[:, stays]
-    return kept
+def _listed_boxes(kept: np.ndarray, counts: np.ndarray, overlap: np.ndarray) -> np.ndarray:
+    if not 0 <= overlap.item() <= 1:
+        raise InputError(f"the overlap threshold is {overlap.item()}", remedy="give one from 0 to 1")
+    each = counts.ravel()
+    rows = np.arange(len(each)).repeat(each)
+    chosen, places = np.empty((len(rows), 3), np.int64), np.arange(len(rows)) - (each.cumsum() - each)[rows]
+    chosen[:, 0], chosen[:, 1] = np.divmod(rows, counts.shape[1])
+    chosen[:, 2] = kept.reshape(len(each), kept.shape[2])[rows, places]
+    return chosen
 
 
-def _suppress(
-    boxes: np.ndarray,
-    scores: np.ndarray,
-    most: np.ndarray | None = None,
-    overlap: np.ndarray | None = None,
-    least: np.ndarray | None = None,
-    *,
-    centered: int,
-) -> np.ndarray:
-    limit, threshold = (0 if each is None else each.item() for each in (most, overlap))
-    if not 0 <= threshold <= 1:
-        raise InputError(f"the overlap threshold is {threshold}", remedy="give one from 0 to 1")
-    first, second = boxes[..., :2], boxes[..., 2:]
-    if centered:
-        first, second = first - second / 2, first + second / 2
-    corners = np.concatenate([np.minimum(first, second), np.maximum(first, second)], -1).transpose(0, 2, 1)
-    eligible = np.ones(scores.shape, bool) if least is None else scores > least.item()
-    chosen = []
-    for image, kind in np.argwhere(eligible.any(-1)) if scores.size and limit > 0 else ():
-        candidates = np.flatnonzero(eligible[image, kind])
-        order = candidates[np.argsort(-scores[image, kind, candidates], kind="stable")]
-        chosen += [(image, kind, box) for box in _survivors(corners[image], order, limit, threshold)]
-    return np.array(chosen, np.int64).reshape(-1, 3)
-
-
-@importer("NonMaxSuppression", runs="host")
+@importer("NonMaxSuppression", note=_NOTE)
 def non_max_suppression(
     g: ImportContext,
     boxes: Value,
@@ -108,7 +89,15 @@ def non_max_suppression(
     least: Value | None = None,
     *,
     center_point_box: Flag = 0,
-) -> OnHost:
+) -> Inline:
+    def scalar(given: Value | None, dtype: np.dtype) -> Value:
+        return constant(0, dtype) if given is None else g.cast(g.reshape(given, ()), dtype)
+
     g.expect_rank(scores, 3)
-    require_shape(g, boxes, (scores.shape[0], scores.shape[2], 4), "the boxes")
-    return OnHost(functools.partial(_suppress, centered=center_point_box), [(None, 3)])
+    most, overlap = scalar(most, INT64), scalar(overlap, scores.dtype)
+    capacity = minimum(scores.shape[2], max(g.ints(most)[0], 0)) if most.is_constant else scores.shape[2]
+    floor = [scalar(least, scores.dtype)] if least else []
+    found = g.apply_many(
+        NonMaxSuppression(capacity, bool(center_point_box)), boxes, scores, most, overlap, *floor
+    )
+    return g.then(lambda *_: OnHost(_listed_boxes, [(None, 3)]), *found, overlap)

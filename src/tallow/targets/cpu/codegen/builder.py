@@ -366,6 +366,18 @@ class Builder:
         if not nonempty:
             block.carried = self._merge((before, carried), (last, block.carried))
 
+    def repeat(self, first: Val, goes_on: Callable[[Val], Val], advance: Callable[[Val], Val]) -> Val:
+        """`while goes_on(x): x = advance(x)`, from `first`. Returns the last x."""
+        body, done = self.new_label(), self.new_label()
+        with self.loop(0, 1 << 62, 1, [first]) as each:
+            (x,) = each.carried
+            self.branch(goes_on(x), body, done)
+            self.place(body)
+            each.carried = [advance(x)]
+        self.line("unreachable")
+        self.place(done)
+        return x
+
     @contextmanager
     def when(self, condition: Val, carried: Sequence[Val] = ()) -> Iterator[Block]:
         """Runs the body if `condition` holds; otherwise `carried` passes through."""

@@ -13,7 +13,6 @@ import numpy as np
 
 from tallow.driver import pool, trace
 from tallow.driver.interrupt import Interrupt, cancelled_error
-from tallow.ops.movement import index_error
 from tallow.support import system
 from tallow.support.checkpoints import checking
 from tallow.targets.cpu.executor.bound_steps import BoundSteps
@@ -29,6 +28,7 @@ from tallow.targets.cpu.executor.records import (
 )
 from tallow.targets.cpu.executor.teams import ThreadTeam
 from tallow.targets.cpu.kernel import FAULT_INDEX, FAULT_LIMIT
+from tallow.targets.cpu.steps import KernelStep
 
 _Controls = ctypes.c_int64 * Controls.SIZE
 _cpu_count = functools.cache(system.cpu_count)
@@ -145,8 +145,9 @@ class NativeCall:
 
     def _fault(self, thread_team: ThreadTeam) -> Exception:
         bases = thread_team.arena[: pool.ALIGNMENT].view(np.int64)
-        error = index_error(int(bases[FAULT_INDEX]), int(bases[FAULT_LIMIT]))
         step = self.binding.plan.schedule.steps[thread_team.words[Team.NEXT_STEP]]
+        assert isinstance(step, KernelStep)
+        error = step.kernel.fault(int(bases[FAULT_INDEX]), int(bases[FAULT_LIMIT]))
         error.origin = next(iter(step.work.origins), None)
         return error
 

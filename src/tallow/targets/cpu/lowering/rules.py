@@ -19,8 +19,10 @@ from tallow.ops.pointwise import Fused, Pointwise
 from tallow.ops.quantized import DynamicQuantize, IntegerConv, IntegerMatMul, IntegerMean, IntegerPool, LookUp
 from tallow.ops.recurrent import QuantizedRecurrence, Recurrence
 from tallow.ops.reductions import ArgReduce, Normalize, Reduce, Softmax
+from tallow.ops.regions import RoiAlign
 from tallow.ops.rotary import Rotate
 from tallow.ops.scans import Accumulate, Scatter
+from tallow.ops.selection import CountTrue, NonMaxSuppression, NonZero, TopK
 from tallow.ops.state import WriteRows
 from tallow.ops.trees import TreeEnsemble
 from tallow.ops.windows import Conv, Pool
@@ -28,7 +30,15 @@ from tallow.passes.order_writes import order_writes
 from tallow.passes.rewriting import rewrite
 from tallow.targets.cpu.codegen.formulas import can_render
 from tallow.targets.cpu.isa import Isa
-from tallow.targets.cpu.lowering import control, convolution, elementwise, matmul, movement, reductions
+from tallow.targets.cpu.lowering import (
+    control,
+    convolution,
+    elementwise,
+    matmul,
+    movement,
+    reductions,
+    selection,
+)
 from tallow.targets.cpu.lowering.attention import lower_attention
 from tallow.targets.cpu.lowering.context import Context, NoKernel, Task, core_of
 from tallow.targets.cpu.lowering.dense_blocks import share_transforms
@@ -82,6 +92,11 @@ RULES: dict[type[Op], Callable[[Context, Task, Any], None]] = {
     PackedGather: lower_packed_gather,
     TreeEnsemble: lower_tree_ensemble,
     Pairwise: lower_pairwise,
+    TopK: selection.lower_top_k,
+    CountTrue: selection.lower_count_true,
+    NonZero: selection.lower_non_zero,
+    NonMaxSuppression: selection.lower_suppression,
+    RoiAlign: selection.lower_roi_align,
     Loop: control.lower_loop,
     If: control.lower_if,
 }
