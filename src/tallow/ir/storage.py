@@ -51,16 +51,17 @@ class Integers(Record):
         return sum(plane.width for plane in self.planes)
 
     def read(self, blocks: np.ndarray, count: int) -> np.ndarray:
-        """int16 [block, count]."""
+        """From uint8 [byte, ...] to int16 [count, ...]."""
         halves = []
         for planes in filter(None, (self.planes, self.later)):
             bits, filled = np.uint8(0), 0
             for plane in planes:
                 byte, shift = plane.place(np.arange(count // 2 if self.later else count))
-                part = (blocks.take(byte, 1) >> shift.astype(np.uint8)) & (1 << plane.width) - 1
+                shift = shift.astype(np.uint8).reshape(-1, *[1] * (blocks.ndim - 1))
+                part = (blocks[byte] >> shift) & (1 << plane.width) - 1
                 bits, filled = bits | part << filled, filled + plane.width
             halves.append(bits ^ self.flip)
-        return np.concatenate(halves, 1, dtype=np.int16) - self.zero
+        return np.concatenate(halves, dtype=np.int16) - self.zero
 
 
 class Floats(Record):
@@ -124,9 +125,9 @@ class Blocks(Format):
 
         def by_group(floats: Floats, factors: Integers | None = None) -> np.ndarray:
             each = floats.read(blocks).repeat(groups // floats.count, 1)
-            return (each * factors.read(blocks, groups) if factors else each)[..., None]
+            return (each * factors.read(blocks.T, groups).T if factors else each)[..., None]
 
-        codes = self.codes.read(blocks, self.length)
+        codes = np.ascontiguousarray(self.codes.read(blocks.T, self.length).T)
         values = np.array(self.levels, FLOAT32)[codes] if self.levels else codes.astype(FLOAT32)
         values = values.reshape(-1, groups, self.group)
         if self.zero_point:

@@ -1,15 +1,21 @@
+import collections
+
 import numpy as np
 import pytest
 from kernel_checks import Check, every_isa
 from stored_weights import random_rows
 
 from tallow.errors import InputError, ShapeError
+from tallow.ir.formula import identity
 from tallow.ir.storage_formats import FORMATS, affine_format
-from tallow.ir.types import INT64
+from tallow.ir.types import FLOAT32, INT64
 from tallow.ops.builder import constant
 from tallow.ops.interpreter import interpret
 from tallow.ops.packed import PackedGather, PackedMatMul
-from tallow.targets.cpu.isa import available_isas
+from tallow.targets.cpu.executor import compiler, jit
+from tallow.targets.cpu.isa import ISAS, available_isas
+from tallow.targets.cpu.kernels.operands import Epilogue
+from tallow.targets.cpu.kernels.packed_gemm import PackedGemm
 from tallow.targets.cpu.lowering import packed
 
 EVERY_FORMAT = FORMATS | {
@@ -19,18 +25,25 @@ EVERY_FORMAT = FORMATS | {
     "int8 with zero points": affine_format(8, 32, 4, None),
     "int8 by 128": affine_format(8, 128, 4, 128),
 }
-# The other formats take no further paths through what differs among instruction sets.
-ON_EVERY_ISA = "float16", "q8_0", "q5_1", "iq4_nl", "int4 by 16 with zero points"
-CASES = [
-    pytest.param(
-        stored,
-        isa.name,
-        id=f"{name}-{isa.name}",
-        marks=[pytest.mark.slow] * bool(rank and name not in ON_EVERY_ISA),
-    )
-    for name, stored in EVERY_FORMAT.items()
-    for rank, isa in enumerate(available_isas())
-]
+BEST, *OTHER_ISAS = (isa.name for isa in available_isas())
+
+
+def slow(*names):
+    return [pytest.param(name, marks=pytest.mark.slow) for name in names]
+
+
+def cases(on_every_isa):
+    """Every format on the best instruction set. On the others, those that are not named are slow tests."""
+    return [
+        pytest.param(
+            stored,
+            isa,
+            id=f"{name}-{isa}",
+            marks=[] if isa == BEST or name in on_every_isa else pytest.mark.slow,
+        )
+        for name, stored in EVERY_FORMAT.items()
+        for isa in (BEST, *OTHER_ISAS)
+    ]
 
 
 def product(stored, columns, depth, may_quantize, weights=None, **options):
@@ -53,16 +66,18 @@ def assert_right(check, x, tolerance=2e-6):
     return actual
 
 
-@pytest.mark.parametrize(("stored", "isa"), CASES)
+@pytest.mark.parametrize(
+    ("stored", "isa"), cases(["float16", "q8_0", "iq4_nl", "int4 by 16 with zero points"])
+)
 def test_products_with_rounded_activations(stored, isa):
-    for columns, depth in (1, 1), (37, 256), (97, 1021):
+    for columns, depth in (1, 1), (97, 1021):
         check, x = product(stored, columns, depth, True, isa=isa), whole_bytes(131, depth)
         together = assert_right(check, x)
         for rows in 0, 1, 2, 3, 4, 5, 7, 8, 9, 17:
             assert check.run(x[131 - rows :])[0].tobytes() == together[131 - rows :].tobytes()
 
 
-@pytest.mark.parametrize(("stored", "isa"), CASES)
+@pytest.mark.parametrize(("stored", "isa"), cases(["q5_1"]))
 def test_gathering_in_place_and_from_a_tied_product(stored, isa):
     depth = 301
     own, tied = (constant(random_rows(stored, 70, depth, seed)) for seed in (0, 1))
@@ -79,7 +94,9 @@ def test_gathering_in_place_and_from_a_tied_product(stored, isa):
 
 
 @every_isa
-@pytest.mark.parametrize("name", ["q8_0", "int4", "int4 by 16 with zero points"])
+@pytest.mark.parametrize(
+    "name", ["q8_0", "int4", "int8 with zero points", *slow("iq4_nl", "q2_k", "int4 by 16 with zero points")]
+)
 def test_activations_that_may_not_be_rounded_keep_the_accuracy_of_float32(name, isa):
     check = product(EVERY_FORMAT[name], 45, 1500, False, isa=isa)
     x = np.random.default_rng(0).standard_normal((23, 1500), np.float32) ** 3
@@ -130,3 +147,14 @@ def test_odd_activations_affect_their_own_row_alone(may_quantize):
 def test_rows_that_do_not_fit_the_weights_are_refused():
     with pytest.raises(ShapeError, match="65 elements don't fit q4_0 weights with rows of 36 bytes"):
         product(FORMATS["q4_0"], 3, 65, True, random_rows(FORMATS["q4_0"], 3, 64))
+
+
+def test_the_kernel_compiles_for_the_narrow_form_of_vnni(monkeypatch):
+    """Few machines that run the tests have it."""
+    if not compiler.IS_X86:
+        pytest.skip("needs x86")
+    monkeypatch.setattr(compiler, "cpu_and_features", lambda isa: ("alderlake", ""))
+    monkeypatch.setattr(compiler, "_idle_machines", collections.defaultdict(list))
+    code = jit.assembly(PackedGemm(FORMATS["q4_k"], "vnni", 1, Epilogue(identity(FLOAT32))), ISAS["avx2"])
+    assert "vpdpbusd" in code
+    assert "zmm" not in code

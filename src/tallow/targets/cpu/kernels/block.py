@@ -10,6 +10,9 @@ from tallow.targets.cpu.kernel import Job
 from tallow.targets.cpu.kernels.operands import Output
 
 LINE, LINE_BYTES = 16, 64  # Of the cache, in floats and in bytes.
+# So few rows read weights fast enough for the CPU's own prefetcher. It has more lines under way than software
+# can, but requests for lines further ahead than this switch it off.
+MAX_STREAMING_ROWS, NEAR_BYTES = 2, 1024
 
 
 def zeros(job: Job, count: int) -> list[Val]:

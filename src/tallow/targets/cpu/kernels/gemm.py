@@ -123,6 +123,8 @@ class Driver:
                 )
                 steps = (self.tap_range[1] - tap.index) * self.length
                 following = (self.chunk + steps * width).pointing_to(U8)
+                near = self.chunk.pointing_to(U8) + block.NEAR_BYTES
+                following = k.select(self.height > block.MAX_STREAMING_ROWS, following, near)
                 self._carry_in_float64(deep.carried[0])
                 with k.loop(0, self.tiles, nonempty=True) as tile:
                     self._tile(

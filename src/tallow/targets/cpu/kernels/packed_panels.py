@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import dataclasses
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -20,7 +20,7 @@ from tallow.targets.cpu.isa import Isa
 
 U32 = Type("u", 32)
 STEP = 32  # Elements of depth that kernels take at once.
-_BYTES_AT_ONCE = 256 << 10  # Of packing, which then works in the cache.
+_BYTES_AT_ONCE = 1 << 20  # Of packing, which then works in the cache.
 _FLOATS, _FACTORS = ("scale", "zero_point", "minimum"), ("group_scales", "group_minimums")
 
 
@@ -119,9 +119,9 @@ def _pack(source: np.ndarray, target: np.ndarray, old: Blocks, new: Blocks) -> N
 
     for name, field in _fields(old, _FACTORS).items():
         (plane,) = getattr(new, name).planes
-        factors = field.read(source.reshape(-1, old.size), old.length // old.group).astype(np.uint8)
-        factors = factors[:, ::2] | factors[:, 1::2] << 4 if plane.width == 4 else factors
-        put(plane, factors.reshape(panels, width, blocks, -1).transpose(0, 2, 3, 1))
+        factors = field.read(source.transpose(3, 0, 2, 1), old.length // old.group).astype(np.uint8)
+        factors = factors[::2] | factors[1::2] << 4 if plane.width == 4 else factors
+        put(plane, factors.transpose(1, 2, 0, 3))
     for before, after in zip(old.codes.planes, new.codes.planes, strict=True):
         put(after, _words(source, old.length, before, after))
 
@@ -131,11 +131,14 @@ def pack_blocks(rows: np.ndarray, stored: Format, width: int) -> np.ndarray:
     blocks, new = rows.shape[1] // stored.size, in_panels(stored) if isinstance(stored, Blocks) else stored
     packed = np.empty((-(-len(rows) // width), blocks, width * new.size), np.uint8)
     at_once = max(_BYTES_AT_ONCE // max(packed[:1].size, 1), 1)
+    # Rows are read across, so an odd number of cache lines keeps them from evicting each other.
+    room = np.empty((min(at_once, len(packed)) * width, (rows.shape[1] // 64 + 1 | 1) * 64), np.uint8)[
+        :, : rows.shape[1]
+    ]
     for first in range(0, len(packed) if blocks else 0, at_once):
         target = packed[first : first + at_once]
-        source = np.ascontiguousarray(rows[first * width : (first + at_once) * width])
-        if len(source) % width:
-            source = np.pad(source, [(0, -len(source) % width), (0, 0)])
+        part, source = rows[first * width : (first + at_once) * width], room[: len(target) * width]
+        source[: len(part)], source[len(part) :] = part, 0
         source = source.reshape(len(target), width, blocks, stored.size)
         if isinstance(stored, Blocks) and isinstance(new, Blocks):
             _pack(source, target, stored, new)
@@ -146,6 +149,14 @@ def pack_blocks(rows: np.ndarray, stored: Format, width: int) -> np.ndarray:
 
 def _moved(bits: Val, shift: int, to: int) -> Val:
     return bits if shift == to else bits >> shift - to if shift > to else bits << to - shift
+
+
+class Numbers(NamedTuple):
+    """What a group's codes share."""
+
+    zero_point: Val | None
+    scale: Val
+    minimum: Val | None
 
 
 @dataclasses.dataclass
@@ -179,7 +190,7 @@ class PanelBlock:
             filled += plane.width
         return (parts[0] | parts[1] if parts[1:] else parts[0]).to(I32)
 
-    def factor(self, field: Integers, group: int) -> Val:
+    def _factor(self, field: Integers, group: int) -> Val:
         half = self.stored.length // self.stored.group // 2
         planes, group = (
             (field.later, group - half) if field.later and group >= half else (field.planes, group)
@@ -198,18 +209,18 @@ class PanelBlock:
         offset = field.offset + group * self.stored.group * field.count // self.stored.length * field.size
         return self.load(offset, F32) if field.size == 4 else widen(self.load(offset, U16), self.isa)
 
-    def floats(self, group: int) -> list[Val | None]:
-        """The zero point, the scale and the minimum, before their factors."""
+    def floats(self, group: int) -> Numbers:
+        """Before their factors."""
         stored = self.stored
-        zero_point, scale, minimum = (
-            self._float(field, group) if field else None
-            for field in (stored.zero_point, stored.scale, stored.minimum)
+        zero_point, minimum = (
+            self._float(x, group) if x else None for x in (stored.zero_point, stored.minimum)
         )
-        return [zero_point, scale, -minimum if minimum is not None and stored.group_minimums else minimum]
+        minimum = -minimum if minimum is not None and stored.group_minimums else minimum
+        return Numbers(zero_point, self._float(stored.scale, group), minimum)
 
-    def with_factors(self, floats: list[Val | None], group: int) -> list[Val | None]:
-        fields = None, self.stored.group_scales, self.stored.group_minimums
-        return [
-            x * self.factor(field, group) if field and x is not None else x
-            for x, field in zip(floats, fields, strict=True)
-        ]
+    def with_factors(self, floats: Numbers, group: int) -> Numbers:
+        if field := self.stored.group_scales:
+            floats = floats._replace(scale=floats.scale * self._factor(field, group))
+        if (field := self.stored.group_minimums) and floats.minimum is not None:
+            floats = floats._replace(minimum=floats.minimum * self._factor(field, group))
+        return floats

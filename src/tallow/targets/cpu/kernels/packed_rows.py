@@ -18,7 +18,7 @@ class RowLayout(NamedTuple):
     """Records lie as [step, row, digit]. Each has 32 signed bytes, their scale, and a sum for each group.
 
     One digit rounds the activations to 8 bits. Each further one holds what the last has left over, so three
-    are as exact as float32, relative to the step's largest.
+    are as exact as float32, relative to the step's largest. With no digits a record is 32 floats.
     """
 
     digits: int
@@ -34,7 +34,7 @@ class RowLayout(NamedTuple):
     @property
     def row_bytes(self) -> int:
         """Of one step."""
-        return self.digits * self.record_bytes
+        return self.digits * self.record_bytes or 4 * STEP
 
     def write_row(self, source: Val, depth: Val, steps: Val, target: Val, pitch: Operand) -> None:
         """Steps past `depth` get zeros."""
@@ -44,9 +44,13 @@ class RowLayout(NamedTuple):
             (x,) = k.either(
                 left >= STEP, lambda: [at.load(STEP)], lambda: [at.load(STEP, k.first_lanes(left, STEP))]
             )
-            self._write_step(x, target + step.index * pitch)
+            record = target + step.index * pitch
+            if self.digits:
+                self._write_digits(x, record)
+            else:
+                record.pointing_to(F32).store(x)
 
-    def _write_step(self, x: Val, record: Val) -> None:
+    def _write_digits(self, x: Val, record: Val) -> None:
         k = x.k
         # As integers, so that NaN is the largest and spoils the scale.
         most = k.fold_lanes(x.bits_as(I32.times(STEP)) & 0x7FFFFFFF, k.max).bits_as(F32)

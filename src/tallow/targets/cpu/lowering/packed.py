@@ -16,8 +16,9 @@ from tallow.targets.cpu.codegen.halves import HALVES
 from tallow.targets.cpu.kernels.dots import best_dot
 from tallow.targets.cpu.kernels.gemm import Gemm
 from tallow.targets.cpu.kernels.packed_gather import SCRATCH_BYTES, TakePacked
-from tallow.targets.cpu.kernels.packed_gemm import PackedGemm, panel_width, row_layout
+from tallow.targets.cpu.kernels.packed_gemm import PackedGemm, panel_width
 from tallow.targets.cpu.kernels.packed_panels import STEP, in_panels, pack_blocks
+from tallow.targets.cpu.kernels.packed_products import exact_digits, products_for
 from tallow.targets.cpu.kernels.packed_rows import QuantizeRows, RowLayout
 from tallow.targets.cpu.lowering.context import Context, NoKernel, Task, core_of, strided
 from tallow.targets.cpu.lowering.epilogues import Destination, arranged_input, dense_result, destination
@@ -77,11 +78,11 @@ def _split(
     row_bytes, is_shared = steps * layout.row_bytes, _is_shared(rows, steps)
     fitting = system.cache_sizes().l2 * 2 // (3 * row_bytes + 1)  # Every panel reads a job's rows again.
     row_blocks = ceil_div(rows, min(max(fitting, 16), MAX_BLOCK_ROWS))
-    arithmetic = rows * layout.digits * 10 * width // lanes
+    arithmetic = rows * (layout.digits or 3) * 10 * width // lanes
     cycles = panels * (steps + 1) * max(arithmetic, step_bytes // MEMORY_BYTES_PER_CYCLE)
     jobs = job_count(cycles, threads)
     if not is_shared:  # More jobs would repeat more of the quantising than they could make up for.
-        affordable = cycles // (32 * _RECORD_CYCLES * rows * layout.digits * max(steps, 1))
+        affordable = cycles // (32 * _RECORD_CYCLES * rows * (layout.digits or 3) * max(steps, 1))
         jobs = min(jobs, max(affordable - affordable % threads, threads))
     panel_blocks = min(panels, ceil_div(jobs, row_blocks))
     if row_blocks * panel_blocks % threads and jobs > 1:
@@ -102,7 +103,7 @@ def _records(context: Context, left: View, steps: int, layout: RowLayout) -> Vie
     if (left, steps, layout) not in context.quantized:
         shared_rows = rows * sizes.call(_is_shared, rows, steps)
         records = temporary(TensorType(UINT8, (shared_rows * steps * layout.row_bytes,)))
-        jobs, units = grid([shared_rows], steps * layout.digits * _RECORD_CYCLES, context.threads)
+        jobs, units = grid([shared_rows], steps * (layout.digits or 3) * _RECORD_CYCLES, context.threads)
         arguments: Arguments = {"rows": rows, "depth": depth, "steps": steps, "left": strided(left, 1)}
         arguments |= {"records": records, "grid": units}
         context.step("quantize rows", QuantizeRows(layout), arguments, jobs, touches=[left, records])
@@ -117,7 +118,7 @@ def lower_packed_matmul(context: Context, task: Task, op: PackedMatMul) -> None:
     left = arranged_input(context, context.layout[x], range(x.rank), _as_rows)
     output = destination(context, task, range(x.rank), _as_rows)
     if isinstance(op.format, Blocks):
-        _by_blocks(context, left, weights, op.format, 1 if op.may_quantize else 3, output)
+        _by_blocks(context, left, weights, op.format, op.may_quantize, output)
     else:
         _by_floats(context, left, weights, op.format, output)
 
@@ -133,20 +134,29 @@ def _by_floats(context: Context, left: View, weights: Value, stored: Format, out
 
 
 def _by_blocks(
-    context: Context, left: View, weights: Value, stored: Blocks, digits: int, output: Destination
+    context: Context, left: View, weights: Value, stored: Blocks, may_quantize: bool, output: Destination
 ) -> None:
     isa = context.isa
     (rows, depth), (columns, row_bytes) = left.shape, sizes.static(weights.shape)
     dot, blocks = best_dot(isa), row_bytes // stored.size
-    layout, steps, width = row_layout(stored, dot, digits), blocks * stored.length // STEP, panel_width(isa)
+    digits = 1 if may_quantize else exact_digits(stored, dot, isa)
+    layout, steps, width = (
+        products_for(stored, dot, digits, isa).layout,
+        blocks * stored.length // STEP,
+        panel_width(isa),
+    )
     records = _records(context, left, steps, layout)
     problem = rows, ceil_div(columns, width), steps, width, width * stored.size * STEP // stored.length
     jobs, scratch, row_blocks, panel_blocks = decide(_split, 4, *problem, layout, isa.lanes, context.threads)
     arguments: Arguments = {"rows": rows, "columns": columns, "depth": depth, "blocks": blocks}
     arguments |= {"row_blocks": row_blocks, "panel_blocks": panel_blocks, "output": output.arguments}
     arguments |= {"panels": _panels(context, weights, stored), "left": strided(left, 1), "records": records}
-    arguments["is_quantized"] = sizes.call(_is_shared, rows, steps)
-    algorithm = f"{stored.name} matmul, {8 * digits}-bit activations ({dot})"
+    arguments["has_records"] = sizes.call(_is_shared, rows, steps)
+    algorithm = (
+        f"{stored.name} matmul, {8 * digits}-bit activations ({dot})"
+        if digits
+        else f"{stored.name} matmul, float32 activations"
+    )
     context.step(
         algorithm, PackedGemm(stored, dot, digits, output.epilogue), arguments, jobs, scratch=scratch
     )
