@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import weakref
 from abc import ABC, abstractmethod
 from collections import deque
@@ -61,6 +62,10 @@ class Binding(ABC):
     @abstractmethod
     def run(self, inputs: Arrays, out: Arrays | None = None, interrupt: Interrupt | None = None) -> Arrays:
         """The outputs, which are `out` or else new arrays."""
+
+    def repeater(self, inputs: Arrays, out: Arrays) -> Callable[[], Arrays]:
+        """`run` on these very arrays, any number of times. Only their contents may change in between."""
+        return functools.partial(self.run, inputs, out)
 
     @abstractmethod
     def submit(self, inputs: Arrays, out: Arrays | None = None, after: Sequence[Ticket] = ()) -> Ticket:

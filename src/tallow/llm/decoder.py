@@ -127,6 +127,6 @@ class Decoder:
         binding = self._variant.planned.bind(sizes)
         if outputs > len(self._logits):
             logits = pool.empty((outputs, self.vocabulary_size), FLOAT32)
-            return functools.partial(binding.run, inputs, [logits, *self._caches])
-        step = functools.partial(binding.run, inputs, [self._logits[:outputs], *self._caches])
+            return binding.repeater(inputs, [logits, *self._caches])
+        step = binding.repeater(inputs, [self._logits[:outputs], *self._caches])
         return self._steps.put((tokens, outputs), step)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -30,8 +31,14 @@ class CpuBinding(BoundSteps, Binding):
             self._frozen = weights.FrozenForms(plan.store, uses, plan.guarded)
         self._is_plain = plan.teams.reads_arrays and not layout.separate_sizes and bool(layout.outputs)
 
-    def run(self, inputs: Arrays, out: Arrays | None = None, interrupt: Interrupt | None = None) -> Arrays:
-        if self._states:
+    def run(
+        self,
+        inputs: Arrays,
+        out: Arrays | None = None,
+        interrupt: Interrupt | None = None,
+        is_checked: bool = False,
+    ) -> Arrays:
+        if self._states and not is_checked:
             out = outputs_with_state(self._states, inputs, out, self.outputs)
         if interrupt or trace.listeners or not self._is_plain:
             return self._run_in_steps(inputs, out, interrupt)
@@ -45,6 +52,11 @@ class CpuBinding(BoundSteps, Binding):
             self.plan.teams.release(id(arrays))
             raise
         return outputs
+
+    def repeater(self, inputs: Arrays, out: Arrays) -> Callable[[], Arrays]:
+        """Checking a decoder's sixty states takes a twentieth of a small model's token."""
+        checked = outputs_with_state(self._states, inputs, out, self.outputs)
+        return functools.partial(self.run, tuple(inputs), tuple(checked), None, True)
 
     def _run_in_steps(self, inputs: Arrays, out: Arrays | None, interrupt: Interrupt | None) -> Arrays:
         with trace.span("dispatch"):
@@ -93,8 +105,14 @@ class GuardedBinding(CpuBinding):
 
     rehearsal: Binding | None = None  # Runs first, and its results are dropped.
 
-    def run(self, inputs: Arrays, out: Arrays | None = None, interrupt: Interrupt | None = None) -> Arrays:
-        if self._states:
+    def run(
+        self,
+        inputs: Arrays,
+        out: Arrays | None = None,
+        interrupt: Interrupt | None = None,
+        is_checked: bool = False,
+    ) -> Arrays:
+        if self._states and not is_checked:
             out = outputs_with_state(self._states, inputs, out, self.outputs)
         if self.rehearsal:
             spare = [array.copy() if at in self._states else array for at, array in enumerate(inputs)]
