@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 import weakref
 from abc import ABC, abstractmethod
 from collections import deque
@@ -58,6 +59,8 @@ class Binding(ABC):
     """
 
     outputs: list[tuple[tuple[int, ...], np.dtype]]  # Each one's shape and dtype.
+    # Set if its sizes have been growing by this step on each call. Then nobody should keep it.
+    step: tuple[int, ...] | None = None
 
     @abstractmethod
     def run(self, inputs: Arrays, out: Arrays | None = None, interrupt: Interrupt | None = None) -> Arrays:
@@ -75,7 +78,10 @@ class Binding(ABC):
 class Executable(ABC):
     """A planned graph, with all its kernels compiled."""
 
+    can_grow = False  # Whether it has `_bind_grown`.
+
     def __init__(self) -> None:
+        self._trend: tuple[tuple[int, ...], tuple[int, ...]] = (), ()  # The latest new sizes, and their step.
         self._bindings: Lru[Binding] = Lru(MAX_BINDINGS)
         self._binding_lock = system.fork_safe_lock()
 
@@ -90,9 +96,24 @@ class Executable(ABC):
             with self._binding_lock, trace.span("bind"):
                 binding = self._bindings.get(sizes)
                 if binding is None:
-                    binding = self._bindings.put(sizes, self._bind(sizes))
+                    binding = self._bind_new(sizes)
                     counters.count(bindings=1)
         return binding
+
+    def _bind_new(self, sizes: tuple[int, ...]) -> Binding:
+        """Sizes that keep growing evenly, as a KV cache's do, will not come again."""
+        latest, latest_step = self._trend
+        step = tuple(map(operator.sub, sizes, latest))
+        self._trend = sizes, step
+        if self.can_grow and step == latest_step and any(step) and min(step) >= 0:
+            binding = self._bind_grown(sizes, step)
+            binding.step = step
+            return binding
+        return self._bindings.put(sizes, self._bind(sizes))
+
+    def _bind_grown(self, sizes: tuple[int, ...], step: tuple[int, ...]) -> Binding:
+        """For the sizes of the latest new binding, plus `step`."""
+        raise NotImplementedError
 
     def saved_form(self) -> Any:
         """What `Device.restore` takes, for a device that has a `plan_identity`. It must pickle."""

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import itertools
 import math
+import operator
 import threading
 import weakref
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -271,6 +272,13 @@ def copy_of(array: np.ndarray) -> np.ndarray:
 def is_dense(array: np.ndarray) -> bool:
     """Whether kernels can use `array` where it lies."""
     return type(array) is np.ndarray and array.flags.c_contiguous and array.flags.aligned
+
+
+_IS_WRITABLE_AND_DENSE = operator.attrgetter("flags.carray")
+
+
+def are_dense_and_writable(arrays: Collection[Any]) -> bool:
+    return set(map(type, arrays)) <= {np.ndarray} and all(map(_IS_WRITABLE_AND_DENSE, arrays))
 
 
 def dense(array: np.ndarray) -> np.ndarray:

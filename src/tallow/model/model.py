@@ -70,6 +70,9 @@ class Model:
             return call.run_by_name(feeds)
         interrupt = timeout if timeout is None or isinstance(timeout, Interrupt) else Interrupt(timeout)
         opened, wanted = self._opened(), self._wanted(outputs)
+        if out is not None and not on_device and (call := self._find(feeds, wanted)):
+            destinations = Destinations(out, self._output_names if wanted is None else wanted)
+            return destinations.deliver(call.run_by_name(feeds, interrupt, destinations))
         with trace.span("upload"):
             values = opened.feeds.checked(feeds)
         if out is None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import math
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,6 +13,9 @@ import numpy as np
 from tallow.onnxruntime.errors import InvalidArgument
 from tallow.onnxruntime.values import OrtValue, as_dtype, unwrapped
 from tallow.runtime.values import copied
+
+# One object for a buffer that is both an input and an output, as a call then sees that at a glance.
+_arrays: weakref.WeakValueDictionary[tuple, np.ndarray] = weakref.WeakValueDictionary()
 
 
 def _array_at(address: int, device_type: str, element_type: Any, shape: Sequence[int] | None) -> np.ndarray:
@@ -24,8 +28,10 @@ def _array_at(address: int, device_type: str, element_type: Any, shape: Sequence
     size = math.prod(shape) * dtype.itemsize
     if dtype.hasobject or (size and not address):
         raise InvalidArgument("the buffer is null, or holds strings", remedy="bind an array or an OrtValue")
-    memory: Any = (ctypes.c_byte * size).from_address(address) if size else bytearray()
-    return np.frombuffer(memory, dtype).reshape(tuple(shape))
+    if (array := _arrays.get(key := (address, dtype, *shape))) is None:
+        memory: Any = (ctypes.c_byte * size).from_address(address) if size else bytearray()
+        array = _arrays[key] = np.ndarray(tuple(shape), dtype, memory)
+    return array
 
 
 class IOBinding:
@@ -86,10 +92,12 @@ class IOBinding:
     def _receive(self, results: list[Any]) -> None:
         """An output stays where the last call left it until it is bound again, so held values see it."""
         for (name, last), new in zip(self._results.items(), results, strict=True):
+            if last is new:
+                continue
             are_arrays = isinstance(last, np.ndarray) and isinstance(new, np.ndarray)
             if not are_arrays or (last.dtype, last.shape) != (new.dtype, new.shape):
                 self._results[name] = new
-            elif last is not new:
+            else:
                 last[...] = new
 
     def get_outputs(self) -> list[OrtValue]:

@@ -19,7 +19,8 @@ from tallow.runtime.planned import Chosen, OutputTypes
 from tallow.runtime.values import Feeds
 from tallow.runtime.variants import Variant
 
-Place = Callable[[str, tuple[int, ...], np.dtype], Any]  # The array to write an output to, by name and type.
+# Gives the array to write an output to, by its name and type.
+Place = Callable[[str, tuple[int, ...], np.dtype], Any] | Destinations
 Positions = list[tuple[str, int]]  # Where each result is among the graph's outputs.
 Conversions = Sequence[tuple[str, Callable[[Any], Any]]]  # For the results that Python finishes.
 
@@ -42,6 +43,7 @@ class Call:
         self._conversions: Conversions = ()
         self._binding: Binding | None = None
         self._types: OutputTypes | None = None
+        self.step: tuple[int, ...] | None = None  # That of its binding, once it has run.
 
     def output_types(self) -> OutputTypes:
         """Of all the graph's outputs. This plans nothing."""
@@ -51,20 +53,32 @@ class Call:
 
     def _bind(self, interrupt: Interrupt | None) -> Binding:
         self._binding = binding = self.variant.planned.bind(self._sizes, self._chosen, interrupt)
+        self.step = binding.step
         return binding
 
-    def _bind_in_place(self, values: Feeds, out: Destinations, interrupt: Interrupt | None) -> Binding | None:
-        """None unless `out` has an output in the array of the input that it updates, as with a KV cache."""
-        if not (shared := out.survey(values)) or not self.device.supports_state:
+    def _bind_for(self, values: Feeds, out: Destinations, interrupt: Interrupt | None) -> Binding:
+        """Where `out` has an output in the array of the input that it updates, that becomes state."""
+        if (shared := out.survey(values)) and self.device.supports_state:
+            planned, pairs = self.variant.in_place(shared)
+            if pairs:
+                out.update_in_place([(output, values[name]) for output, name in pairs])
+                binding = planned.bind(self._sizes, self._chosen, interrupt)
+                self.step = binding.step
+                return binding
+        return self._binding or self._bind(interrupt)
+
+    def grown(self, feeds: Feeds) -> Call | None:
+        """For a call that stands alone and has a `step`: the next one, if the feeds are for that."""
+        if len(feeds) != len(self.variant.stage.input_names) or set(map(type, feeds.values())) != {
+            np.ndarray
+        }:
             return None
-        updates = self.variant.updates
-        names = [name for name, fed in shared.items() if name in updates and updates[name][0] == fed]
-        if not names:
+        sizes = tuple(map(operator.add, self._sizes, self.step or ()))
+        if self.variant.sizes_for(feeds) != sizes:
             return None
-        for name in names:
-            out.update_in_place(name, values[shared[name]])
-        planned = self.variant.planned.with_states(tuple([updates[name][1] for name in names]))
-        return planned.bind(self._sizes, self._chosen, interrupt)
+        call = Call.__new__(Call)
+        call.__dict__.update(self.__dict__, _sizes=sizes, _binding=None, _types=None, step=None)
+        return call
 
     def run(self, inputs: Arrays, out: Arrays | None = None, interrupt: Interrupt | None = None) -> Arrays:
         """Reads the inputs now, in place: queued calls that write them must be done."""
@@ -84,13 +98,15 @@ class Call:
         self, values: Feeds, interrupt: Interrupt | None = None, place: Place | None = None
     ) -> dict[str, Any]:
         binding, out = self._binding, None
-        if place and self.variant.stage.is_last and isinstance(place, Destinations):
-            binding = self._bind_in_place(values, place, interrupt) or binding
-        if binding is None:
-            if not self._names:
-                return {}
-            binding = self._bind(interrupt)
-        if place and self.variant.stage.is_last:
+        if binding is None and not self._names:
+            return {}
+        if place is None or not self.variant.stage.is_last:
+            binding = binding or self._bind(interrupt)
+        elif isinstance(place, Destinations):
+            binding = self._bind_for(values, place, interrupt)
+            out = place.arrays_for(self._names, binding.outputs)
+        else:
+            binding = binding or self._bind(interrupt)
             out = [place(name, *type_) for name, type_ in zip(self._names, binding.outputs, strict=True)]
         pick, by_name = self._pick, {}
         results = binding.run(pick(values), out, interrupt)

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from tallow.driver import pool, trace
-from tallow.driver.state import bounds, overlapping
+from tallow.driver.footprints import Footprint, bounds
 from tallow.errors import InputError, ShapeError
+from tallow.runtime.planned import OutputTypes
 from tallow.runtime.values import arrays_in, listed
 
 
@@ -21,42 +22,42 @@ class Destinations:
             raise InputError(
                 f"out is a {type(out).__name__}", remedy="pass a dict from output names to arrays"
             )
-        self._given, self._wanted = dict(out), dict.fromkeys(wanted)
-        self._arrays = {name: _writable(name, target, self._wanted) for name, target in out.items()}
-        self._holders: dict[str, list[tuple[str, np.ndarray]]] | None = None  # What overlaps each array.
-        self._direct: dict[str, np.ndarray] = {}  # Those that kernels write to.
+        self._given, self._wanted, self._is_surveyed = dict(out), dict.fromkeys(wanted), False
+        if pool.are_dense_and_writable(out.values()) and self._given.keys() <= self._wanted.keys():
+            self._arrays, self._direct = self._given, dict(out)  # Kernels write to those that stay direct.
+        else:
+            self._arrays = {name: _writable(name, target, self._wanted) for name, target in out.items()}
+            self._direct = {name: array for name, array in self._arrays.items() if pool.is_dense(array)}
 
     def survey(self, values: Mapping[str, Any]) -> dict[str, str]:
-        """Finds what each array overlaps. For those that are just one of the `values`, it gives its name."""
-        names, arrays = list(self._arrays), list(self._arrays.values())
-        position = {id(array): at for at, array in enumerate(arrays)}
-        holders: dict[str, list[tuple[str, np.ndarray]]] = {}
-        for name, value in values.items():
-            if id(value) in position:
-                holders.setdefault(names[position[id(value)]], []).append((name, value))
-            else:
-                arrays += (found := arrays_in(value))
-                names += [name] * len(found)
-        for first, second in overlapping(arrays):
-            if second < len(self._arrays) and np.shares_memory(arrays[first], arrays[second]):
+        """Finds the arrays that overlap `values`. For those that are just one of them, it gives its name."""
+        names, arrays, self._is_surveyed = list(self._arrays), list(self._arrays.values()), True
+        footprint, shared = Footprint.of(arrays), {}
+        for first, second in footprint.overlaps:
+            if np.shares_memory(arrays[first], arrays[second]):
                 cause = f"out[{names[first]!r}] and out[{names[second]!r}] overlap"
                 raise InputError(cause, remedy="give each its own memory")
-            if first < len(self._arrays):
-                holders.setdefault(names[first], []).append((names[second], arrays[second]))
-            if second < len(self._arrays):
-                holders.setdefault(names[second], []).append((names[first], arrays[first]))
-        self._holders = holders
-        return {
-            output: name
-            for output, ((name, fed), *others) in holders.items()
-            if not others
-            and name not in self._wanted
-            and values.get(name) is fed
-            and _is_same(fed, self._arrays[output])
-        }
+        by_identity = dict(zip(map(id, arrays), names, strict=True))
+        for name, value in values.items():
+            if id(value) in by_identity:
+                touched = [by_identity[id(value)]]
+            else:
+                touched = [names[at] for array in arrays_in(value) for at in footprint.touched_by(array)]
+            for output in touched:
+                array = self._direct.pop(output, None)  # None if something else overlaps it too.
+                if (
+                    array is not None
+                    and (value is array or _is_same(value, array))
+                    and name not in self._wanted
+                ):
+                    shared[output] = name
+                else:
+                    shared.pop(output, None)
+        return shared
 
-    def update_in_place(self, name: str, fed: np.ndarray) -> None:
-        self._direct[name] = fed
+    def update_in_place(self, arrays: Iterable[tuple[str, np.ndarray]]) -> None:
+        """Has kernels write these outputs to values that the `survey` found."""
+        self._direct.update(arrays)
 
     def _check(self, name: str, shape: tuple[int, ...], dtype: np.dtype) -> None:
         array = self._arrays[name]
@@ -66,22 +67,23 @@ class Destinations:
                 remedy=f"pass np.empty({shape}, {str(dtype)!r})",
             )
 
-    def __call__(self, name: str, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-        """The array for kernels to write an output to, after a `survey`."""
-        assert self._holders is not None
-        if name in self._arrays:
-            self._check(name, shape, dtype)
-            array = self._arrays[name]
-            if name not in self._holders and pool.is_dense(array) and array.dtype == dtype:
-                self._direct[name] = array
-            if name in self._direct:
-                return self._direct[name]
-        return pool.empty(shape, dtype)
+    def arrays_for(self, names: Sequence[str], types: OutputTypes) -> list[np.ndarray]:
+        """The arrays for kernels to write these outputs to, after a `survey`."""
+        arrays = []
+        for name, type_ in zip(names, types, strict=True):
+            array = self._direct.get(name)
+            if array is None or (array.shape, array.dtype) != type_:
+                if name in self._arrays:
+                    self._check(name, *type_)
+                self._direct.pop(name, None)
+                array = pool.empty(*type_)
+            arrays.append(array)
+        return arrays
 
     def deliver(self, results: dict[str, Any]) -> dict[str, Any]:
-        if self._holders is None:
+        if not self._is_surveyed:
             self.survey({})
-        copied = [name for name in self._arrays if name not in self._direct]
+        copied = [name for name in self._arrays if results[name] is not self._direct.get(name, self)]
         for name in copied:
             if not isinstance(results[name], np.ndarray):
                 raise InputError(f"the output {name!r} is not a tensor", remedy="leave it out of out")
@@ -92,12 +94,10 @@ class Destinations:
         return results | self._given
 
 
-def _is_same(fed: np.ndarray, out: np.ndarray) -> bool:
-    """Whether `fed` can stand for `out`, which is writable."""
-    if fed is out:
-        return pool.is_dense(fed)
-    are_alike = (fed.shape, fed.dtype) == (out.shape, out.dtype) and bounds(fed) == bounds(out)
-    return are_alike and pool.is_dense(fed) and pool.is_dense(out) and fed.flags.writeable
+def _is_same(fed: Any, out: np.ndarray) -> bool:
+    if not pool.are_dense_and_writable([fed]):
+        return False
+    return (fed.shape, fed.dtype, bounds(fed)) == (out.shape, out.dtype, bounds(out))
 
 
 def _overlaps_itself(array: np.ndarray) -> bool:

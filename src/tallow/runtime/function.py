@@ -34,6 +34,8 @@ class Function:
         self.variants = Variants(builder, device, options)
         # By signature: a call, or the names of the inputs whose contents extend that signature.
         self.calls: Fifo[Any] = Fifo(MAX_BINDINGS)
+        # The latest call and its outputs, while sizes grow evenly. Such calls have no place in `calls`.
+        self._growing: tuple[Call, list[str] | None] | None = None
 
     @staticmethod
     def of(program: Program, device: Device, options: PlanOptions) -> Function:
@@ -51,6 +53,8 @@ class Function:
 
         Feeds that have one need no checks. For a small model this is much of a call's time.
         """
+        if self._growing and new is None and (call := self._grown(feeds, outputs)):
+            return call
         calls = self.calls
         if not calls and new is None:
             return None
@@ -66,6 +70,13 @@ class Function:
             return calls.get(key) if new is None else calls.put(key, new)
         except (AttributeError, TypeError):  # Not a dict of arrays.
             return None
+
+    def _grown(self, feeds: Feeds, outputs: Sequence[str] | None) -> Call | None:
+        growing, self._growing = self._growing, None
+        if growing and type(feeds) is dict and outputs == growing[1] and (call := growing[0].grown(feeds)):
+            self._growing = call, growing[1]
+            return call
+        return None
 
     def run(
         self,
@@ -110,7 +121,10 @@ class Function:
         first, values = first or self.prepare(feeds, wanted), dict(feeds)
         fresh = self._run_from(first, values, wanted, interrupt, place)
         if _has_signature(feeds, first.variant.stage) and first.stand_alone(wanted):
-            self.find(feeds, outputs, first)
+            if first.step:
+                self._growing = first, None if outputs is None else list(outputs)
+            else:
+                self.find(feeds, outputs, first)
         return {name: values[name] for name in wanted}, fresh
 
     def _run_from(

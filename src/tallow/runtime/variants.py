@@ -13,11 +13,11 @@ from tallow.errors import ModelError
 from tallow.ir.program import Program, Stage, StageBuilder
 from tallow.runtime.planned import PlannedGraph
 from tallow.support import system
-from tallow.support.forks import cached_property
 from tallow.support.lru import Fifo
 
 MAX_VARIANTS = 32  # Of each stage.
 _SMALL_GRAPH = 64  # Nodes. Its bindings are cheap to keep, and a loop may meet new sizes on every trip.
+_MAX_SHARINGS = 8
 _UNKNOWN = object()
 
 
@@ -30,17 +30,18 @@ class Variant:
         self.positions = [(name, position) for position, name in enumerate(stage.output_names)]
         self.following = Variants(stage.following, device, options) if stage.following else None
         self.nested: dict[int, tuple[Program, Any]] = {}  # The functions of its loop bodies.
+        self._in_place: Fifo[tuple[PlannedGraph, list[tuple[str, str]]]] = Fifo(_MAX_SHARINGS)
 
-    @cached_property
-    def updates(self) -> dict[str, tuple[str, tuple[int, int]]]:
-        """By name, the outputs that could be written over an input: its name, and the positions of both."""
+    def in_place(self, shared: Mapping[str, str]) -> tuple[PlannedGraph, list[tuple[str, str]]]:
+        """For outputs in the arrays of inputs: a graph that updates what it can in place, and those."""
+        if found := self._in_place.get(key := (*shared, *shared.values())):
+            return found
         from tallow.passes.declare_states import possible_states
 
-        stage = self.stage
-        return {
-            stage.output_names[target]: (stage.input_names[source], (source, target))
-            for source, target in possible_states(stage.graph)
-        }
+        inputs, outputs = self.stage.input_names, self.stage.output_names
+        states = [(x, y) for x, y in possible_states(self.stage.graph) if shared.get(outputs[y]) == inputs[x]]
+        planned = self.planned.with_states(tuple(states)) if states else self.planned
+        return self._in_place.put(key, (planned, [(outputs[y], inputs[x]) for x, y in states]))
 
     def sizes_for(self, values: Mapping[str, Any]) -> tuple[int, ...] | None:
         for name, pin in self.stage.pinned.items():

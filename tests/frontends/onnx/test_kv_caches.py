@@ -8,6 +8,7 @@ import tallow
 import tallow.onnxruntime
 from frontends.onnx.models import assert_same, floats, ints, load, on_onnxruntime, on_reference, parsed
 from tallow.driver import counters, trace
+from tallow.targets.cpu.executor import executable
 
 
 def with_contrib(model):
@@ -198,3 +199,60 @@ def test_a_joined_cache_with_repeated_heads_is_copied_once(attention):
     assert_same(list(loaded.run(feeds).values()), expected)
     copies = [step.traffic for step in steps_of(lambda: loaded.run(feeds)) if "copy" in step.algorithm]
     assert sum(copies) == 2 * (expected[1].nbytes + expected[2].nbytes)
+
+
+@pytest.fixture
+def small_plans_grow(monkeypatch):
+    monkeypatch.setattr(executable, "_MIN_WORDS_TO_GROW", 0)
+
+
+@pytest.mark.parametrize("is_shared", [False, True])
+def test_decoding_rebinds_in_part_and_gives_the_same_bits(is_shared, monkeypatch):
+    def decode():
+        model, outputs = load(grouped()), []
+        caches = [np.zeros((1, 2, 64 * is_shared, 16), "f4") for _ in "kv"]
+        for length in *range(1, 60), 59, 1, 2, 3, 4:  # A token is repeated, and then a new text starts.
+            out = {"nk": caches[0], "nv": caches[1]} if is_shared else None
+            y, *caches = model.run(grouped_feeds(1, [length], caches), out=out).values()
+            outputs += [y, caches[0].copy()]
+        return outputs
+
+    expected, layouts, lay_out = decode(), [], executable.CpuExecutable._lay_out
+    monkeypatch.setattr(executable, "_MIN_WORDS_TO_GROW", 0)
+    monkeypatch.setattr(
+        executable.CpuExecutable, "_lay_out", lambda *args: layouts.append(1) or lay_out(*args)
+    )
+    assert_same(decode(), expected, 0)
+    assert len(layouts) < 30
+
+
+GROWING = """(float[n,3] x) => (float[n,n] y, int64[n] steps, float[3] middle) {
+    t = Transpose(x)  p = MatMul(x, t)  y = Softmax(p)  s = Shape<end=1>(x)  n = Squeeze(s)
+    steps = Range(n, zero, down)  d = Det(y)  m = ReduceMean<keepdims=0>(x, axes)  middle = Add(m, d) }"""
+
+
+def growing_model():
+    return load(parsed(GROWING, zero=np.int64(0), down=np.int64(-1), axes=ints(0)))
+
+
+@pytest.mark.parametrize("step", [1, 7])
+def test_growing_sizes_reach_temporaries_tables_and_host_steps(step, small_plans_grow):
+    model, unordered = growing_model(), growing_model()
+    sizes = range(1, 40 * step, step)
+    expected = {n: unordered.run({"x": floats(n, 3)}) for n in reversed(sizes)}
+    for n in sizes:
+        assert_same(list(model.run({"x": floats(n, 3)}).values()), list(expected[n].values()), 0)
+
+
+def test_feeds_are_still_checked_while_sizes_grow(small_plans_grow):
+    for bad in (
+        {"x": floats(6, 4)},
+        {"x": floats(6, 3).astype("f8")},
+        {"x": floats(6, 3), "z": ints(1)},
+        {"z": floats(6, 3)},
+    ):
+        model = growing_model()
+        for n in range(1, 6):
+            model.run({"x": floats(n, 3)})
+        with pytest.raises(tallow.InputError):
+            model.run(bad)

@@ -23,7 +23,8 @@ class CpuBinding(BoundSteps, Binding):
         super().__init__(plan, layout)
         self._queue = queue
         self._start, self._states = plan.teams.start, plan.template.states
-        self._makers = [(pool.allocator(shape, dtype), shape, dtype) for shape, dtype in layout.outputs]
+        makers = {type_: (pool.allocator(*type_), *type_) for type_ in set(layout.outputs)}
+        self._makers = list(map(makers.__getitem__, layout.outputs))
         self._frozen: weights.FrozenForms | None = None
         if listed := plan.template.frozen.listed:
             needed = plan.template.frozen.needed(layout.jobs).tolist()

@@ -14,6 +14,7 @@ from tallow.ir.memory import Buffer, View
 from tallow.ir.sizes import evaluator
 from tallow.ops.interpreter import run_reference
 from tallow.targets.cpu.executor import weights
+from tallow.targets.cpu.executor.records import StepRecord, TableRecord
 from tallow.targets.cpu.executor.teams import Teams
 from tallow.targets.cpu.executor.template import Template
 from tallow.targets.cpu.steps import HostStep, Schedule
@@ -41,6 +42,11 @@ class BoundLayout(NamedTuple):
     separate_sizes: list[int]
     scratch_sizes: np.ndarray
     tables: dict[Buffer, np.ndarray]
+
+
+def jobs_in(words: np.ndarray, steps: int) -> np.ndarray:
+    first = TableRecord.SIZE + StepRecord.JOBS
+    return words[first : first + steps * StepRecord.SIZE : StepRecord.SIZE]
 
 
 class BoundSteps:

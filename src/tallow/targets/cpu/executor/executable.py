@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -14,17 +15,22 @@ from tallow.driver.weights import WeightStore
 from tallow.errors import ShapeError
 from tallow.ir.sizes import evaluator
 from tallow.ops.interpreter import run_reference
+from tallow.support import settings
 from tallow.targets.cpu.executor import jit
 from tallow.targets.cpu.executor.binding import CpuBinding, GuardedBinding
-from tallow.targets.cpu.executor.bound_steps import BoundLayout, CpuPlan
+from tallow.targets.cpu.executor.bound_steps import BoundLayout, CpuPlan, jobs_in
 from tallow.targets.cpu.executor.queue import Queue
-from tallow.targets.cpu.executor.records import FIRST_ARRAY_BASE, StepRecord, TableRecord
+from tallow.targets.cpu.executor.records import FIRST_ARRAY_BASE, TableRecord
 from tallow.targets.cpu.executor.teams import Teams
 from tallow.targets.cpu.executor.template import Template
 from tallow.targets.cpu.executor.weights import Constants, copy_into
 from tallow.targets.cpu.isa import Isa
 from tallow.targets.cpu.steps import KernelStep, Schedule
 
+if TYPE_CHECKING:
+    from tallow.targets.cpu.executor.growth import Growing, Growth
+
+_MIN_WORDS_TO_GROW = 4096  # A smaller table is quick to bind and cheap to keep.
 _MAX_JOBS = (1 << 31) - 1
 _MAX_SIZE = 1 << 62
 _SMALLER = "use a smaller batch or smaller inputs"
@@ -36,6 +42,12 @@ class Lowered(NamedTuple):
     schedule: Schedule
     template: Template
     isa: Isa
+
+
+def _has_room(template: Template, values: np.ndarray, working_bytes: int) -> bool:
+    outputs = zip(template.output_shapes, template.output_dtypes, strict=True)
+    output_bytes = sum(math.prod(values[shape].tolist()) * dtype.itemsize for shape, dtype in outputs)
+    return working_bytes + output_bytes <= settings.memory_limit()
 
 
 class CpuExecutable(Executable):
@@ -57,8 +69,23 @@ class CpuExecutable(Executable):
         self._addresses = np.zeros(len(template.constants.listed), np.int64)
         bases_size = 8 * (FIRST_ARRAY_BASE + template.array_count)
         self._bases_size = bases_size + -bases_size % pool.ALIGNMENT
+        self.can_grow = template.word_count >= _MIN_WORDS_TO_GROW and not (self._guarded or template.separate)
+        self._growth: Growth | None = None
+        self._growing: Growing | None = None
 
     def _bind(self, sizes: tuple[int, ...]) -> CpuBinding:
+        self._growing = None
+        return (GuardedBinding if self._guarded else CpuBinding)(self.plan, self._lay_out(sizes), self._queue)
+
+    def _bind_grown(self, sizes: tuple[int, ...], step: tuple[int, ...]) -> CpuBinding:
+        if self._growth is None or self._growth.step != step:
+            from tallow.targets.cpu.executor.growth import Growth
+
+            self._growth, self._growing = Growth(self.plan, step), None
+        layout = (self._growing and self._growing(sizes)) or self._lay_out(sizes, self._growth)
+        return CpuBinding(self.plan, layout, self._queue)
+
+    def _lay_out(self, sizes: tuple[int, ...], growth: Growth | None = None) -> BoundLayout:
         template = self.plan.template
         try:
             listed = template.evaluate(*sizes)
@@ -66,21 +93,23 @@ class CpuExecutable(Executable):
             words = template.fill(values)
         except OverflowError:
             raise ShapeError("these inputs lead to sizes that overflow 64 bits", remedy=_SMALLER) from None
-        steps = int(words[TableRecord.STEPS])
-        jobs = words[
-            TableRecord.SIZE + StepRecord.JOBS : TableRecord.SIZE + steps * StepRecord.SIZE : StepRecord.SIZE
-        ]
+        jobs = jobs_in(words, int(words[TableRecord.STEPS]))
+        highest = growth.with_room(values) if growth else values
         most_jobs = int(jobs.max(initial=1))
         threads = min(self._threads, most_jobs)
-        scratch_sizes = values[template.scratch_sizes]
+        scratch_sizes = highest[template.scratch_sizes]
         scratch_size = int(scratch_sizes[jobs > 0].max(initial=0))
-        offsets, arena_size = template.arena.lay_out(values[template.temporary_sizes].clip(0, _MAX_SIZE))
+        offsets, arena_size = template.arena.lay_out(highest[template.temporary_sizes].clip(0, _MAX_SIZE))
         shapes = [tuple([listed[index] for index in shape]) for shape in template.output_shapes]
         outputs = list(zip(shapes, template.output_dtypes, strict=True))
         separate_sizes = values[template.separate_sizes].tolist()
 
-        others = sum(separate_sizes) + sum(values[template.table_sizes].tolist())
-        pool.check_fits(outputs, arena_size + scratch_size * threads + others)
+        others = sum(separate_sizes) + sum(highest[template.table_sizes].tolist())
+        working_bytes = arena_size + scratch_size * threads + others
+        if growth and not _has_room(template, highest, working_bytes):
+            self._growing = None
+            return self._lay_out(sizes)
+        pool.check_fits(outputs, working_bytes)
         if most_jobs > _MAX_JOBS:
             raise ShapeError(f"these inputs split a step into {most_jobs:,} jobs", remedy=_SMALLER)
 
@@ -95,7 +124,9 @@ class CpuExecutable(Executable):
         self._place_constants(words, jobs)
         tables = self._place_tables(words, sizes)
         layout = BoundLayout(sizes, words, jobs, offsets, outputs, separate_sizes, scratch_sizes, tables)
-        return (GuardedBinding if self._guarded else CpuBinding)(self.plan, layout, self._queue)
+        if growth:
+            self._growing = growth.start(layout, values, highest)
+        return layout
 
     def saved_form(self) -> Lowered:
         return self._lowered

@@ -81,8 +81,8 @@ class Template:
         self.function_words = TableRecord.SIZE + kernel_steps * StepRecord.SIZE + StepRecord.FUNCTION
 
         holes = [at for at, word in enumerate(self._words) if isinstance(word, Sym)]
-        self._holes = np.array(holes, np.intp)
-        self._fillers = self._indices([self._words[at] for at in holes])
+        self.holes = np.array(holes, np.intp)
+        self.fillers = self._indices([self._words[at] for at in holes])
         self._blank = [0 if isinstance(word, Sym) else word for word in self._words]
         self._blank_array: np.ndarray | None = None
         self.temporary_sizes = self._indices([buffer.size for buffer in lives])
@@ -92,7 +92,8 @@ class Template:
         self.output_shapes = [self._indices(value.shape).tolist() for value in graph.outputs]
         self.output_dtypes = [value.dtype for value in graph.outputs]
         self.variables, self.states = variables_of(graph), graph.states
-        self.evaluate = compile_sizes(self.variables, list(self._sizes))
+        self.sizes, self.word_count = list(self._sizes), len(self._words)
+        self.evaluate = compile_sizes(self.variables, self.sizes)
         del self._words, self._sizes
 
         hint = evaluator(
@@ -167,5 +168,5 @@ class Template:
         if self._blank_array is None:
             self._blank_array = np.array(self._blank, np.int64)
         words = self._blank_array.copy()
-        words[self._holes] = values[self._fillers]
+        words[self.holes] = values[self.fillers]
         return words

@@ -233,7 +233,7 @@ class _Emitter:
             with k.when(begin < finish):
                 self._load_rows()
                 with k.loop(begin, finish, nonempty=True) as segment:
-                    self._segment(sequence, segment.index, start, stop)
+                    self._segment(sequence, segment.index, start, stop, segment.index.equals(begin))
         with k.when(self.is_whole), k.loop(0, self.rows) as row:
             self._partial("merged", row.index).finish(Strided(a.result).at(*self._indices(row.index)))
 
@@ -259,12 +259,14 @@ class _Emitter:
                 lambda at, mask: (target + at).store((source + at).load(lanes, mask) * scale, mask),
             )
 
-    def _segment(self, sequence: Val, segment: Val, start: Val, stop: Val) -> None:
+    def _segment(self, sequence: Val, segment: Val, start: Val, stop: Val, is_first: Val) -> None:
         """From here on, positions count from the segment's first."""
         k, self.base = self.k, segment * SEGMENT
         low, high = self._within(start), self._within(stop)
         self.origin = low - low % self.tile
         self._list_strips(sequence, low, high, stop)
+        with k.when(is_first):
+            self._prefetch_first_strips()
         with k.loop(self.origin, high, self.tile, nonempty=True) as tile:
             if not self.spec.turned_slots:
                 self._stage(tile.index, low, high)
@@ -320,6 +322,18 @@ class _Emitter:
     def _prefetch(self, start: Val, items: int) -> None:
         for at in range(0, items, 8 * block.LINE_BYTES // self.item.bits):
             (start + at).prefetch(level=2)
+
+    def _prefetch_first_strips(self) -> None:
+        """Nothing comes before these to ask for them, and in a short cache they are all there is."""
+        k, spec, a = self.k, self.spec, self.job.arguments
+        with k.loop(0, k.min(self.strip_count * 2, STRIPS_AHEAD), nonempty=True) as each:
+            start = self.strips[each.index].pointing_to(self.item)
+            of_keys = each.index < self.strip_count
+            step = k.select(
+                of_keys, spec.depth if spec.turned_slots else a.keys.strides[2], a.values.strides[2]
+            )
+            with k.loop(0, STRIP) as slot:
+                self._prefetch(start + slot.index * step, min(spec.depth, spec.width))
 
     def _stage(self, tile: Val, low: Val, high: Val) -> None:
         """Turns a tile of keys. Those that are not seen repeat one that is, or are left as they were."""
