@@ -18,7 +18,7 @@ from tallow.lazy.recipes import layers as recipes
 from tallow.lazy.recording import record
 from tallow.lazy.sites import warn
 from tallow.lazy.tensors import Tensor
-from tallow.ops.compose.resize import Method
+from tallow.ops.compose.interpolation import method_of
 from tallow.ops.compose.windows import Window
 
 Sizes = int | Sequence[int]
@@ -167,16 +167,7 @@ def interpolate(
     if mode == "area":
         sizes = sizes or tuple(int(old * by) for old, by in zip(x.shape[2:], factors or (), strict=True))
         return record((recipes.adaptive_avg_pool,), x, *sizes)
-    if axes:
-        method = Method(
-            "cubic" if mode == "bicubic" else "linear",
-            "align_corners" if align_corners else "half_pixel",
-            cubic_coefficient=-0.5 if antialias else -0.75,
-            exclude_outside=bool(antialias),
-            antialias=bool(antialias),
-        )
-    else:
-        method = Method("nearest", "asymmetric" if mode == "nearest" else "tf_half_pixel_for_nn", "floor")
+    method = method_of(mode, align_corners=bool(align_corners), antialias=bool(antialias))
     return record((recipes.interpolate, method, factors), x, *sizes)
 
 

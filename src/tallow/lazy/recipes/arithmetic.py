@@ -13,8 +13,7 @@ from tallow.ir.formula import Term, scalar
 from tallow.ir.formula import where as choose
 from tallow.ir.graph import Value
 from tallow.ir.guards import at_least
-from tallow.ir.sizes import maximum, product
-from tallow.ir.types import BOOL, FLOAT16, FLOAT64, INT64
+from tallow.ir.types import BOOL, FLOAT16, FLOAT64
 from tallow.lazy import dtypes
 from tallow.lazy.cells import keeps_shape
 from tallow.ops.builder import GraphBuilder
@@ -23,16 +22,6 @@ from tallow.ops.halves import Widen
 from tallow.ops.reductions import ArgReduce, Softmax
 
 _UINT8, _UINT64 = np.dtype(np.uint8), np.dtype(np.uint64)
-
-
-def _floor_divide(a: Term, b: Term) -> Term:
-    if a.dtype.kind == "u":
-        return a / b
-    rest = scalar("fmod", a, b)
-    overshot = (~rest.equals(0) & ((rest < 0) ^ (b < 0))).cast(a.dtype)
-    if a.dtype.kind == "i":
-        return a / b - overshot
-    return choose(b.equals(0), a / b, scalar("round", (a - rest) / b) - overshot)
 
 
 def _whole_already(op: str) -> Callable[[Term], Term]:
@@ -62,7 +51,7 @@ OPERATIONS: dict[str, Operation] = {
     "subtract": _plain(np.subtract, "sub"),
     "multiply": _plain(np.multiply, "mul", operator.and_),
     "divide": _plain(np.divide, "div"),
-    "floor_divide": Operation(np.floor_divide, _floor_divide),
+    "floor_divide": Operation(np.floor_divide, arithmetic.floor_divide_term),
     "remainder": _plain(np.remainder, "mod"),
     "power": _plain(np.power, "pow"),
     "maximum": _plain(np.maximum, "max", operator.or_),
@@ -163,13 +152,7 @@ def reduce(g: GraphBuilder, kind: Any, axes: tuple[int, ...], keep: bool, x: Val
 
 def var(g: GraphBuilder, axes: tuple[int, ...], keep: bool, ddof: int, x: Value) -> Value:
     dtype = x.dtype if x.dtype.kind == "f" else FLOAT64
-    x = widened(g, g.cast(x, dtype))
-    squares = g.pointwise(lambda x, mean: (x - mean) * (x - mean), x, arithmetic.reduce(g, "mean", x, axes))
-    if not ddof:
-        return g.cast(arithmetic.reduce(g, "mean", squares, axes, keep=keep), dtype)
-    count = g.sizes(maximum(product(x.shape[axis] for axis in axes) - ddof, 0), INT64)
-    total = arithmetic.reduce(g, "sum", squares, axes, keep=keep)
-    return g.pointwise(lambda total, count: (total / count.cast(total.dtype)).cast(dtype), total, count)
+    return g.cast(arithmetic.variance(g, widened(g, g.cast(x, dtype)), axes, ddof, keep=keep), dtype)
 
 
 def position_of(g: GraphBuilder, name: str, axis: int | None, keep: bool, x: Value) -> Value:

@@ -2,26 +2,17 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
-import numpy as np
-
 from tallow.ir.graph import Value
-from tallow.ir.guards import at_least, equal
-from tallow.ir.sizes import Dim, call, product
-from tallow.ir.types import FLOAT16, FLOAT32, INT64
+from tallow.ir.guards import equal
+from tallow.ir.sizes import Dim, product
+from tallow.ir.types import FLOAT16, FLOAT32
 from tallow.lazy.recipes.arithmetic import widened
 from tallow.ops.builder import GraphBuilder, constant
-from tallow.ops.compose import activations, arithmetic, norms, resize, windows
+from tallow.ops.compose import activations, arithmetic, interpolation, norms, resize, windows
 from tallow.ops.compose import attention as attending
 from tallow.ops.compose.windows import Window
-from tallow.ops.host import Table
-from tallow.ops.linear import Resample
-from tallow.ops.movement import Gather
-
-# Up to here PyTorch's "nearest" drops a scale factor that leaves an axis as long as it was, or twice as long.
-_SMALL_IMAGE_SIDES = 128
 
 
 def _floats(g: GraphBuilder, x: Value, *weights: Value | None) -> list[Any]:
@@ -89,78 +80,18 @@ def pool(g: GraphBuilder, name: str, window: Window, ceil_mode: bool, count_padd
     return _like(g, x, windows.pool(g, kind, image, window, ceil_mode=ceil_mode, count_padding=count_padding))
 
 
-def _bins(old: int, new: int) -> tuple[np.ndarray, np.ndarray]:
-    cells = np.arange(new)[:, None]
-    return cells * old // max(new, 1), -(-(cells + 1) * old // max(new, 1))
-
-
-def _widest_bin(old: int, new: int) -> int:
-    starts, ends = _bins(old, new)
-    return int((ends - starts).max(initial=1))
-
-
-def _bin_positions(old: int, new: int) -> np.ndarray:
-    starts, ends = _bins(old, new)
-    return np.minimum(starts + np.arange(_widest_bin(old, new)), ends - 1)
-
-
-def _bin_weights(old: int, new: int) -> np.ndarray:
-    starts, ends = _bins(old, new)
-    return (starts + np.arange(_widest_bin(old, new)) < ends) / np.maximum(ends - starts, 1)
-
-
 def adaptive_avg_pool(g: GraphBuilder, x: Value, *sizes: Dim | None) -> Value:
     """None keeps an axis as it is."""
     (y,) = _floats(g, _batched(g, x, len(sizes)))
     wanted = {axis: size for axis, size in enumerate(sizes, 2) if size is not None}
-    whole = [axis for axis, size in wanted.items() if g.facts.decide(equal(size, 1))]
-    y = arithmetic.reduce(g, "mean", y, whole)
-    for axis, size in wanted.items():
-        if axis not in whole:
-            both = y.shape[axis], size
-            table = (size, call(_widest_bin, *both))
-            positions = g.apply(Table(_bin_positions, both, INT64, table))
-            y = g.apply(Resample(axis), y, positions, g.apply(Table(_bin_weights, both, FLOAT32, table)))
-    return _like(g, x, y)
-
-
-def _scaled(size: int, factor: float) -> int:
-    return min(math.floor(size * factor), 2**61)
-
-
-def _nearest_sources(
-    old: int, new: int, factor: float | None, offset: float, sides: int | None
-) -> np.ndarray:
-    """PyTorch settles ties in float32. `sides` is an image's new height plus its new width."""
-    if sides is not None and sides <= _SMALL_IMAGE_SIDES and new in (old, 2 * old):
-        factor = None
-    step = np.float32(1 / factor) if factor else np.float32(old) / np.float32(max(new, 1))
-    return np.minimum(np.floor((np.arange(new, dtype=np.float32) + np.float32(offset)) * step), old - 1)
+    return _like(g, x, interpolation.adaptive_avg_pool(g, y, wanted))
 
 
 def interpolate(
     g: GraphBuilder, method: resize.Method, factors: tuple[float, ...] | None, x: Value, *sizes: Dim
 ) -> Value:
-    targets = {axis: resize.Target(size) for axis, size in enumerate(sizes, 2)}
-    for axis, factor in enumerate(factors or (), 2):
-        old = x.shape[axis]
-        size = old * int(factor) if factor.is_integer() else call(_scaled, old, factor)
-        # These filters leave an axis alone if the factor is too small to change its size.
-        is_kept = (method.mode == "linear" or method.antialias) and 1 < factor < 2
-        if is_kept and g.facts.decide(equal(size, old)):
-            continue
-        targets[axis] = resize.Target(size, None if method.coordinates == "align_corners" else factor)
-    if method.mode != "nearest":
-        return g.cast(resize.resize(g, _floats(g, x)[0], targets, method), x.dtype)
-    offset = 0.0 if method.coordinates == "asymmetric" else 0.5
-    sides = targets[2].size + targets[3].size if x.rank == 4 and not offset else None
-    for axis, (size, scale, *_) in sorted(targets.items(), reverse=True):
-        if scale is None or not scale.is_integer():
-            g.facts.require(at_least(x.shape[axis], 1), "can't resize the empty {}", x.shape)
-            sources = Table(_nearest_sources, (x.shape[axis], size, scale, offset, sides), INT64, (size,))
-            x = g.apply(Gather(axis), x, g.apply(sources))
-            del targets[axis]
-    return resize.resize(g, x, targets, method)
+    y = x if method.mode == "nearest" else _floats(g, x)[0]
+    return g.cast(interpolation.interpolate(g, y, method, sizes, factors or ()), x.dtype)
 
 
 def shuffle(g: GraphBuilder, name: str, block: int, x: Value) -> Value:

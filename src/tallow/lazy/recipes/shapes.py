@@ -8,15 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from tallow.errors import ShapeError
 from tallow.ir.graph import Value
 from tallow.ir.guards import at_least, equal
 from tallow.ir.sizes import Dim, ceil_div, divide_exactly, is_static, product
 from tallow.ir.types import INT64
 from tallow.lazy.cells import fill, view
 from tallow.ops.builder import GraphBuilder, constant
-from tallow.ops.compose import arithmetic, slicing
-from tallow.ops.movement import Gather
+from tallow.ops.compose import arithmetic, indexing, slicing
 
 
 @fill
@@ -172,16 +170,7 @@ def index(g: GraphBuilder, pattern: tuple[Any, ...], x: Value, *positions: Dim |
 def take(g: GraphBuilder, axes: tuple[int, ...], at: int, x: Value, *indices: Value) -> Value:
     """Looks each of `indices` up along its one of `axes`. Their common shape lands at axis `at`."""
     indices = tuple(each if each.dtype.kind == "i" else _signed(g, each) for each in indices)
-    if len(axes) == 1 and at == axes[0]:
-        return g.apply(Gather(at), x, indices[0])
-    flat = constant(0, INT64)
-    for axis, wanted in zip(axes, indices, strict=True):
-        # Looking a position up among all of them checks it, and counts it from the front.
-        position = g.apply(Gather(0), slicing.arange(g, x.shape[axis]), wanted)
-        flat = g.pointwise(lambda flat, size, i: flat * size + i, flat, g.sizes(x.shape[axis]), position)
-    others = [axis for axis in range(x.rank) if axis not in axes]
-    x = g.transpose(x, [*others[:at], *axes, *others[at:]])
-    return g.apply(Gather(at), flatten(g, at, at + len(axes) - 1, x), flat)
+    return indexing.take_axes(g, x, axes, indices, at)
 
 
 def _signed(g: GraphBuilder, indices: Value) -> Value:
@@ -206,20 +195,7 @@ def stack(g: GraphBuilder, axis: int, dtype: np.dtype, *parts: Value) -> Value:
 
 
 def pad(g: GraphBuilder, name: str, mode: Any, x: Value, number: Value, *widths: Dim) -> Value:
-    """`widths` are before and after, from the last axis backwards."""
-    if len(widths) % 2 or len(widths) > 2 * x.rank:
-        cause = f"the padding {list(widths)} does not fit {x.rank} axes"
-        raise ShapeError(cause, remedy="give (before, after) for the last axis, then for the one before it")
-    rest = (0,) * (x.rank - len(widths) // 2)
-    sides = rest + widths[-2::-2], rest + widths[::-2]
-    if mode in ("reflect", "edge"):  # PyTorch crops last, so what it crops is still reflected or repeated.
-        added = [[n if g.facts.decide(at_least(n, 0), guess=True) else 0 for n in side] for side in sides]
-        x = slicing.pad(g, x, added[0], added[1], mode)
-        before, after = (
-            [n - done for n, done in zip(*pair, strict=True)] for pair in zip(sides, added, strict=True)
-        )
-        return slicing.pad(g, x, before, after)
-    return slicing.pad(g, x, *sides, mode, number)
+    return slicing.pad_last_axes(g, x, widths, mode, number)
 
 
 def triangle(g: GraphBuilder, name: str, x: Value, diagonal: Value) -> Value:

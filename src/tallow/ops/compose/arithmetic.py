@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from tallow.ir.formula import Term, scalar, where
 from tallow.ir.graph import Op, Value
 from tallow.ir.guards import equal
-from tallow.ir.sizes import Dim
+from tallow.ir.sizes import Dim, product
 from tallow.ir.types import FLOAT64
 from tallow.ops.builder import GraphBuilder, constant
 from tallow.ops.linear import MatMul
@@ -29,6 +29,16 @@ CHEAP_POWERS: dict[float, Callable[[Term], Term]] = {
     0.5: _half_power,
     -1: lambda x: 1 / x,
 }
+
+
+def floor_divide_term(a: Term, b: Term) -> Term:
+    if a.dtype.kind == "u":
+        return a / b
+    rest = scalar("fmod", a, b)
+    overshot = (~rest.equals(0) & ((rest < 0) ^ (b < 0))).cast(a.dtype)
+    if a.dtype.kind == "i":
+        return a / b - overshot
+    return where(b.equals(0), a / b, scalar("round", (a - rest) / b) - overshot)
 
 
 def elementwise(g: GraphBuilder, op: str, *operands: Value) -> Value:
@@ -95,6 +105,17 @@ def drop_axes(g: GraphBuilder, x: Value, axes: Sequence[int]) -> Value:
 def reduce(g: GraphBuilder, kind: ReduceKind, x: Value, axes: Sequence[int], *, keep: bool = True) -> Value:
     result = g.apply(Reduce(kind, tuple(sorted(axes))), x) if axes else x
     return result if keep else drop_axes(g, result, axes)
+
+
+def variance(g: GraphBuilder, x: Value, axes: Sequence[int], correction: float, *, keep: bool) -> Value:
+    squares = g.pointwise(lambda x, mean: (x - mean) * (x - mean), x, reduce(g, "mean", x, axes))
+    if not correction:
+        return reduce(g, "mean", squares, axes, keep=keep)
+    count = g.sizes(product(x.shape[axis] for axis in axes))
+    divisor = g.pointwise(
+        lambda n, less: scalar("max", n.cast(x.dtype) - less, 0), count, constant(correction, x.dtype)
+    )
+    return elementwise(g, "div", reduce(g, "sum", squares, axes, keep=keep), divisor)
 
 
 def log_sum_exp(g: GraphBuilder, x: Value, axes: Sequence[int]) -> Value:

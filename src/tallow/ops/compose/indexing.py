@@ -78,6 +78,18 @@ def gather_rows(g: GraphBuilder, x: Value, rows: Value, axes: int) -> Value:
     return g.apply(Gather(0), g.reshape(x, (product(x.shape[:axes]), *x.shape[axes:])), rows)
 
 
+def take_axes(g: GraphBuilder, x: Value, axes: Sequence[int], indices: Sequence[Value], at: int) -> Value:
+    """Looks each of `indices` up along its one of `axes`. Their common shape lands at axis `at`."""
+    if list(axes) == [at]:
+        return g.apply(Gather(at), x, indices[0])
+    sizes, others = tuple(x.shape[axis] for axis in axes), [a for a in range(x.rank) if a not in axes]
+    flat = flat_positions(g, [checked(g, *pair) for pair in zip(indices, sizes, strict=True)], sizes)
+    x = g.transpose(x, [*others[:at], *axes, *others[at:]])
+    return g.apply(
+        Gather(at), g.reshape(x, (*x.shape[:at], product(sizes), *x.shape[at + len(axes) :])), flat
+    )
+
+
 def scatter_rows(
     g: GraphBuilder, x: Value, rows: Value, axes: int, updates: Value, combine: Combine | None = None
 ) -> Value:

@@ -14,8 +14,8 @@ from tallow.ir.guards import at_least
 from tallow.ir.types import INT64
 from tallow.ops.builder import GraphBuilder, constant
 from tallow.ops.compose.activations import like
-from tallow.ops.compose.arithmetic import add, elementwise
-from tallow.ops.compose.indexing import flat_positions, gather_rows, positions
+from tallow.ops.compose.arithmetic import add, drop_axes, elementwise
+from tallow.ops.compose.indexing import flat_positions, gather_rows, positions, require_shape
 from tallow.ops.compose.resize import Mode
 
 Border = Literal["zeros", "border", "reflection"]
@@ -102,3 +102,26 @@ def sample(
         )
     assert total is not None
     return total
+
+
+def grid_sample(
+    g: GraphBuilder, x: Value, grid: Value, mode: Mode, border: Border, *, align_corners: bool
+) -> Value:
+    """`grid` is [batch, *points, axes], from -1 to 1 and with the last spatial axis first."""
+    last = x.rank - 1
+    require_shape(g, grid, (x.shape[0], *grid.shape[1:last], x.rank - 2), "the grid")
+    if x.rank < 3 or grid.dtype.kind != "f" or x.dtype.kind not in "iufb":
+        raise g.facts.error(f"can't sample {x.type} at {grid.type}")
+
+    def in_cells(at: Term, size: Term) -> Term:
+        return (at + 1) / 2 * (size - 1) if align_corners else ((at + 1) * size - 1) / 2
+
+    coordinates = [
+        g.pointwise(
+            in_cells, drop_axes(g, g.slice(grid, last, last - axis, 1), [last]), g.sizes(size, grid.dtype)
+        )
+        for axis, size in enumerate(x.shape[2:], 2)
+    ]
+    real = x if x.dtype.kind == "f" else g.cast(x, grid.dtype)
+    y = sample(g, real, coordinates, mode, border, align_corners=align_corners)
+    return g.cast(g.transpose(y, (0, last, *range(1, last))), x.dtype)

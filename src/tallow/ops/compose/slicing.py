@@ -138,5 +138,24 @@ def pad(
     return x
 
 
+def pad_last_axes(
+    g: GraphBuilder, x: Value, widths: Sequence[Dim], mode: PadMode, fill: Value | None
+) -> Value:
+    """`widths` are before and after, from the last axis backwards."""
+    if len(widths) % 2 or len(widths) > 2 * x.rank:
+        cause = f"the padding {list(widths)} does not fit {x.rank} axes"
+        raise g.facts.error(cause, "give (before, after) for the last axis, then for the one before it")
+    rest = (0,) * (x.rank - len(widths) // 2)
+    sides = (*rest, *widths[-2::-2]), (*rest, *widths[::-2])
+    if mode in ("reflect", "edge"):  # PyTorch crops last, so what it crops is still reflected or repeated.
+        added = [[n if g.facts.decide(at_least(n, 0), guess=True) else 0 for n in side] for side in sides]
+        x = pad(g, x, added[0], added[1], mode)
+        before, after = (
+            [n - done for n, done in zip(*pair, strict=True)] for pair in zip(sides, added, strict=True)
+        )
+        return pad(g, x, before, after)
+    return pad(g, x, *sides, mode, fill)
+
+
 def _crops(g: GraphBuilder, amount: Dim) -> bool:
     return not g.facts.decide(at_least(amount, 0), guess=True)

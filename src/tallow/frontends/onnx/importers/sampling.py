@@ -12,7 +12,6 @@ from tallow.frontends.common.importers import Flag, Ints
 from tallow.frontends.common.lowering import ImportContext
 from tallow.frontends.onnx.importers.windows import kernel_sizes, read_window
 from tallow.frontends.onnx.registry import MICROSOFT, importer
-from tallow.ir.formula import Term
 from tallow.ir.graph import Value
 from tallow.ir.sizes import product
 from tallow.ir.types import FLOAT32, INT64
@@ -40,23 +39,8 @@ def grid_sample(
     mode: Literal["nearest", "linear", "bilinear", "cubic", "bicubic"] = "linear",
     padding_mode: sampling.Border = "zeros",
 ) -> Value:
-    last = x.rank - 1
-    require_shape(g, grid, (x.shape[0], *grid.shape[1:last], x.rank - 2), "the grid")
-    if x.rank < 3 or grid.dtype.kind != "f" or x.dtype.kind not in "iufb":
-        raise g.facts.error(f"can't sample {x.type} at {grid.type}")
-
-    def in_cells(at: Term, size: Term) -> Term:
-        return (at + 1) / 2 * (size - 1) if align_corners else ((at + 1) * size - 1) / 2
-
-    coordinates = [
-        g.pointwise(
-            in_cells, drop_axes(g, g.slice(grid, last, last - axis, 1), [last]), g.sizes(size, grid.dtype)
-        )
-        for axis, size in enumerate(x.shape[2:], 2)
-    ]
-    real, how = x if x.dtype.kind == "f" else g.cast(x, grid.dtype), _MODES.get(mode, "nearest")
-    y = sampling.sample(g, real, coordinates, how, padding_mode, align_corners=bool(align_corners))
-    return g.cast(g.transpose(y, (0, last, *range(1, last))), x.dtype)
+    how = _MODES.get(mode, "nearest")
+    return sampling.grid_sample(g, x, grid, how, padding_mode, align_corners=bool(align_corners))
 
 
 def _unit_grid(align_corners: int, *space: int) -> np.ndarray:

@@ -1,0 +1,5 @@
+import contextlib
+
+
+def quiet(plan):
+    return contextlib.nullcontext()

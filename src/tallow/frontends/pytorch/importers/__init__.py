@@ -1,0 +1,1 @@
+"""Importers of ATen's ops, by family. Each follows its op's schema."""
