@@ -11,7 +11,7 @@ _TORCHVISION = ["", ".ops", ".ops.misc", ".transforms", ".transforms.functional"
 _IMAGE_AXES = {"x": {0: "batch", 2: "height", 3: "width"}}
 
 
-def _import_timm():
+def import_timm():
     """timm imports torchvision for loading data, which is not needed here and is tied to one torch build."""
     if "timm" not in sys.modules:
         stand_ins = {f"torchvision{name}": mock.MagicMock() for name in _TORCHVISION}
@@ -45,7 +45,7 @@ def _timm(name, pretrained=False):
         import torch
 
         torch.manual_seed(0)
-        module = _import_timm().create_model(name, pretrained=pretrained)
+        module = import_timm().create_model(name, pretrained=pretrained)
         if not pretrained:  # Fresh weights leave whole branches at zero, and the statistics unfitted.
             for parameter in module.parameters():
                 if parameter.ndim == 1:
@@ -81,7 +81,7 @@ def _detr(path):
 
     # transformers takes timm for missing wherever torchvision is.
     backbone = importlib.import_module("transformers.models.timm_backbone.modeling_timm_backbone")
-    with mock.patch.multiple(backbone, timm=_import_timm(), requires_backends=mock.Mock(), create=True):
+    with mock.patch.multiple(backbone, timm=import_timm(), requires_backends=mock.Mock(), create=True):
         module = transformers.DetrForObjectDetection.from_pretrained("facebook/detr-resnet-50")
     inputs = {"x": torch.randn(1, 3, 160, 224)}
     _trace(path, module, lambda x: module(x)[:2], inputs, ["logits", "boxes"], _IMAGE_AXES)

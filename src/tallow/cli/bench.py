@@ -60,8 +60,8 @@ def command(
     from tallow.bench import runs
     from tallow.bench.comparison import Benchmark
     from tallow.bench.peers import TALLOW, BenchmarkTask
-    from tallow.frontends.onnx import describe
     from tallow.frontends.onnx.hub import local_source
+    from tallow.model.loading import describe
     from tallow.runtime.planned import plan_options
     from tallow.timing.export import write_json
 

@@ -9,9 +9,10 @@ import click
 
 from tallow.cli import options
 from tallow.cli.terminal import byte_size, printable, say, say_table
-from tallow.frontends.onnx import Description, describe
+from tallow.frontends.onnx import Description
 from tallow.frontends.onnx.hub import local_source
 from tallow.ir.program import TensorInfo
+from tallow.model.loading import describe
 
 _MAX_NAMES = 5
 

@@ -199,6 +199,11 @@ def of_bytes(data: memoryview) -> memoryview:
     return _temporary(lambda: (data[at : at + _CHUNK] for at in range(0, len(data), _CHUNK)), len(data))
 
 
+def of_parts(parts: Sequence[np.ndarray]) -> memoryview:
+    """As `of_bytes`, of these bytes end to end."""
+    return _temporary(functools.partial(_joined, parts), sum(map(len, parts)))
+
+
 def of_file(file: IO[bytes], *, cache: bool = True) -> memoryview:
     """A file that has been met before, and whose stamp vouches for it, is not even read."""
     began, status = time.time(), os.fstat(file.fileno())

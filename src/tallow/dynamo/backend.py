@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import contextlib
+import time
 import warnings
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
 from numpy.lib.array_utils import byte_bounds
+from torch.utils import _pytree as pytree
 
 from tallow.driver import registry, trace
 from tallow.driver.device import Device, PlanOptions
@@ -27,6 +29,7 @@ from tallow.support import settings
 
 OPTIONS = ("device", "threads", "winograd", "precision")
 _MAX_WASTED_PLANS = 2  # In a row, each used once. Weights that change so often become plain inputs.
+_NEEDS_GRADIENTS = "it needs gradients; call it under torch.no_grad() or torch.inference_mode()"
 _warned: set[str] = set()
 
 
@@ -43,12 +46,11 @@ def compile_graph(
         raise InputError(f"{unknown[0]!r} is not an option", remedy=f"use {', '.join(OPTIONS)}")
     device, follows_torch = registry.device(chosen.pop("device", None)), chosen.get("threads") is None
     planning = plan_options(**chosen)
-    fakes = [node.meta.get("example_value") for node in module.graph.nodes]
-    tensors = [x for x in torch.utils._pytree.tree_leaves(fakes) if isinstance(x, torch.Tensor)]
-    if any(x.grad_fn is not None for x in tensors if _is_computed(x, module)):
-        return _in_pytorch(
-            module, "it needs gradients; call it under torch.no_grad() or torch.inference_mode()"
-        )
+    tensors = _fake_tensors(module.graph.nodes)
+    given = set(map(id, _fake_tensors(module.graph.find_nodes(op="placeholder"))))
+    may_record = torch.is_grad_enabled() or any(_gradient_switches(module))
+    if may_record and any(x.grad_fn is not None and (id(x) not in given or x._version) for x in tensors):
+        return _in_pytorch(module, _NEEDS_GRADIENTS)
     if elsewhere := {str(x.device) for x in tensors if x.device.type != "cpu"}:
         return _in_pytorch(module, f"it has tensors on {min(elsewhere)}; keep them on the CPU")
     try:
@@ -65,9 +67,9 @@ def compile_graph(
     return CompiledGraph(module, boundary, weights, device, planning, follows_torch=follows_torch)
 
 
-def _is_computed(x: torch.Tensor, module: torch.fx.GraphModule) -> bool:
-    """Not an input that came with a history."""
-    return not x.requires_grad or torch.is_grad_enabled() or bool(_gradient_switches(module))
+def _fake_tensors(nodes: Iterable[torch.fx.Node]) -> list[torch.Tensor]:
+    fakes = pytree.tree_leaves([node.meta.get("example_value") for node in nodes])
+    return [x for x in fakes if isinstance(x, torch.Tensor)]
 
 
 def _gradient_switches(module: torch.fx.GraphModule) -> list[Any]:
@@ -91,7 +93,7 @@ def _in_pytorch(module: torch.fx.GraphModule, reason: str) -> Callable[..., Any]
 
 
 def _read(module: torch.fx.GraphModule) -> Boundary:
-    """Before dispatch, layers such as attention and `interpolate` are still whole. After it, `vmap` is gone."""
+    """Before dispatch, attention and `interpolate` are still whole. After it, `vmap` is gone."""
     fakes = [node.meta["example_value"] for node in module.graph.find_nodes(op="placeholder")]
     if any(
         node.op == "call_method" and as_view(f"aten.{node.target}") and _is_input(node)
@@ -134,6 +136,15 @@ class _Plan:
         self.function = Function(program, device, options, [info.name for info in program.outputs])
         self.calls, self.seconds = 0, float("inf")
         self.finalizers: list[weakref.finalize] = []
+        self._has_threads = options.threads > 1
+
+    def run(self, arguments: Sequence[Any]) -> dict[str, Any]:
+        self.calls, began = self.calls + 1, time.perf_counter()
+        if self._has_threads and self.seconds > openmp.MIN_SECONDS:
+            openmp.dismiss_workers()
+        arrays = self.function.run(feeds_of(self.feeds, arguments))
+        self.seconds = time.perf_counter() - began
+        return arrays
 
 
 class CompiledGraph:
@@ -154,9 +165,7 @@ class CompiledGraph:
             return self._module(*arguments)
         try:
             plan = self._plan_for(arguments)
-            plan.calls += 1
-            with openmp.quiet(plan):
-                arrays = plan.function.run(feeds_of(plan.feeds, arguments))
+            arrays = plan.run(arguments)
         except InputError:  # Nothing has been changed, so PyTorch can raise its own error.
             return self._module(*arguments)
         except ModelError as error:

@@ -25,7 +25,7 @@ def can_watch(x: torch.Tensor) -> bool:
 
 
 class Watch:
-    """PyTorch counts the writes to a tensor, but not those through `.data` or NumPy, so samples are kept too."""
+    """PyTorch counts writes to a tensor, but not those through `.data` or NumPy, so samples are kept too."""
 
     def __init__(self, weights: Sequence[torch.Tensor]) -> None:
         self._storages = [x.untyped_storage() for x in weights]

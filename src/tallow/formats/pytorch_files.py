@@ -5,8 +5,6 @@ from __future__ import annotations
 import io
 import mmap
 import re
-import struct
-import zipfile
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -24,6 +22,7 @@ from tallow.formats.mapped_files import (
     naturals,
     shown,
 )
+from tallow.formats.zip_members import ZipMembers
 
 MAX_NESTING = 16
 _MAX_ENTRIES = 5 * MAX_TENSORS
@@ -108,45 +107,8 @@ def _reader(storages: dict[str, _Storage]) -> PickleReader:
     return PickleReader(_look_up, _call, fetch)
 
 
-class _BoundedFile:
-    """What `zipfile` reads the archive's directory through."""
-
-    def __init__(self, file: mmap.mmap) -> None:
-        self._file, self.tell = file, file.tell
-
-    def seek(self, position: int, whence: int = 0) -> None:
-        try:
-            self._file.seek(position, whence)  # type: ignore[arg-type]
-        except (ValueError, OverflowError) as error:
-            raise OSError(error) from None
-
-    def read(self, size: int = -1) -> bytes:
-        if size > MAX_HEADER_BYTES:
-            raise Malformed(f"its zip directory is over {MAX_HEADER_BYTES:,} bytes")
-        return self._file.read(size)
-
-
 def read_zip(file: mmap.mmap) -> Contents:
-    try:
-        members = {info.filename: info for info in zipfile.ZipFile(_BoundedFile(file)).infolist()}  # type: ignore
-    except (zipfile.BadZipFile, OSError, ValueError, NotImplementedError, struct.error):
-        raise Malformed("its zip directory is damaged or cut off") from None
-    folder = next((name.removesuffix("data.pkl") for name in members if name.endswith("/data.pkl")), None)
-    if folder is None:
-        raise Malformed("it is a zip archive, but not one that torch.save wrote")
-
-    def member(name: str, dtype: Any = np.uint8) -> np.ndarray:
-        info, dtype = members.get(folder + name), np.dtype(dtype)
-        if info is None or info.compress_type != zipfile.ZIP_STORED or info.flag_bits & 1:
-            raise Malformed(f"its part {shown(name)} is missing, compressed or encrypted")
-        header = mapped_files.vector(file, info.header_offset, 30, np.dtype(np.uint8)).tobytes()
-        if not header.startswith(b"PK\3\4"):
-            raise Malformed(f"its part {shown(name)} is not where the zip directory says")
-        start = info.header_offset + 30 + sum(struct.unpack("<HH", header[26:]))
-        return mapped_files.vector(file, start, info.file_size // dtype.itemsize, dtype)
-
-    if folder + "byteorder" in members and member("byteorder")[:7].tobytes() != b"little":
-        raise Malformed("it is big-endian")
+    member = ZipMembers(file, "data.pkl", "torch.save").read
     pickled = member("data.pkl")
     if pickled.size > MAX_HEADER_BYTES:
         raise Malformed(f"its pickle is over {MAX_HEADER_BYTES:,} bytes")

@@ -1,4 +1,4 @@
-"""`tallow.load`: where the ONNX front end meets the runtime."""
+"""`tallow.load`: where the front ends for files meet the runtime."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import Any
 
 from tallow.driver import registry, trace
 from tallow.driver.device import Device
-from tallow.frontends import onnx
+from tallow.frontends import onnx, pytorch
 from tallow.frontends.onnx.files import ModelSource
 from tallow.frontends.onnx.hub import local_source
 from tallow.model.model import Model
@@ -27,7 +27,7 @@ def load(
     winograd: bool = True,
     precision: str = "f32",
 ) -> Model:
-    """Opens an ONNX model from a path, `hf:owner/repo/file`, bytes or a ModelProto.
+    """Opens an ONNX model or a .pt2 archive from a path, `hf:owner/repo/file`, bytes or a ModelProto.
 
     Its first call plans and compiles it.
     `threads` defaults to TALLOW_THREADS, or else to one for each physical core that the process may use.
@@ -37,7 +37,7 @@ def load(
     with trace.span("load"), system.fork_safe_lock():  # LLVM is asked about the CPU, under its own lock.
         options = plan_options(threads, winograd=winograd, precision=precision)
         file, chosen = _read_beside_device(local_source(source), device, options.threads)
-        open_program = functools.partial(onnx.open_program, file)
+        open_program = functools.partial(_front_end(file).open_program, file)
         slot = PlanSlot(file, chosen, options) if settings.caches_plans() else None
         program = (slot and slot.read(open_program)) or open_program()
         recipe = functools.partial(load, file, chosen, threads, winograd=winograd, precision=precision)
@@ -47,6 +47,17 @@ def load(
                 guessed.planned.saved = slot.plan
                 guessed.planned.save = functools.partial(slot.write, program, guessed.stage)
     return Model(program, function, recipe, time.perf_counter() - began)
+
+
+def describe(source: Any) -> onnx.Description:
+    """What a model holds, whether or not tallow can run it."""
+    file = onnx.open_source(source)
+    found: onnx.Description = _front_end(file).describe(file)
+    return found
+
+
+def _front_end(file: ModelSource) -> Any:
+    return pytorch if pytorch.is_archive(file) else onnx
 
 
 def _read_beside_device(source: Any, device: str | Device | None, threads: int) -> tuple[ModelSource, Device]:

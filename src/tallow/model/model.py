@@ -16,10 +16,11 @@ from tallow.driver.pending import Pending
 from tallow.errors import InputError
 from tallow.ir.program import Program, TensorInfo
 from tallow.model.feeds import FeedChecker
+from tallow.model.outputs import Outputs
 from tallow.runtime.calls import Call
 from tallow.runtime.destinations import Destinations
 from tallow.runtime.function import Function
-from tallow.runtime.values import Feeds, arrays_in, copied, unknown_name
+from tallow.runtime.values import Feeds, arrays_in, copied, listed, unknown_name
 
 if TYPE_CHECKING:
     from tallow.timing.report import Report
@@ -81,6 +82,23 @@ class Model:
             raise InputError("out and on_device are both given", remedy="choose one place for the outputs")
         destinations = Destinations(out, self._output_names if wanted is None else wanted)
         return destinations.deliver(opened.function.run(values, wanted, interrupt, destinations))
+
+    def __call__(self, *inputs: Any, **by_name: Any) -> Any:
+        """`run` on inputs in the model's order or by name. It gives the only output, or else a tuple.
+
+        The tuple's items can also be had by name: `outputs.logits` or `outputs["logits"]`.
+        """
+        names = [info.name for info in self.inputs]
+        if len(inputs) > len(names):
+            cause = f"{len(inputs)} inputs are given, but the model takes {len(names)}"
+            raise InputError(cause, remedy=f"give {listed(names)}")
+        feeds = dict(zip(names, inputs, strict=False))
+        if twice := [name for name in by_name if name in feeds]:
+            raise InputError(
+                f"the input {twice[0]!r} is given twice", remedy="give it by position or by name"
+            )
+        results = self.run(feeds | by_name)
+        return next(iter(results.values())) if len(results) == 1 else Outputs(results)
 
     def submit(
         self, feeds: Feeds, outputs: Sequence[str] | None = None, *, on_device: bool = False

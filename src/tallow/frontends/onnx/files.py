@@ -17,7 +17,7 @@ import numpy as np
 from tallow.driver import snapshots
 from tallow.errors import InputError, ModelError
 
-_EXPORT_TORCH = "export the network with torch.onnx.export, and load the .onnx file"
+_EXPORT_TORCH = "export the network with torch.export or torch.onnx.export, and load the .pt2 or .onnx file"
 _DOWNLOAD = "download the model again"
 _SIGNATURES = [
     (b"version https://git-lfs", "a Git LFS pointer", "run `git lfs pull` to fetch the model itself"),
@@ -89,7 +89,9 @@ def read_file(path: Path, what: str) -> memoryview:
             raise ModelError(f"{name} is not a regular file", remedy="save it to a file, or pass its bytes")
         with open(path, "rb") as file:
             # What is plainly something else is not worth a place in the cache.
-            return snapshots.of_file(file, cache=what != "the model" or file.read(1) == b"\x08")
+            return snapshots.of_file(
+                file, cache=what != "the model" or path.suffix == ".pt2" or file.read(1) == b"\x08"
+            )
     except FileNotFoundError:
         raise ModelError(f"{name} does not exist", remedy="check the path") from None
     except (OSError, ValueError, MemoryError) as error:

@@ -14,7 +14,7 @@ from tallow.errors import Origin
 from tallow.ir.program import TensorInfo
 
 _FRAME = re.compile(r'File "([^"\n]{1,1000})", line (\d{1,9})')
-_TORCH_OWN = re.compile(r"[/\\](torch|tallow[/\\]model)[/\\]|^<")
+_TORCH_OWN = re.compile(r"(-packages[/\\]torch|tallow[/\\]model)[/\\]|^<eval_with_key")
 
 
 @dataclass(frozen=True)
@@ -140,11 +140,13 @@ def memory_order(shape: list[int], strides: list[int]) -> tuple[int, ...] | None
     return tuple(order)
 
 
+def is_users_file(path: str) -> bool:
+    return not _TORCH_OWN.search(path)
+
+
 def origin_of(op: str, module: str, stack_trace: str) -> Origin:
     """At the innermost line that is not PyTorch's own."""
     frames = _FRAME.findall(stack_trace)
-    file, line = next((each for each in reversed(frames) if not _TORCH_OWN.search(each[0])), None) or (
-        frames[-1] if frames else ("", 0)
-    )
+    file, line = ([each for each in frames if is_users_file(each[0])] or frames or [("", 0)])[-1]
     space, name = op.split(".")[:2] if "." in op else ("", op)
     return Origin(module, name if space in ("aten", "operator", "higher_order") else op, file, int(line))

@@ -197,10 +197,10 @@ class FxReader:
         results = self._new(fx.name, value)
         is_view = bool(view) or (not written and _shares_memory(fx))
         node = Node(op, args, kwargs, _names(results), origin, is_view, _names(written))
-        if not is_final and not node.writes and node.outputs and importer_for(node, self.metas) is None:
-            if parts := self._decomposed(fx, values, origin):
-                nodes += parts[0]
-                return parts[1] if isinstance(results, list) else parts[1][0]
+        is_lacking = node.outputs and not node.writes and importer_for(node, self.metas) is None
+        if is_lacking and not is_final and (parts := self._decomposed(fx, values, origin)):
+            nodes += parts[0]
+            return parts[1] if isinstance(results, list) else parts[1][0]
         nodes.append(node)
         return results
 
@@ -228,7 +228,7 @@ class FxReader:
 
 @contextlib.contextmanager
 def _recording_guards(fakes: Sequence[Any]) -> Iterator[None]:
-    """After an export PyTorch drops new assumptions about sizes. A decomposition that makes one fails here."""
+    """After an export PyTorch drops new assumptions about sizes, so a decomposition must make none."""
     sizes = next(
         (x.fake_mode.shape_env for x in pytree.tree_leaves(fakes) if isinstance(x, FakeTensor)), None
     )

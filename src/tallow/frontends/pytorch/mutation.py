@@ -28,7 +28,7 @@ _HINTS = frozenset(
 
 
 class Functional:
-    """A write to a view is carried up to the tensor that owns the memory, whose other views are then stale."""
+    """A write to a view is carried up to the tensor that owns the memory, whose other views go stale."""
 
     def __init__(self, nodes: Iterable[Node], metas: dict[str, Meta]) -> None:
         """It adds to `metas`."""

@@ -17,15 +17,22 @@ from tallow.ir.program import Stage, StageBuilder, TensorInfo
 from tallow.ops.builder import constant
 
 
+def lacking(model: AtenModel) -> list[Node]:
+    """The nodes that only PyTorch can run."""
+    return [node for node in walk(model.nodes) if importer_for(node, model.metas) is None]
+
+
 class AtenProgram:
     overridable: Sequence[TensorInfo] = ()
 
     def __init__(self, model: AtenModel) -> None:
+        if not model.has_torch and (nodes := lacking(model)):
+            ops = ", ".join(list(dict.fromkeys(node.op[:100] for node in nodes))[:10])
+            raise ModelError(f"tallow can't run {ops}", remedy=REWRITE, origin=nodes[0].origin)
         self.inputs, self.outputs = list(model.inputs.values()), [info for _, info in model.outputs]
         steps = steps_of(
             model.nodes, [name for name, _ in model.outputs], model.metas, has_torch=model.has_torch
         )
-        self.nodes: list[Node] = [step.attributes["node"] for step in steps]
         steps[:0] = [
             alias(info.name, name, Origin(info.name, "input")) for name, info in model.inputs.items()
         ]
@@ -36,12 +43,6 @@ class AtenProgram:
         }
         self._start = PendingSteps(steps, known, self.outputs)
         self._names = [info.name for info in self.inputs]
-        self.lacking = [node for node in walk(self.nodes) if importer_for(node, model.metas) is None]
-
-    def refuse_lacking(self) -> None:
-        if self.lacking:
-            ops = ", ".join(list(dict.fromkeys(node.op[:100] for node in self.lacking))[:10])
-            raise ModelError(f"tallow can't run {ops}", remedy=REWRITE, origin=self.lacking[0].origin)
 
     @property
     def entry(self) -> StageBuilder:

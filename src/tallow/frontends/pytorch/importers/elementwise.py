@@ -61,7 +61,24 @@ def _rounding(function: Function) -> Function:
 
 
 _OF_FLOATS: dict[str, Function] = {
-    **{name: _op(name) for name in ["sqrt", "exp", "log", "log1p", "expm1", "sigmoid", "tanh", "erf", "sin", "cos", "tan", "sinh", "cosh"]},
+    **{
+        name: _op(name)
+        for name in [
+            "sqrt",
+            "exp",
+            "log",
+            "log1p",
+            "expm1",
+            "sigmoid",
+            "tanh",
+            "erf",
+            "sin",
+            "cos",
+            "tan",
+            "sinh",
+            "cosh",
+        ]
+    },
     **{f"a{name} arc{name}": _op(f"a{name}") for name in ["sin", "cos", "tan", "sinh", "cosh", "tanh"]},
     "special_expit": _op("sigmoid"),
     "special_erf": _op("erf"),

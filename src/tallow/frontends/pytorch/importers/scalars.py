@@ -13,6 +13,7 @@ from tallow.errors import InputError
 from tallow.frontends.common.lowering import ImportContext, OnHost
 from tallow.frontends.pytorch.operands import Scalar, result_dtype, tensor
 from tallow.frontends.pytorch.registry import Number, importer
+from tallow.frontends.pytorch.size_conditions import holds, show
 from tallow.ir import sizes
 from tallow.ir.formula import Term, scalar, where
 from tallow.ir.graph import Value
@@ -51,7 +52,10 @@ _CONDITIONS: dict[str, Callable[[Dim, Dim], Condition]] = {
     "lt": lambda a, b: at_least(b, a + 1),
 }
 _TERMS: dict[str, Callable[..., Term]] = {
-    **{name: getattr(operator, name) for name in ["add", "sub", "mul", "neg", "abs", "truediv", "lt", "le", "gt", "ge", "and_", "or_"]},
+    **{
+        name: getattr(operator, name)
+        for name in ["add", "sub", "mul", "neg", "abs", "truediv", "lt", "le", "gt", "ge", "and_", "or_"]
+    },
     "eq": Term.equals,
     "ne": lambda a, b: ~a.equals(b),
     "floordiv": floor_divide_term,
@@ -138,3 +142,18 @@ def check(g: ImportContext, truth: Value | Scalar, message: str = "an assertion 
     if g.is_known(value):
         return _check(g.array(value), message)
     return OnHost(lambda array: _check(array, message))
+
+
+@importer("require", namespace="tallow")
+def require(
+    g: ImportContext, condition: Any, inputs: list[Value | Number], axes: list[int | None]
+) -> tuple[()]:
+    """`condition` is over each input's size on its one of `axes`, or over the input if it is a number."""
+    given = [
+        g.dim(x.value) if isinstance(x, Number) else x.shape[axis or 0]
+        for x, axis in zip(inputs, axes, strict=True)
+    ]
+    cause = "the model was exported only for {}, and those sizes are {}"
+    met = differ(sizes.call(holds, condition, *given), 0)
+    g.facts.require(met, cause, show(condition)[:500], tuple(given), remedy=_RESIZE)
+    return ()

@@ -1,0 +1,2 @@
+def seeded_calls():
+    return []
