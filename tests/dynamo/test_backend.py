@@ -15,6 +15,7 @@ torch = pytest.importorskip("torch")
 nn, F = torch.nn, torch.nn.functional
 
 from frontends.pytorch.programs import PROGRAMS, assert_same, pair  # noqa: E402
+
 from tallow.dynamo import backend  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings("error:tallow leaves")
@@ -34,7 +35,9 @@ def compiled(function, **options):
 
 
 def network():
-    return nn.Sequential(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU(), nn.Flatten(2), nn.Linear(9, 40)).eval()
+    return nn.Sequential(
+        nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU(), nn.Flatten(2), nn.Linear(9, 40)
+    ).eval()
 
 
 def packings(function, *inputs):
@@ -84,7 +87,11 @@ def test_weights_that_change_on_every_call_stop_costing_plans():
 
 
 def test_modules_that_share_a_graph_keep_their_own_weights_until_they_die():
-    ours, modules, x = compiled(lambda module, x: module(x)), [nn.Linear(9, 40) for _ in range(3)], torch.randn(2, 9)
+    ours, modules, x = (
+        compiled(lambda module, x: module(x)),
+        [nn.Linear(9, 40) for _ in range(3)],
+        torch.randn(2, 9),
+    )
     for index in (0, 1, 2, 0, 1, 2):
         assert_same(ours(modules[index], x), modules[index](x))
     assert packings(ours, modules[1], x)[1] == 0
@@ -145,7 +152,15 @@ def test_strides_and_dtypes_are_eagers():
 
     def function(x):
         y = module(x)
-        return y, y.transpose(1, 3) * 2, y.bfloat16() * 2, y.argmax(1), y > 0, x.double().sum(), x.shape[2] * 2
+        return (
+            y,
+            y.transpose(1, 3) * 2,
+            y.bfloat16() * 2,
+            y.argmax(1),
+            y > 0,
+            x.double().sum(),
+            x.shape[2] * 2,
+        )
 
     ours = compiled(function, dynamic=True)
     last = torch.randn(2, 3, 6, 7).contiguous(memory_format=torch.channels_last)
@@ -185,7 +200,12 @@ def test_what_we_lack_runs_in_pytorch_and_the_profile_names_it():
         spectrum = torch.fft.rfft(x.relu() + 1)
         z = y.clone()
         z[0].abs_().lgamma_()
-        return (spectrum * spectrum).abs().exp2().log(), torch.linalg.inv(y @ y.t()) * 2, z, F.huber_loss(x, y)
+        return (
+            (spectrum * spectrum).abs().exp2().log(),
+            torch.linalg.inv(y @ y.t()) * 2,
+            z,
+            F.huber_loss(x, y),
+        )
 
     ours, (x, y) = compiled(function, fullgraph=True), pair(3)
     assert_same(ours(x / 99 - 9, y), function(x / 99 - 9, y))
@@ -209,7 +229,9 @@ def test_gradients_are_left_to_pytorch_with_one_warning():
         for rows in (3, 2, 3):
             module.zero_grad()
             ours(x[:rows]).sum().backward()
-    assert ["needs gradients" in str(each.message) for each in caught if "tallow" in str(each.message)] == [True]
+    assert ["needs gradients" in str(each.message) for each in caught if "tallow" in str(each.message)] == [
+        True
+    ]
     assert_same(module.weight.grad[0], x.sum(0))
     assert packings(ours, x)[1] > 0
 
@@ -252,5 +274,7 @@ import tallow
 print(tallow.stats().kernels_compiled)
 """
     environment = os.environ | {"TALLOW_CACHE_DIR": str(tmp_path)}
-    first, second = (int(subprocess.check_output([sys.executable, "-c", code], env=environment)) for _ in range(2))
+    first, second = (
+        int(subprocess.check_output([sys.executable, "-c", code], env=environment)) for _ in range(2)
+    )
     assert first > 0 == second

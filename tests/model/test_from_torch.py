@@ -77,3 +77,84 @@ def test_what_cannot_be_exported_is_explained():
         tallow.from_torch(nn.ReLU(), (1.0,))
     with pytest.raises(tallow.ModelError, match=r"can't export Linear.*shapes"):
         tallow.from_torch(nn.Linear(4, 2), torch.ones(1, 5))
+
+
+def test_every_size_that_the_module_allows_stays_open():
+    module = Pair()
+    model = tallow.from_torch(module, (torch.randint(9, (1, 6)), torch.rand(1, 6)))
+    for shape in ((2, 11), (1, 1)):
+        ids, mask = torch.randint(9, shape), torch.rand(shape)
+        logits, hidden = outputs = model(ids, mask=mask)
+        assert outputs.logits is outputs["logits"] is logits
+        assert_same(hidden, module(ids, mask)["hidden"])
+    for arguments, keywords in [((ids, mask, mask), {}), ((ids,), {"ids": ids}), ((ids,), {})]:
+        with pytest.raises(tallow.InputError):
+            model(*arguments, **keywords)
+
+
+@pytest.mark.parametrize("by_name", [False, True])
+def test_dynamic_shapes_are_taken_as_torch_export_takes_them(by_name):
+    length = {1: torch.export.Dim("length", max=8)}
+    shapes = {"mask": length, "ids": length, "gain": None} if by_name else (length, length, None)
+    model = tallow.from_torch(
+        Pair(), (torch.randint(9, (2, 6)), torch.rand(2, 6), 2.0), dynamic_shapes=shapes
+    )
+    assert model(torch.randint(9, (2, 8)), torch.rand(2, 8)).hidden.shape == (2, 8, 4)
+    for shape in ((2, 9), (3, 6)):
+        with pytest.raises(tallow.ShapeError):
+            model(torch.randint(9, shape), torch.rand(shape))
+
+
+def test_a_branch_on_a_size_is_never_taken_for_the_other():
+    class Choosy(nn.Module):
+        def forward(self, x):
+            return x * 2 if x.shape[1] > 1 and x.shape[2] % 2 else x
+
+    model = tallow.from_torch(Choosy(), torch.ones(2, 3, 5))
+    assert (model(torch.ones(1, 2, 7)) == 2).all()
+    for shape in ((2, 1, 5), (2, 3, 4)):
+        with pytest.raises(tallow.ShapeError, match="exported only for"):
+            model(torch.ones(shape))
+
+
+def test_the_model_and_the_module_leave_each_other_alone():
+    class Counting(nn.Linear):
+        def forward(self, x):
+            return super().forward(x.mul_(2)) + self.calls.add_(1)
+
+    module, x = Counting(4, 2), torch.ones(3, 4)
+    module.register_buffer("calls", torch.zeros(2))
+    with pytest.warns(UserWarning, match="keeps no state"):
+        model = tallow.from_torch(module, x)
+    assert not module.calls.any()
+    expected = module(x.clone())
+    module.weight.data.zero_()
+    assert_same(model(x), expected)
+    assert (x == 1).all()
+
+
+def test_ops_without_an_importer_are_decomposed_or_left_to_pytorch():
+    class Rare(nn.Module):
+        def forward(self, x):
+            return torch.fft.rfft(x).abs() + nn.functional.smooth_l1_loss(x, x * 2)
+
+    model, x = tallow.from_torch(Rare(), torch.ones(2, 6)), torch.randn(3, 8)
+    assert_same(model(x), Rare()(x))
+    report = str(model.explain({"x": x}))
+    assert "fft_rfft" in report and "+smooth_l1_loss at" not in report
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")
+def test_torchscript():
+    module, x = nn.Sequential(nn.Linear(4, 2), nn.ReLU()), torch.randn(5, 4)
+    assert_same(tallow.from_torch(torch.jit.script(module), x[:1])(x), module(x))
+
+
+def test_a_branch_on_data_is_traced_to_its_module_and_line():
+    class Gate(nn.Module):
+        def forward(self, x):
+            return x if x.sum() > 0 else -x
+
+    line = Gate.forward.__code__.co_firstlineno + 1
+    with pytest.raises(tallow.ModelError, match=rf"(?s)Gate in 1 at .*from_torch.py:{line}:.*torch.cond"):
+        tallow.from_torch(nn.Sequential(nn.ReLU(), Gate()), torch.ones(2, 2))

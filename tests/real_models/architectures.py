@@ -23,7 +23,7 @@ TOLERANCE = 1e-4
 SMALL = {
     **dict.fromkeys(["hidden_size", "d_model", "n_embd", "dim", "embedding_size", "emb_dim"], 32),
     **dict.fromkeys(["num_hidden_layers", "num_layers", "encoder_layers", "decoder_layers", "n_layer"], 2),
-    **dict.fromkeys(["num_attention_heads", "num_heads", "encoder_attention_heads", "n_head"], 4),
+    **dict.fromkeys(["num_attention_heads", "num_heads", "encoder_attention_heads", "n_head", "n_heads"], 4),
     **dict.fromkeys(
         ["intermediate_size", "d_ff", "encoder_ffn_dim", "decoder_ffn_dim", "ffn_dim", "d_inner"], 48
     ),
@@ -134,6 +134,10 @@ def speech(second):
     }
 
 
+ENCODERS = "Bert Roberta DistilBert Albert Electra MPNet DebertaV2 RoFormer ConvBert CLIPText"
+DECODERS = "Llama Qwen3 Phi3 GPTNeoX Bloom Falcon Mamba"
+CONVOLUTIONAL = "resnet10t tf_efficientnet_b0 regnety_002 convnext_atto test_nfnet"
+MOBILE = "mobilenetv3_small_050 ghostnet_050 repvit_m0_9 edgenext_xx_small efficientvit_b0"
 VIT = {"image_size": 32, "patch_size": 8}
 WAVES = {"conv_dim": (16, 16), "conv_stride": (5, 2), "conv_kernel": (10, 3), "num_conv_pos_embeddings": 16}
 WAVES |= {"num_conv_pos_embedding_groups": 2}
@@ -148,22 +152,21 @@ CODEC = {
 HEADS = {"num_attention_heads": 2, "attention_head_dim": 8, "num_layers": 1}
 images = floats("sample", (2, 3, 32, 32), (3, 3, 48, 40))
 
+
+def backbone():
+    return small("ResNetConfig", **STAGES, out_features=["stage4"])
+
+
 ARCHITECTURES = dict(
     [
-        *(
-            hf(name, text)
-            for name in (
-                "BertModel RobertaModel DistilBertModel AlbertModel ElectraModel MPNetModel DebertaV2Model "
-                "RoFormerModel ConvBertModel CLIPTextModel GPT2LMHeadModel LlamaForCausalLM Qwen3ForCausalLM "
-                "Phi3ForCausalLM GPTNeoXForCausalLM BloomForCausalLM MambaForCausalLM"
-            ).split()
-        ),
+        *(hf(f"{name}Model", text) for name in ENCODERS.split()),
+        *(hf(f"{name}ForCausalLM", text) for name in DECODERS.split()),
+        hf("GPT2LMHeadModel", text),
         hf("ModernBertModel", text, local_attention=8),
         hf("MistralForCausalLM", text, sliding_window=6),
         hf("Gemma3ForCausalLM", text, sliding_window=6),
         hf("OPTForCausalLM", text, word_embed_proj_dim=32),
         hf("GPTJForCausalLM", text, rotary_dim=4),
-        hf("FalconForCausalLM", text),
         hf("MixtralForCausalLM", text, num_local_experts=4),
         hf("XLNetModel", text, d_head=8),
         hf("T5ForConditionalGeneration", translation),
@@ -182,8 +185,8 @@ ARCHITECTURES = dict(
         hf("PoolFormerModel", pictures, **STAGES),
         hf("SegformerForSemanticSegmentation", pictures, **STAGES, num_attention_heads=[1, 2, 2, 4]),
         hf("MobileNetV2Model", pictures, depth_multiplier=0.25),
-        hf("MobileViTModel", pictures, hidden_sizes=[16, 16, 16], neck_hidden_sizes=[8, 8, 8, 16, 16, 16, 32]),
-        hf("DetrForObjectDetection", pictures, backbone_config=lambda: small("ResNetConfig", **STAGES, out_features=["stage4"])),
+        hf("MobileViTModel", pictures, hidden_sizes=[16] * 3, neck_hidden_sizes=[8] * 3 + [16] * 4),
+        hf("DetrForObjectDetection", pictures, backbone_config=backbone),
         hf("Wav2Vec2ForCTC", sound, **WAVES),
         hf("HubertModel", sound, **WAVES),
         hf("WavLMModel", sound, **WAVES),
@@ -192,8 +195,8 @@ ARCHITECTURES = dict(
         hf("Speech2TextModel", speech, conv_channels=16),
         hf("ASTModel", floats("input_values", (2, 48, 32), (3, 48, 32)), max_length=48, num_mel_bins=32),
         hf("SpeechT5HifiGan", floats("spectrogram", (2, 9, 80), (3, 14, 80)), upsample_initial_channel=32),
-        *map(timm, "resnet10t mobilenetv3_small_050 tf_efficientnet_b0 regnety_002 convnext_atto".split()),
-        *map(timm, "ghostnet_050 repvit_m0_9 edgenext_xx_small efficientvit_b0 test_nfnet".split()),
+        *map(timm, CONVOLUTIONAL.split()),
+        *map(timm, MOBILE.split()),
         timm("test_vit", 32, 32, img_size=32),
         timm("mixer_s32_224", 64, 64, img_size=64),
         timm("eva02_tiny_patch14_224", 28, 28, img_size=28, depth=2),
@@ -210,16 +213,17 @@ ARCHITECTURES = dict(
         diffusion("AutoencoderKL", images, **CODEC),
         diffusion("VQModel", images, **CODEC),
         diffusion(
-            "PixArtTransformer2DModel", latents("hidden_states", encoder_hidden_states=(7, 16)), **HEADS,
-            sample_size=16, cross_attention_dim=16, caption_channels=16,
+            "PixArtTransformer2DModel", latents("hidden_states", encoder_hidden_states=(7, 16)),
+            **HEADS, sample_size=16, cross_attention_dim=16, caption_channels=16,
         ),
         diffusion(
-            "SD3Transformer2DModel", latents("hidden_states", encoder_hidden_states=(7, 16), pooled_projections=(16,)),
-            **HEADS, in_channels=4, joint_attention_dim=16, caption_projection_dim=16, pooled_projection_dim=16,
+            "SD3Transformer2DModel",
+            latents("hidden_states", encoder_hidden_states=(7, 16), pooled_projections=(16,)), **HEADS,
+            in_channels=4, joint_attention_dim=16, caption_projection_dim=16, pooled_projection_dim=16,
         ),
         diffusion(
-            "FluxTransformer2DModel", flux, **HEADS, in_channels=4, num_single_layers=1, joint_attention_dim=16,
-            pooled_projection_dim=16, axes_dims_rope=(2, 2, 4),
+            "FluxTransformer2DModel", flux, **HEADS, in_channels=4, num_single_layers=1,
+            joint_attention_dim=16, pooled_projection_dim=16, axes_dims_rope=(2, 2, 4),
         ),
     ]
 )  # fmt: skip

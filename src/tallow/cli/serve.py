@@ -128,7 +128,7 @@ def command(
 def _name_of(source: str) -> str:
     path = PurePosixPath(source) if hub.is_hub_address(source) else Path(os.path.abspath(source))
     path = path.parent if path.suffix in (".safetensors", ".json") else path
-    return path.stem if path.suffix.lower() in (".gguf", ".onnx") else path.name
+    return path.stem if path.suffix.lower() in (".gguf", ".onnx", ".pt2") else path.name
 
 
 def _load_warm(

@@ -40,7 +40,7 @@ class Watch:
         start = int(first.min()) if weights else 0
         self._places = first - start + offsets.astype(np.int64)
         words = (ctypes.c_uint32 * int(self._places.max(initial=-1) + 1)).from_address(start * _WORD)
-        self._words = np.frombuffer(words, np.uint32) if weights else np.empty(0, np.uint32)
+        self._words = np.frombuffer(memoryview(words), np.uint32) if weights else np.empty(0, np.uint32)
         self._samples = self._words.take(self._places)
         self._sample_bytes = self._samples.tobytes()
 

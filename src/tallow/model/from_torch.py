@@ -106,7 +106,10 @@ def _most_open(wrapper: Any) -> tuple[Any, dict[str, int]]:
     examples, auto = wrapper.examples, torch.export.Dim.AUTO
     batch, batched = _batch_of(examples)
     every = [dict.fromkeys(range(x.ndim), auto) for x in examples.values()]
-    attempts = [(examples, every), (examples, [{0: auto} if name in batched else None for name in examples])]
+    attempts: list[tuple[Tensors, list[Any]]] = [
+        (examples, every),
+        (examples, [{0: auto} if name in batched else None for name in examples]),
+    ]
     # PyTorch takes a size of 1 for a constant.
     if batch == 1 and _results(wrapper, doubled := _with_batch(examples, 2)):
         attempts[:0] = [(doubled, shapes) for _, shapes in attempts]
@@ -279,7 +282,7 @@ def _agree(
         allowed = tolerance * np.abs(wanted[np.isfinite(wanted)]).max(initial=0)
         far = ~np.isclose(found.astype(np.float64), wanted, 0, allowed, equal_nan=True)
         if far.sum() > far.size * outliers and np.array_equal(
-            wanted, again().get(name, wanted), equal_nan=True
+            wanted, ({name: wanted} | again())[name], equal_nan=True
         ):
             return False
     return True

@@ -8,7 +8,7 @@ import pytest
 import tallow
 from frontends.onnx.models import assert_same, floats, ints, on_onnxruntime, parsed
 from tallow.driver import trace
-from tallow.frontends.onnx import subgraphs
+from tallow.frontends.common import subgraphs
 
 NUMBERS = {name: np.int64(n) for n, name in enumerate(["zero", "one", "two", "three"])}
 NUMBERS |= {"axis0": ints(0), "axis1": ints(1), "half": np.float32(0.5), "yes": np.array(True)}

@@ -7,16 +7,17 @@ import argparse
 import collections
 import contextlib
 import itertools
+import re
 import sys
 import warnings
 
 import numpy as np
 import torch
+from reference_device import REFERENCE
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import tallow
-from reference_device import REFERENCE
 from tallow.errors import Origin
 from tallow.frontends.pytorch import fx
 from tallow.frontends.pytorch.aten import AtenModel, Node, Ref, TorchName
@@ -32,6 +33,10 @@ from tallow.runtime.planned import plan_options
 # Their contents, or the order of their ties, are not defined.
 UNDEFINED = ("empty",)
 ANY_TIE = ("topk", "sort", "argsort")
+MADE_OF_OTHERS = (
+    r"aten\.(conv\w*\dd|\w+_norm|(log_)?softmax|pad|\w*upsample|\w+pool|scaled_dot|grid_|item|cdist|to\.)"
+)
+COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 TOLERANCES = {"float16": 1e-2, "bfloat16": 5e-2, "float32": 1e-4, "float64": 1e-6}
 
 
@@ -54,11 +59,11 @@ class Calls(TorchDispatchMode):
         kwargs = kwargs or {}
         if find_importer(name_of(op)) or out_of_place(name_of(op)):
             self.seen.append((op, *pytree.tree_map_only(torch.Tensor, torch.clone, (args, kwargs))))
-        if op._can_decompose() and op.has_kernel_for_dispatch_key(
-            torch._C.DispatchKey.CompositeImplicitAutograd
+        if re.search(MADE_OF_OTHERS, name_of(op)) and torch._C._dispatch_has_kernel_for_dispatch_key(
+            op.name(), COMPOSITE
         ):
             with self:
-                return op._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+                return op._op_dk(COMPOSITE, *args, **kwargs)
         return op(*args, **kwargs)
 
 

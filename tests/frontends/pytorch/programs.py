@@ -76,6 +76,17 @@ def loops(x, y):
     return torch.while_loop(lambda count, z: count < (x > 0).sum(), body, (torch.tensor(0), x.clone()))
 
 
+def branches_of_two_sizes(x, y):
+    return torch.cond(x.sum() > 0, lambda a: a[:1] * 2, lambda a: a + 1, (x,))
+
+
+def loops_over_a_selection(x, y):
+    def body(count, z):
+        return count + 1, z + (y * count)[y > 0].sum()
+
+    return torch.while_loop(lambda count, z: count < 3, body, (torch.tensor(0), x.clone()))
+
+
 def selects_by_contents(x, y):
     return x.nonzero() * 2, y[x > 0].exp(), torch.where(y > 0)[1], x.masked_select(y > 0).sum()
 
@@ -96,6 +107,8 @@ PROGRAMS = [
     writes_without_gradients,
     branches,
     loops,
+    branches_of_two_sizes,
+    loops_over_a_selection,
     selects_by_contents,
     reads_numbers,
 ]

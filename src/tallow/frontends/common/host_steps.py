@@ -22,12 +22,13 @@ Action = Callable[[dict[str, Any], Runner], None]
 _SMALL = range(2**16)
 
 
-def host_stage(actions: Sequence[Action], first: ImportStep | None) -> HostStage | None:
+def host_stage(actions: Sequence[Action], steps: Sequence[ImportStep]) -> HostStage | None:
     def run(values: dict[str, Any], runner: Runner) -> None:
         for action in actions:
             action(values, runner)
 
-    return HostStage(run, first.origin if first else None) if actions else None
+    kinds = "+".join(dict.fromkeys(step.origin.kind for step in steps))
+    return HostStage(run, steps[0].origin._replace(kind=kinds) if steps else None) if actions else None
 
 
 def node_action(step: ImportStep, work: OnHost, inputs: Sequence[StageValue], body: Program | None) -> Action:

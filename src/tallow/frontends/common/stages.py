@@ -208,7 +208,7 @@ class _StageImport:
         deliveries += [output_action(info, produced[info.name], self.todo.is_nested) for info in due]
         following = self._following(produced) if self.agenda.remaining else None
         self.g.facts.origin = None
-        host = host_stage(actions + deliveries, self.on_host[0][0] if self.on_host else None)
+        host = host_stage(actions + deliveries, [step for step, _ in self.on_host])
         if host:
             host.conversions = conversions
         graph = self.g.finish(list(self.results.values()))

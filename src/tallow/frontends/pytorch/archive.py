@@ -38,7 +38,7 @@ _DTYPE_NAMES = "uint8 int8 int16 int32 int64 float16 float32 float64 ? complex64
 _DTYPES = dict(enumerate(_DTYPE_NAMES.split(), 1)) | {28: "uint16", 34: "uint32", 35: "uint64"}
 _STRIDED = 7
 _NUMBERS = {"as_sym_int": INT64, "as_sym_float": FLOAT64, "as_sym_bool": BOOL}
-_LITERALS = {"as_int": int, "as_bool": bool, "as_string": str}
+_LITERALS: dict[str, Any] = {"as_int": int, "as_bool": bool, "as_string": str}
 _SCALAR_MODULES = ("_operator", "math", "torch", "builtins")
 _WEIGHTS = {"parameter": "parameter_name", "buffer": "buffer_name", "tensor_constant": "tensor_constant_name"}
 _STATEFUL = ("buffer_mutation", "parameter_mutation")
@@ -289,7 +289,7 @@ class _GraphReader:
             return self._argument(about, scope, depth)
         if kind == "as_float":
             return float(about)  # Infinities and NaN are strings.
-        if type(about) is _LITERALS.get(kind) and (kind != "as_int" or about.bit_length() <= 64):
+        if _LITERALS.get(kind) is type(about) and (kind != "as_int" or int(about).bit_length() <= 64):
             return about
         if kind == "as_scalar_type":
             return _dtype(about)

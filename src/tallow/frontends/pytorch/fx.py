@@ -41,6 +41,7 @@ _NUMBERS = (((bool, torch.SymBool), BOOL), ((int, torch.SymInt), INT64), ((float
 _CONTEXTS = (torch._C._set_grad_enabled, torch.amp._enter_autocast, torch.amp._exit_autocast)
 # Their schemas don't say that they update their running statistics, which are followed by a flag.
 _UPDATE_STATISTICS = ("aten.batch_norm", "aten.native_batch_norm", "aten.instance_norm")
+_DROPOUTS = ("dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout")
 _INLINED = ("wrap_with_set_grad_enabled", "wrap_with_autocast", "invoke_subgraph")
 
 
@@ -195,7 +196,7 @@ class FxReader:
             nodes.append(Node(op, args, kwargs, (), origin, writes=_names(written)))
             return written[0] if len(schema.returns) == 1 else written
         results = self._new(fx.name, value)
-        is_view = bool(view) or (not written and _shares_memory(fx))
+        is_view = bool(view) or (not written and (_shares_memory(fx) or _is_idle_dropout(op, args)))
         node = Node(op, args, kwargs, _names(results), origin, is_view, _names(written))
         is_lacking = node.outputs and not node.writes and importer_for(node, self.metas) is None
         if is_lacking and not is_final and (parts := self._decomposed(fx, values, origin)):
@@ -256,6 +257,11 @@ def _written(schema: Any, op: str, args: list[Any], kwargs: dict[str, Any]) -> l
         given.get(each.name) for each in schema.arguments if each.alias_info and each.alias_info.is_write
     ]
     return [each for each in flattened(written) if each]
+
+
+def _is_idle_dropout(op: str, args: list[Any]) -> bool:
+    """It returns its argument, but its fake result is a copy."""
+    return op.removeprefix("aten.") in _DROPOUTS and (not args[2] or args[1] == 0)
 
 
 def _shares_memory(node: torch.fx.Node) -> bool:

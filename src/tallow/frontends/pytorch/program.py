@@ -6,7 +6,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 from tallow.errors import ModelError, Origin
-from tallow.frontends.common.slots import Constant, Slot
+from tallow.frontends.common.slots import Constant, Slot, StageValue
 from tallow.frontends.common.stages import PendingSteps
 from tallow.frontends.common.steps import alias
 from tallow.frontends.pytorch.aten import AtenModel, Node, walk
@@ -37,7 +37,7 @@ class AtenProgram:
             alias(info.name, name, Origin(info.name, "input")) for name, info in model.inputs.items()
         ]
         steps += [alias(name, info.name, Origin(info.name, "output")) for name, info in model.outputs]
-        known = {
+        known: dict[str, StageValue] = {
             **{name: Constant(constant(array, name=name)) for name, array in model.weights.items()},
             **{info.name: Slot(info.name, info.shape, info.dtype, is_tensor=True) for info in self.inputs},
         }

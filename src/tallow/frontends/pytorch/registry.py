@@ -165,6 +165,6 @@ def as_view(op: str) -> str | None:
     name = op.split(".")[1]
     return (
         out_of_place(op)
-        if name in ("squeeze_", "unsqueeze_", "transpose_", "t_", "detach_", "swapaxes_")
+        if name in ("squeeze_", "unsqueeze_", "transpose_", "t_", "detach_", "swapaxes_", "as_strided_")
         else None
     )

@@ -190,7 +190,9 @@ def size_checks(
     for size, tree in sorted(declared.items(), key=lambda item: not isinstance(item[1], str)):
         if len(unknown := set(_leaves(tree))) == 1 and (symbol := unknown.pop()) not in symbols:
             symbols[symbol] = size if tree == symbol else _solved(size, tree, symbol)
-    conditions = [("==", size, tree) for size, tree in declared.items() if symbols.get(tree) != size]
+    conditions: list[Tree] = [
+        ("==", size, tree) for size, tree in declared.items() if symbols.get(tree) != size
+    ]
     for symbol, (low, high) in ranges.items():
         bounds = [(op, symbol, bound) for op, bound in ((">=", low), ("<=", high)) if bound is not None]
         conditions += bounds if symbol in symbols else []

@@ -27,7 +27,7 @@ def steps_of(
     nodes: Iterable[Node], outputs: Iterable[str], metas: Mapping[str, Meta], *, has_torch: bool
 ) -> list[ImportStep]:
     """Those that `outputs` need, and the checks, which have no results."""
-    steps, checks = [], set()
+    steps, checks = [], set[str]()
     for node in nodes:
         reads, results = tuple(node.reads), node.outputs or (unique_name("check"),)
         checks.update(() if node.outputs else results)

@@ -15,13 +15,13 @@ from typing import Any
 import numpy as np
 
 from tallow.errors import InputError
+from tallow.frontends.common import subgraphs
 from tallow.frontends.common.bodies import NeedsStages
 from tallow.frontends.common.host_steps import BodyFunction
 from tallow.frontends.common.importers import Flag, Ints
 from tallow.frontends.common.lowering import ImportContext, Inline, Item, NeedsValue, OnHost
 from tallow.frontends.common.slots import SEQUENCES
 from tallow.frontends.common.steps import Body, alias
-from tallow.frontends.onnx import subgraphs
 from tallow.frontends.onnx.registry import importer
 from tallow.ir.graph import Value
 from tallow.ir.program import TensorInfo

@@ -1,19 +1,24 @@
-"""`torch.cond` becomes the branch that it takes; the body of a `while_loop` is a program of its own."""
+"""`torch.cond` and `while_loop`. They join the graph where their sizes allow, and else end a stage."""
 
 from __future__ import annotations
 
+import contextlib
+import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
+from tallow.frontends.common import subgraphs
+from tallow.frontends.common.bodies import NeedsStages
 from tallow.frontends.common.host_steps import BodyFunction
-from tallow.frontends.common.lowering import ImportContext, Inline, OnHost
+from tallow.frontends.common.lowering import ImportContext, Inline, NeedsValue, OnHost
 from tallow.frontends.common.steps import Body, ImportStep, alias, unique_name
 from tallow.frontends.pytorch.aten import AtenGraph, Meta, Node, Ref, inlined
 from tallow.frontends.pytorch.operands import Operand, tensor
-from tallow.frontends.pytorch.registry import importer
+from tallow.frontends.pytorch.registry import Number, importer
 from tallow.frontends.pytorch.steps import steps_of
+from tallow.ir.graph import Value
 from tallow.ir.program import TensorInfo
 from tallow.ir.types import BOOL
 
@@ -38,11 +43,29 @@ def _steps(
     return steps + [alias(name, target, g.step.origin) for name, target in zip(names, targets, strict=True)]
 
 
+def _body(
+    g: ImportContext, inputs: Sequence[str], nodes: list[Node], results: Sequence[Any], outer: list[Any]
+) -> Body:
+    targets = [unique_name("result") for _ in results]
+    given, made = ([TensorInfo(name, None, None) for name in names] for names in (inputs, targets))
+    captures = tuple(dict.fromkeys(each.name for each in outer if isinstance(each, Ref)))
+    return Body(given, made, {}, _steps(g, nodes, results, targets), captures)
+
+
 @importer("cond", namespace="higher_order")
-def cond(g: ImportContext, predicate: Operand, yes: AtenGraph, no: AtenGraph, operands: Any) -> Inline:
-    branch = yes if g.array(tensor(g, predicate, BOOL)).item() else no
-    nodes, results = inlined(branch, g.step.attributes["node"].args[3])
-    return Inline(_steps(g, nodes, results, g.step.outputs), {})
+def cond(
+    g: ImportContext, predicate: Operand, yes: AtenGraph, no: AtenGraph, operands: Any
+) -> Inline | tuple[Value, ...]:
+    truth, outer = tensor(g, predicate, BOOL), g.step.attributes["node"].args[3]
+    try:
+        branch = yes if g.array(truth).item() else no
+    except NeedsValue:
+        with contextlib.suppress(NeedsStages):
+            return subgraphs.branch(
+                g, truth, *(_body(g, (), *inlined(each, outer), outer) for each in (yes, no))
+            )
+        raise
+    return Inline(_steps(g, *inlined(branch, outer), g.step.outputs), {})
 
 
 @importer("while_loop", namespace="higher_order")
@@ -60,22 +83,23 @@ def while_loop(g: ImportContext, test: AtenGraph, body: AtenGraph, carried: Any,
 
 
 @importer("loop", namespace="tallow")
-def loop(g: ImportContext, test: AtenGraph, body: AtenGraph, first: Any, fixed: Any) -> OnHost:
-    count, outer = len(first) - 1, g.step.attributes["node"].args[3]
-    nodes, state = inlined(body, [*map(Ref, body.inputs[:count]), *outer])
-    testing, (truth,) = inlined(test, [*state, *outer])
-    targets = [unique_name("next") for _ in first]
-    steps = _steps(g, nodes + testing, [truth, *state], targets)
-    inputs, outputs = (
-        [TensorInfo(name, None, None) for name in names] for names in (body.inputs[:count], targets)
-    )
-    captures = tuple(dict.fromkeys(each.name for each in outer if isinstance(each, Ref)))
+def loop(
+    g: ImportContext, test: AtenGraph, body: AtenGraph, first: list[Value | Number], fixed: Any
+) -> OnHost | Inline | tuple[Value, ...]:
+    truth, *initial = (x.value if isinstance(x, Number) else x for x in first)
+    own, outer = body.inputs[: len(initial)], g.step.attributes["node"].args[3]
+    nodes, state = inlined(body, [*map(Ref, own), *outer])
+    testing, (goes_on,) = inlined(test, [*state, *outer])
+    trip = _body(g, own, nodes + testing, [goes_on, *state], outer)
+    unused = [TensorInfo(unique_name(name), None, None) for name in ("counter", "truth")]
+    with contextlib.suppress(NeedsStages):
+        counted = dataclasses.replace(trip, inputs=unused + trip.inputs)
+        return subgraphs.loop(g, counted, None, truth, initial, g.step)
 
     def run(step: BodyFunction, goes_on: np.ndarray, *arrays: np.ndarray) -> tuple[np.ndarray, ...]:
-        state = list(arrays[:count])
+        state = list(arrays[: len(own)])
         while goes_on.item():
             goes_on, *state = step(*state)
         return tuple(state)
 
-    shapes = [g.step.attributes["metas"][name].shape for name in g.step.outputs]
-    return OnHost(run, shapes, Body(inputs, outputs, {}, steps, captures), count)
+    return OnHost(run, [g.step.attributes["metas"][name].shape for name in g.step.outputs], trip, len(own))
