@@ -203,7 +203,8 @@ ARCHITECTURES = dict(
         timm("xcit_nano_12_p16_224", depth=2),
         diffusion(
             "UNet2DModel", latents(channels=3), **BLOCKS,
-            down_block_types=("DownBlock2D", "AttnDownBlock2D"), up_block_types=("AttnUpBlock2D", "UpBlock2D"),
+            down_block_types=("DownBlock2D", "AttnDownBlock2D"),
+            up_block_types=("AttnUpBlock2D", "UpBlock2D"),
         ),
         diffusion(
             "UNet2DConditionModel", latents(encoder_hidden_states=(7, 16)), **BLOCKS, cross_attention_dim=16,
