@@ -86,9 +86,9 @@ def test_an_answer_cannot_drive_the_terminal(model, monkeypatch, capsys):
 def test_ctrl_c_stops_an_answer_and_not_the_chat(path):
     # The model is slowed, and never ends an answer by itself.
     program = (
-        "import signal, time; from tallow.cli import main; from tallow.llm.sampling import Choice, Sampler;"
+        "import signal, time; from tallow.cli import main; from tallow.llm.sampling import Sampler;"
         "signal.signal(signal.SIGINT, signal.default_int_handler);"
-        "Sampler.choose = lambda *given: time.sleep(0.01) or Choice(ord('~') - 30); main()"
+        "Sampler.choose = lambda *given: time.sleep(0.01) or (ord('~') - 30, None, None); main()"
     )
     ours, theirs = os.openpty()
     words = [sys.executable, "-c", program, "chat", path, "--threads", "1"]

@@ -1,7 +1,7 @@
 """Chooses each token from its logits.
 
-Every draw is exact, yet few take the exponential of the whole vocabulary. The logits are read as a grid, and
-each column's largest, its peak, bounds the rest of it.
+Every draw is exact, and none sorts: a token is drawn from all, and if top-k or top-p would have dropped it,
+again from those that are likelier.
 """
 
 from __future__ import annotations
@@ -9,18 +9,20 @@ from __future__ import annotations
 import dataclasses
 import math
 import numbers
+import random
+from array import array
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from tallow.errors import InputError, ModelError
+from tallow.targets.cpu.logits import Passes
 
 MAX_LOGPROBS = 20
 MAX_BIAS = 100
 _COLDEST = 1e-5  # Lower temperatures are greedy, before their inverses overflow.
-_ROWS = 64
-_TRIALS = 3 * _ROWS  # At least one proposal in `_ROWS` is accepted, on average.
+_LEAST_WEIGHT = 1e-38
 
 
 class OptionError(InputError):
@@ -72,159 +74,99 @@ class Sampling:
             check_number("logit_bias", bias, -MAX_BIAS, MAX_BIAS)
 
 
-class Choice(NamedTuple):
-    token: int
-    # The model's own, before any penalty, bias or temperature.
-    logprob: float | None = None
-    top_logprobs: dict[int, float] | None = None  # The likeliest first.
+# A token, its log probability, and those of the likeliest tokens, in order. They are the model's own, before
+# any penalty, bias or temperature.
+Choice = tuple[int, float | None, dict[int, float] | None]
 
 
 class Sampler:
     """For one sequence."""
 
     def __init__(self, sampling: Sampling, prompt: Sequence[int], vocabulary_size: int) -> None:
-        self._sampling, self._size = sampling, vocabulary_size
-        for token in sampling.logit_bias:
+        self._sampling, self._passes = sampling, Passes(vocabulary_size)
+        self._changes, self._places = array("d"), dict[int, int]()  # As `Passes.largest` takes them.
+        for token, bias in sampling.logit_bias.items():
             if not isinstance(token, numbers.Integral) or not 0 <= int(token) < vocabulary_size:
-                remedy = f"use ids from 0 to {vocabulary_size - 1:,}"
+                cause = f"logit_bias names the token {token!r:.60}"
                 raise OptionError(
-                    f"logit_bias names the token {token!r:.60}", remedy=remedy, option="logit_bias"
+                    cause, remedy=f"use ids from 0 to {vocabulary_size - 1:,}", option="logit_bias"
                 )
-        self._offsets = _Sparse(sampling.logit_bias)
-        self._is_repetition_penalised = sampling.repetition_penalty != 1
-        self._repeated = _Sparse(dict.fromkeys(prompt, 0.0) if self._is_repetition_penalised else {})
-        self._answered: set[int] = set()
-        self._columns = -(-vocabulary_size // _ROWS)
-        self._random: np.random.Generator
+            self._change(token, 1, bias)
+        for token in set(prompt) if sampling.repetition_penalty != 1 else ():
+            self._change(token, sampling.repetition_penalty, 0)
+        penalties = sampling.repetition_penalty, sampling.presence_penalty, sampling.frequency_penalty
+        self._answered: set[int] | None = None if penalties == (1, 0, 0) else set()
+        self._top_k = sampling.top_k if 0 < sampling.top_k < vocabulary_size else 0
         self._is_greedy = sampling.temperature < _COLDEST or sampling.top_k == 1 or sampling.top_p == 0
-        if not self._is_greedy:
-            self._random = np.random.default_rng(
-                None if sampling.seed is None else int(sampling.seed) % 2**64
-            )
+        self._random = random.Random(None if sampling.seed is None else int(sampling.seed) % 2**64).random
+
+    def _change(self, token: int, penalty: float, offset: float) -> None:
+        place = self._places.setdefault(token, len(self._changes))
+        if place == len(self._changes):
+            self._changes.extend((token, penalty, offset))
+        else:
+            self._changes[place + 1] = penalty
+            self._changes[place + 2] += offset
 
     def choose(self, logits: np.ndarray) -> Choice:
         """Overwrites `logits`, a float32 row."""
-        wanted = self._sampling.logprobs
-        if wanted is None:
-            return Choice(self._next(logits))
-        original, peaks = logits.copy(), self._peaks(logits)
-        token = self._next(logits)
-        top = peaks.item(peaks.argmax())
-        total = top + math.log(_weights(original, top, 1.0).sum())
-        best = _at_least(original, _kth_largest(peaks, wanted)) if wanted else np.zeros(0, np.intp)
-        best = best[np.argsort(-original[best], kind="stable")[:wanted]]
-        top_logprobs = {int(each): float(original[each]) - total for each in best}
-        return Choice(token, float(original[token]) - total, top_logprobs)
-
-    def _next(self, logits: np.ndarray) -> int:
-        sampling = self._sampling
-        if self._is_repetition_penalised:
-            seen = logits[self._repeated.tokens]
-            penalty = float(sampling.repetition_penalty)
-            logits[self._repeated.tokens] = np.where(seen > 0, seen / penalty, seen * penalty)
-        if self._offsets.tokens.size:
-            logits[self._offsets.tokens] += self._offsets.values
-        if self._is_greedy:
-            token = int(logits.argmax())
-            _check_finite(logits.item(token))
-        else:
-            token = self._draw(logits)
-        if self._is_repetition_penalised:
-            self._repeated.add(token, 0.0)
-        if sampling.presence_penalty or sampling.frequency_penalty:
-            presence = 0 if token in self._answered else sampling.presence_penalty
-            self._offsets.add(token, -presence - sampling.frequency_penalty)
-            self._answered.add(token)
-        return token
-
-    def _peaks(self, logits: np.ndarray) -> np.ndarray:
-        ragged = self._size % self._columns
-        peaks = logits[: self._size - ragged].reshape(-1, self._columns).max(axis=0)
-        if ragged:
-            np.maximum(peaks[:ragged], logits[-ragged:], out=peaks[:ragged])
-        return peaks
-
-    def _draw(self, logits: np.ndarray) -> int:
-        sampling, peaks = self._sampling, self._peaks(logits)
-        temperature, top_p, top = float(sampling.temperature), sampling.top_p, peaks.item(peaks.argmax())
-        _check_finite(top)
-        floor = top + temperature * math.log(sampling.min_p) if sampling.min_p else -math.inf
-        if 0 < sampling.top_k < self._size:
-            tokens = _at_least(logits, _kth_largest(peaks, sampling.top_k))
-            ranked = np.sort(logits[tokens])[::-1][: sampling.top_k]
-            floor = max(floor, self._nucleus_floor(ranked, top) if top_p < 1 else ranked[-1])
-            return self._draw_among(logits, tokens[logits[tokens] >= floor], top)
-        edges = _weights(peaks, top, temperature).cumsum(dtype=np.float64)
-        if sampling.min_p:
-            token = self._draw_among(logits, _at_least(logits, floor), top)
-        else:
-            token = self._draw_from_all(logits, peaks, edges)
-        if top_p == 1 or logits.item(token) == top:
-            return token
-        # The draw stands if it fell in the nucleus. The peaks, a part of the total, usually show that it did.
-        likelier = (logits > logits[token]).nonzero()[0]
-        mass = _weights(logits[likelier], top, temperature).sum()
-        if mass < top_p * edges[-1] or mass < top_p * (total := _weights(logits, top, temperature).sum()):
-            return token
-        floor = self._nucleus_floor(np.sort(logits[likelier])[::-1], top, float(total))
-        return self._draw_among(logits, likelier[logits[likelier] >= floor], top)
-
-    def _nucleus_floor(self, ranked: np.ndarray, top: float, total: float | None = None) -> float:
-        """The lowest of the falling logits that `top_p` keeps."""
-        edges = _weights(ranked, top, self._sampling.temperature).cumsum(dtype=np.float64)
-        return ranked.item(edges[:-1].searchsorted(self._sampling.top_p * (total or edges[-1])))
-
-    def _draw_among(self, logits: np.ndarray, tokens: np.ndarray, top: float) -> int:
-        edges = _weights(logits[tokens], top, self._sampling.temperature).cumsum(dtype=np.float64)
-        return tokens.item(edges[:-1].searchsorted(self._random.random() * edges[-1], "right"))
-
-    def _draw_from_all(self, logits: np.ndarray, peaks: np.ndarray, edges: np.ndarray) -> int:
-        """Rejection sampling: a column by its peak's weight, then any row, kept by its share of that."""
-        while True:
-            across, down, chance = self._random.random((3, _TRIALS))
-            columns = edges[:-1].searchsorted(across * edges[-1], "right")
-            tokens = (down * _ROWS).astype(np.intp) * self._columns + columns
-            share = np.exp(
-                (logits.take(tokens, mode="clip") - peaks[columns]).clip(max=0) / self._sampling.temperature
+        sampling, passes = self._sampling, self._passes
+        row = passes.Row.from_buffer(logits)
+        original = None if sampling.logprobs is None else passes.Row.from_buffer_copy(row)
+        token, top = passes.largest(row, self._changes)
+        if not -math.inf < top < math.inf:
+            raise ModelError(
+                f"the model gave a logit of {row[token]}", remedy="check that its file is not damaged"
             )
-            is_kept = (chance < share) & (tokens < self._size)
-            if is_kept[first := is_kept.argmax()]:
-                return tokens.item(first)
+        if not self._is_greedy:
+            token = self._draw(row, passes.weigh(row, top, sampling.temperature))
+        if self._answered is not None:
+            presence = 0 if token in self._answered else sampling.presence_penalty
+            self._change(token, sampling.repetition_penalty, -presence - sampling.frequency_penalty)
+            self._answered.add(token)
+        return (token, None, None) if original is None else (token, *self._logprobs(original, token))
 
+    def _draw(self, weights: Any, total: float) -> int:
+        passes, floor = self._passes, self._sampling.min_p * (1 - 1e-6)
+        mass = passes.above(weights, floor)[1] if floor else total
+        while True:
+            token, weight = passes.find(weights, floor, self._random() * mass)
+            if token < 0:  # The sums were rounded.
+                continue
+            if weight == 1 or not (self._top_k or self._sampling.top_p < 1):
+                return token
+            rank, likelier = passes.above(weights, weight)
+            if self._is_kept(weights, weight, rank, likelier, total):
+                return token
+            floor, mass = weight, likelier
 
-class _Sparse:
-    """A number for each of a few tokens, in arrays."""
+    def _is_kept(self, weights: Any, weight: float, rank: int, likelier: float, total: float) -> bool:
+        """By top-k, and then by top-p. `rank` tokens are likelier than this one, and weigh `likelier`."""
+        top_k, top_p = self._top_k, self._sampling.top_p
+        if 0 < top_k <= rank or (top_p < 1 and likelier >= top_p * total):
+            return False
+        # top-p is a share of the k likeliest. Their weight is closed in on only as far as the answer needs.
+        low, high = _LEAST_WEIGHT, weight
+        while top_k and top_p < 1:
+            floor = max(math.sqrt(low * high), high / 16)
+            count, mass = self._passes.above(weights, floor)
+            if not low * (1 + 1e-6) < floor:  # The k-th is one of several equals.
+                count, mass = self._passes.above(weights, high)
+                return likelier < top_p * (mass + (top_k - count) * high)
+            if count <= top_k and likelier < top_p * mass:
+                break
+            if count >= top_k and likelier >= top_p * mass:
+                return False
+            low, high = (floor, high) if count > top_k else (low, floor)
+        return True
 
-    def __init__(self, values: Mapping[int, float]) -> None:
-        self._places = {token: place for place, token in enumerate(values)}
-        self.tokens = np.array(list(values), np.intp)
-        self.values = np.array(list(values.values()), np.float32)
-
-    def add(self, token: int, value: float) -> None:
-        place = self._places.setdefault(token, len(self._places))
-        if place < self.tokens.size:
-            self.values[place] += value
-        else:
-            self.tokens = np.concatenate((self.tokens, (token,)))
-            self.values = np.concatenate((self.values, (value,)), dtype=np.float32)
-
-
-def _weights(logits: np.ndarray, top: float, temperature: float) -> np.ndarray:
-    weights = logits - top
-    if temperature != 1:
-        weights *= 1 / temperature
-    return np.exp(weights, out=weights)
-
-
-def _at_least(logits: np.ndarray, floor: float) -> np.ndarray:
-    return (logits >= floor).nonzero()[0]
-
-
-def _kth_largest(peaks: np.ndarray, k: int) -> float:
-    """At least k logits reach it."""
-    return np.partition(peaks, -k).item(-k) if k <= peaks.size else -math.inf
-
-
-def _check_finite(top: float) -> None:
-    if not math.isfinite(top):
-        raise ModelError(f"the model gave a logit of {top}", remedy="check that its file is not damaged")
+    def _logprobs(self, row: Any, token: int) -> tuple[float, dict[int, float]]:
+        chosen, top, best = row[token], self._passes.largest(row)[1], {}
+        for _ in range(self._sampling.logprobs or 0):
+            other, logit = self._passes.largest(row)
+            if logit > -math.inf:
+                best[other], row[other] = logit, -math.inf
+        for other, logit in best.items():
+            row[other] = logit
+        total = top + math.log(self._passes.weigh(row, top, 1))
+        return chosen - total, {other: logit - total for other, logit in best.items()}

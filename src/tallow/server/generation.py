@@ -16,6 +16,7 @@ from tallow.errors import ModelError, TallowError
 from tallow.llm import engine
 from tallow.llm.completion import Completion, Piece, encode_prompt
 from tallow.llm.model import LanguageModel
+from tallow.llm.sampling import Sampler, Sampling
 from tallow.llm.tokenizer import ContextLengthError
 from tallow.server import openai_requests
 from tallow.server.app import http_error, log, queue_full
@@ -114,6 +115,7 @@ class GenerationService:
 
     def warm(self) -> None:
         self._tokenizer.encode("")
+        Sampler(Sampling(), [], self._model.vocabulary_size)  # The first one loads its kernels.
         try:
             self._tokenizer.encode_chat([{"role": "user", "content": "Hello"}])
         except TallowError as error:

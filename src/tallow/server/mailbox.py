@@ -10,7 +10,7 @@ import asyncio
 from collections import deque
 from typing import Generic, TypeVar
 
-FRAME_SECONDS = 1 / 30
+FRAME_SECONDS = 1 / 20
 
 Item = TypeVar("Item")
 
