@@ -86,6 +86,27 @@ def test_qwens_pre_tokenizer_and_added_tokens(tmp_path):
         assert decoded(ours, ours.encode("<think> <|im_end|>")) == "<think> <|im_end|>"
 
 
+def test_llama_3s_pre_tokenizer_and_whole_words(tmp_path):
+    pattern = (
+        r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*"
+        r"|\s*[\r\n]+|\s+(?!\S)|\s+"
+    )
+    saved, kinds = json.loads(trained().to_str())["model"], tokenizers.pre_tokenizers
+    pieces = saved["vocab"] | {"178": VOCABULARY_SIZE, "'T": VOCABULARY_SIZE + 1}  # No merge makes these.
+    theirs = tokenizers.Tokenizer(
+        tokenizers.models.BPE(pieces, list(map(tuple, saved["merges"])), ignore_merges=True)
+    )
+    theirs.pre_tokenizer = kinds.Sequence(
+        [kinds.Split(tokenizers.Regex(pattern), "isolated"), kinds.ByteLevel(False, use_regex=False)]
+    )
+    ours = Tokenizer.from_gguf(
+        metadata_of(tmp_path / "t.gguf", lambda out: add_tokenizer(out, None, theirs, "llama-bpe"))
+    )
+    assert ours.encode("DON'T 1789")[-4::2] == [VOCABULARY_SIZE + 1, VOCABULARY_SIZE]
+    for text in mixed_texts():
+        assert ours.encode(text) == theirs.encode(text).ids
+
+
 @pytest.mark.parametrize("adds_space", [True, False], ids=["llama", "gemma"])
 def test_sentencepiece(tmp_path, adds_space):
     sentencepiece = pytest.importorskip("sentencepiece")
@@ -264,7 +285,6 @@ def test_a_huge_text_is_refused_unread(tokenizer):
         ({"ggml.pre": "novel"}, "'novel'"),
         ({"ggml.pre": None}, "does not name its pre-tokenizer"),
         ({"ggml.merges": None}, "no tokenizer.ggml.merges"),
-        ({"ggml.merges": "ggml.tokens"}, "does not make a token"),
         ({"ggml.token_type": np.ones(3)}, "but 3 in"),
         ({"ggml.eos_token_id": 2.0}, "wrong type"),
     ],

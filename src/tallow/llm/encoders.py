@@ -1,15 +1,29 @@
-"""Encoders take the texts that lie between a prompt's special tokens, and give each one's tokens."""
+"""Encoders take the texts that lie between a prompt's special tokens, and give each one's tokens.
+
+A GGUF file's are merged here, straight from its lists. Turning those into a model of `tokenizers` takes
+0.6 s for Llama 3, and 3 s and 300 MB for Gemma.
+"""
 
 from __future__ import annotations
 
 import heapq
 import itertools
 import os
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+import unicodedata
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from tallow.llm.vocabulary import SPACE, Special
 from tallow.support.extras import needs
+
+
+class Splitting(NamedTuple):
+    """How a family of models cuts text into the words that BPE merges within."""
+
+    patterns: tuple[str, ...]
+    takes_whole_words: bool = False  # A word that is a token is not built from merges.
+    composes: bool = False  # To Unicode's form NFC.
+    has_bos: bool = False
 
 
 def library() -> Any:
@@ -56,10 +70,7 @@ class LibraryEncoder:
 
 
 class SentencePieceEncoder:
-    """Joins the neighbours that make the best-scored piece, for as long as any do.
-
-    `tokenizers` would need every split of every piece as a merge: seconds, and 300 MB, for Gemma.
-    """
+    """Joins the neighbours that make the best-scored piece, for as long as any do."""
 
     def __init__(
         self,
@@ -71,50 +82,107 @@ class SentencePieceEncoder:
     ) -> None:
         """`fallback` has each byte's token."""
         self._pieces, self._scores, self._fallback, self._adds_space = pieces, scores, fallback, adds_space
-        self._added = {text.replace(" ", SPACE): token for text, token in added.items() if text}
-        self._lengths: dict[str, list[int]] = {}  # Of the added tokens by their first letter, longest first.
-        for length, letter in sorted({(len(text), text[0]) for text in self._added}, reverse=True):
-            self._lengths.setdefault(letter, []).append(length)
+        self._added = _AddedTokens({text.replace(" ", SPACE): token for text, token in added.items()})
 
     def __call__(self, texts: Sequence[str]) -> list[list[int]]:
         encoded = []
         for at, text in enumerate(texts):
-            # After a special token, a template writes the space that SentencePiece would add, or leaves it.
+            # After a special token, a template may write the space that SentencePiece would add.
             is_spaced = self._adds_space and text and not (at and text.startswith(" "))
-            encoded.append(list(self._tokens((" " + text if is_spaced else text).replace(" ", SPACE))))
+            spelled = (" " + text if is_spaced else text).replace(" ", SPACE)
+            encoded.append(list(self._added.encode(spelled, self._tokens)))
         return encoded
 
     def _tokens(self, text: str) -> Iterator[int]:
+        for symbol in _merged(text, self._rank):
+            tokens = (
+                [self._pieces[symbol]]
+                if symbol in self._pieces
+                else [self._fallback[byte] for byte in symbol.encode()]
+            )
+            yield from (token for token in tokens if token is not None)
+
+    def _rank(self, left: str, right: str) -> float | None:
+        token = self._pieces.get(left + right)
+        return None if token is None else -self._scores.item(token)
+
+
+class ByteLevelEncoder:
+    """Cuts a text into words, spells their bytes as letters, and applies the earliest merges."""
+
+    def __init__(
+        self,
+        pieces: Mapping[str, int],
+        merges: Sequence[str],
+        added: Mapping[str, int],
+        splitting: Splitting,
+    ) -> None:
+        """A merge is two symbols with a space between them."""
+        tokenizers = library()
+        kinds = tokenizers.pre_tokenizers
+        splits = [kinds.Split(tokenizers.Regex(pattern), "isolated") for pattern in splitting.patterns]
+        self._splitter = kinds.Sequence([*splits, kinds.ByteLevel(add_prefix_space=False, use_regex=False)])
+        self._pieces, self._splitting, self._added = pieces, splitting, _AddedTokens(added)
+        self._ranks = dict(zip(merges, itertools.count()))
+
+    def __call__(self, texts: Sequence[str]) -> list[list[int]]:
+        return [list(self._added.encode(text, self._tokens)) for text in texts]
+
+    def _tokens(self, text: str) -> Iterator[int]:
+        known: dict[str, list[int]] = {}
+        text = unicodedata.normalize("NFC", text) if self._splitting.composes else text
+        for word, _ in self._splitter.pre_tokenize_str(text):
+            if word not in known:
+                is_whole = self._splitting.takes_whole_words and word in self._pieces
+                symbols = [word] if is_whole else _merged(word, self._rank)
+                # Some vocabularies lack the bytes that their training text did.
+                known[word] = [self._pieces[symbol] for symbol in symbols if symbol in self._pieces]
+            yield from known[word]
+
+    def _rank(self, left: str, right: str) -> float | None:
+        return self._ranks.get(f"{left} {right}") if left + right in self._pieces else None
+
+
+class _AddedTokens:
+    """They are found in a text first, the longest of those that start at one place."""
+
+    def __init__(self, tokens: Mapping[str, int]) -> None:
+        self._tokens = tokens
+        self._lengths: dict[str, list[int]] = {}  # By the first letter.
+        for length, letter in sorted({(len(text), text[0]) for text in tokens if text}, reverse=True):
+            self._lengths.setdefault(letter, []).append(length)
+
+    def encode(self, text: str, encode_between: Callable[[str], Iterator[int]]) -> Iterator[int]:
         start = 0
-        for at, letter in enumerate(text):
+        for at, letter in enumerate(text if self._tokens else ""):
             for length in self._lengths.get(letter, ()) if at >= start else ():
-                if (found := text[at : at + length]) in self._added:
-                    yield from self._merged(text[start:at])
-                    yield self._added[found]
+                if (found := text[at : at + length]) in self._tokens:
+                    yield from encode_between(text[start:at])
+                    yield self._tokens[found]
                     start = at + len(found)
                     break
-        yield from self._merged(text[start:])
+        yield from encode_between(text[start:])
 
-    def _merged(self, text: str) -> Iterator[int]:
-        pieces, score_of, size = self._pieces, self._scores.item, len(text)
-        # By where a symbol starts: its end, or -1 once it is inside another, and the start of the one before.
-        ends, before = list(range(1, size + 2)), list(range(-1, size))
-        pairs: list[tuple[float, int, int, int]] = []
 
-        def offer(start: int, middle: int) -> None:
-            if start >= 0 and middle < size and (token := pieces.get(text[start : ends[middle]])) is not None:
-                heapq.heappush(pairs, (-score_of(token), start, middle, ends[middle]))
+def _merged(text: str, rank_of: Callable[[str, str], float | None]) -> list[str]:
+    """Byte-pair encoding. Of the neighbours that have a rank, those with the lowest are joined first."""
+    size = len(text)
+    # By where a symbol starts: its end, or -1 once it is inside another, and the start of the one before.
+    ends, before = list(range(1, size + 1)), list(range(-1, size))
+    pairs: list[tuple[float, int, int, int]] = []
 
-        for start, middle in itertools.pairwise(range(size)):
-            offer(start, middle)
-        while pairs:
-            _, start, middle, end = heapq.heappop(pairs)
-            if ends[start] == middle and ends[middle] == end:
-                ends[start], ends[middle], before[end] = end, -1, start
-                offer(before[start], start)
-                offer(start, end)
-        for start, end in enumerate(ends[:size]):
-            if end >= 0 and (symbol := text[start:end]) in pieces:
-                yield pieces[symbol]
-            elif end >= 0:
-                yield from (token for byte in symbol.encode() if (token := self._fallback[byte]) is not None)
+    def offer(start: int, middle: int) -> None:
+        if start >= 0 and middle < size:
+            rank = rank_of(text[start:middle], text[middle : ends[middle]])
+            if rank is not None:
+                heapq.heappush(pairs, (rank, start, middle, ends[middle]))
+
+    for start in range(size - 1):
+        offer(start, start + 1)
+    while pairs:
+        _, start, middle, end = heapq.heappop(pairs)
+        if ends[start] == middle and ends[middle] == end:
+            ends[start], ends[middle], before[end] = end, -1, start
+            offer(before[start], start)
+            offer(start, end)
+    return [text[start:end] for start, end in enumerate(ends) if end >= 0]

@@ -4,27 +4,18 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from tallow.errors import ModelError
 from tallow.formats.gguf import Strings
-from tallow.llm.encoders import LibraryEncoder, SentencePieceEncoder, library
+from tallow.llm.encoders import ByteLevelEncoder, SentencePieceEncoder, Splitting
 from tallow.llm.vocabulary import TURN_MARKS, Encoder, Special, Vocabulary, damaged, ends_among, looks_special
 
 _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED, _BYTE = range(1, 7)
 MAX_ADDED_TOKENS = 100_000
 MAX_ADDED_LENGTH = 1024
-
-
-class _Splitting(NamedTuple):
-    """How a family of models cuts text into the words that BPE merges within."""
-
-    patterns: tuple[str, ...]
-    takes_whole_words: bool = False  # A word that is a token is not built from merges.
-    composes: bool = False  # To Unicode's form NFC.
-    has_bos: bool = False
 
 
 _GPT2_WORDS = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
@@ -39,19 +30,19 @@ def _words(number: str) -> str:
 _CASED_WORDS = (
     rf"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*|\p{{N}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACES}"
 )
-_LLAMA3 = _Splitting((_words(r"\p{N}{1,3}"),), takes_whole_words=True, has_bos=True)
-_QWEN = _Splitting((_words(r"\p{N}"),), composes=True)
-_DIGITS_APART = _Splitting((r"\p{N}", _GPT2_WORDS))
+_LLAMA3 = Splitting((_words(r"\p{N}{1,3}"),), takes_whole_words=True, has_bos=True)
+_QWEN = Splitting((_words(r"\p{N}"),), composes=True)
+_DIGITS_APART = Splitting((r"\p{N}", _GPT2_WORDS))
 
 # By tokenizer.ggml.pre.
 _SPLITTINGS = {
     **dict.fromkeys(("llama3", "llama-v3", "llama-bpe"), _LLAMA3),
     **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), _QWEN),
     **dict.fromkeys(("smollm", "starcoder", "refact"), _DIGITS_APART),
-    "smaug-bpe": _Splitting(_LLAMA3.patterns),
-    "tekken": _Splitting((_CASED_WORDS,), takes_whole_words=True, has_bos=True),
-    "gpt-2": _Splitting((_GPT2_WORDS,)),
-    "default": _Splitting((r"[\p{P}$+<=>^~|]+", _GPT2_WORDS, r"\p{N}+", "[0-9]{3}")),
+    "smaug-bpe": Splitting(_LLAMA3.patterns),
+    "tekken": Splitting((_CASED_WORDS,), takes_whole_words=True, has_bos=True),
+    "gpt-2": Splitting((_GPT2_WORDS,)),
+    "default": Splitting((r"[\p{P}$+<=>^~|]+", _GPT2_WORDS, r"\p{N}+", "[0-9]{3}")),
 }
 
 
@@ -108,19 +99,22 @@ def read(metadata: Mapping[str, Any]) -> Vocabulary:
     specials = {token: Special(tokens[token]) for token in {*marked, bos, *ends} - added if token is not None}
     is_text = (types != _UNUSED) & ~np.isin(np.arange(len(tokens)), list(specials))
 
+    has_text = is_text.tobytes()  # Quicker to index.
+
     def make_encoder() -> Encoder:
+        pieces, whole = (
+            _ids(tokens, is_text & (is_byte_level | (types == _NORMAL))),
+            {tokens[each]: each for each in added},
+        )
         if is_byte_level:
-            return LibraryEncoder(_byte_level(_splitting(pre), tokens, rules, added), specials)
-        pieces = _ids(tokens, is_text & (types == _NORMAL))
+            return ByteLevelEncoder(pieces, rules, whole, _splitting(pre))
         spare, unknown = _ids(tokens, types == _BYTE), token_id("unknown", 0)
         fallback = [spare.get(f"<0x{byte:02X}>", unknown) for byte in range(256)]
-        return SentencePieceEncoder(
-            pieces, rules, {tokens[each]: each for each in added}, fallback, adds_space
-        )
+        return SentencePieceEncoder(pieces, rules, whole, fallback, adds_space)
 
     return Vocabulary(
         size=len(tokens),
-        spelling=lambda token: tokens[token] if is_text[token] else None,
+        spelling=lambda token: tokens[token] if has_text[token] else None,
         is_byte_level=is_byte_level,
         added=added,
         specials=specials,
@@ -135,7 +129,7 @@ def read(metadata: Mapping[str, Any]) -> Vocabulary:
     )
 
 
-def _splitting(name: str | None) -> _Splitting:
+def _splitting(name: str | None) -> Splitting:
     if name not in _SPLITTINGS:
         # A guess would give other tokens than the model was trained on, and worse answers, in silence.
         which = "does not name its pre-tokenizer" if name is None else f"has the pre-tokenizer {name!r:.60}"
@@ -148,26 +142,3 @@ def _splitting(name: str | None) -> _Splitting:
 
 def _ids(tokens: Sequence[str], is_wanted: np.ndarray) -> dict[str, int]:
     return dict(itertools.compress(zip(tokens, itertools.count()), is_wanted.tolist()))
-
-
-def _byte_level(
-    splitting: _Splitting, tokens: Sequence[str], merges: Sequence[str], added: frozenset[int]
-) -> Any:
-    tokenizers = library()
-    pre_tokenizers = tokenizers.pre_tokenizers
-    ids = dict(zip(tokens, itertools.count()))
-    if len(ids) < len(tokens):  # Added tokens would be numbered wrongly.
-        raise damaged("it has a token twice")
-    pairs: list[Any] = [tuple(merge.split(" ")) for merge in merges]
-    if stray := next((pair for pair in pairs if len(pair) != 2 or "".join(pair) not in ids), None):
-        raise damaged(f"its merge {' '.join(stray)!r:.60} does not make a token")
-    tokenizer = tokenizers.Tokenizer(
-        tokenizers.models.BPE(ids, pairs, ignore_merges=splitting.takes_whole_words)
-    )
-    if splitting.composes:
-        tokenizer.normalizer = tokenizers.normalizers.NFC()
-    splits = [pre_tokenizers.Split(tokenizers.Regex(pattern), "isolated") for pattern in splitting.patterns]
-    letters = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*splits, letters])
-    tokenizer.add_tokens([tokenizers.AddedToken(tokens[token], normalized=False) for token in sorted(added)])
-    return tokenizer

@@ -111,7 +111,7 @@ class Sampler:
     def choose(self, logits: np.ndarray) -> Choice:
         """Overwrites `logits`, a float32 row."""
         sampling, passes = self._sampling, self._passes
-        row = passes.Row.from_buffer(logits)
+        row = passes.Row.from_buffer(logits)  # type: ignore[arg-type]
         original = None if sampling.logprobs is None else passes.Row.from_buffer_copy(row)
         token, top = passes.largest(row, self._changes)
         if not -math.inf < top < math.inf:
