@@ -17,6 +17,7 @@ from llm.tiny_models import config_of, some_tokens, weights_of, write_folder, wr
 
 import tallow
 from tallow import llm
+from tallow.driver import snapshots
 
 TOKENS = some_tokens(40)
 
@@ -282,6 +283,23 @@ def test_an_unknown_type_is_named(tmp_path):
 def test_bad_arguments_are_named(options, message, file):
     with pytest.raises(tallow.InputError, match=message):
         llm.load(**{"source": file} | options)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs sparse files")
+@pytest.mark.parametrize("limit, message", [("1T", "no tensor for"), ("64G", "137,439.0 MB of memory")])
+def test_a_huge_model_is_refused_before_it_is_read(limit, message, tmp_path, monkeypatch):
+    entry = {"dtype": "F16", "shape": [1 << 18, 1 << 18], "data_offsets": [0, 1 << 37]}
+    described = json.dumps({"x": entry}).encode()
+    with open(write_folder(tmp_path) / "model.safetensors", "wb") as file:
+        file.write(struct.pack("<Q", len(described)) + described)
+        file.truncate(file.tell() + (1 << 37))
+    monkeypatch.setenv("TALLOW_MEMORY_LIMIT", limit)
+    monkeypatch.setattr(snapshots, "_read", lambda file: pytest.fail("it was read"))
+    try:
+        with pytest.raises(tallow.TallowError, match=message):
+            llm.load(tmp_path)
+    finally:
+        (tmp_path / "model.safetensors").unlink()
 
 
 def test_what_would_not_fit_in_memory_is_refused(file, monkeypatch):

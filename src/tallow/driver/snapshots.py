@@ -79,6 +79,10 @@ class BorrowedFile(Snapshot):
         self.check_unchanged()
         return digest
 
+    def is_known(self) -> bool:
+        """Whether `digest` need not read it."""
+        return _noted_digest(self.status) is not None
+
     def check_unchanged(self) -> None:
         now = os.fstat(self.file.fileno())
         if (now.st_size, now.st_mtime_ns) != (self.status.st_size, self.status.st_mtime_ns):
@@ -107,6 +111,7 @@ def reading(view: np.ndarray) -> Iterator[None]:
     file.check_unchanged()
     yield
     file.check_unchanged()
+    file.release()
     if file.on_read:
         file.on_read(view.nbytes)
 

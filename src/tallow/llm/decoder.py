@@ -24,6 +24,7 @@ from tallow.support.lru import Lru
 
 DEFAULT_CONTEXT = 16_384  # Or what the model was made for, or what fits, if that is less.
 MAX_PROMPT_TOKENS = 256  # In one step.
+_QUICKLY_HASHED_BYTES = 256 << 20
 
 
 class _Files(NamedTuple):
@@ -58,8 +59,10 @@ def _traced(checkpoint: Checkpoint, quantize: str | None, device: Device) -> Any
 def _plan(
     checkpoint: Checkpoint, quantize: str | None, device: Device, options: PlanOptions
 ) -> tuple[Variant, int]:
-    trace, slot = functools.partial(_traced, checkpoint, quantize, device), None
+    trace, slot = functools.cache(functools.partial(_traced, checkpoint, quantize, device)), None
     if settings.caches_plans():
+        if sum(len(file.data) for file in checkpoint.files if not file.is_known()) > _QUICKLY_HASHED_BYTES:
+            trace()  # What it refuses is refused before the wait.
         identity = repr((checkpoint.config.values, quantize, [file.digest for file in checkpoint.files]))
         files = {str(number): file.data for number, file in enumerate(checkpoint.files)}
         slot = PlanSlot(_Files(memoryview(identity.encode()), checkpoint.name, files), device, options)
