@@ -48,11 +48,14 @@ class Unpack(Op):
     def reference(self, weights: np.ndarray) -> np.ndarray:
         return self.format.dequantize(weights)[:, : self.depth]
 
+    def of_constant(self, weights: Value) -> Value:
+        """It stays a constant, whatever the budget for folding."""
+        return Value(
+            TensorType(FLOAT32, (weights.shape[0], self.depth)), weights.name, Deferred(self, [weights])
+        )
+
     def of(self, g: GraphBuilder, weights: Value) -> Value:
-        """A constant stays one, whatever the budget for folding."""
-        if not weights.is_constant:
-            return g.apply(self, weights)
-        return Value(self.infer(g.facts, weights.type), weights.name, Deferred(self, [weights]))
+        return self.of_constant(weights) if weights.is_constant else g.apply(self, weights)
 
 
 class PackedMatMul(Composite):

@@ -14,6 +14,7 @@ from tallow.ops.interpreter import interpret
 from tallow.ops.packed import PackedGather, PackedMatMul
 from tallow.targets.cpu.executor import compiler, jit
 from tallow.targets.cpu.isa import ISAS, available_isas
+from tallow.targets.cpu.kernels import bfloat
 from tallow.targets.cpu.kernels.operands import Epilogue
 from tallow.targets.cpu.kernels.packed_gemm import PackedGemm
 from tallow.targets.cpu.lowering import packed
@@ -142,6 +143,27 @@ def test_odd_activations_affect_their_own_row_alone(may_quantize):
     assert np.isnan(actual[0]).all()
     assert not np.isfinite(actual[1]).any()
     np.testing.assert_array_equal(actual[2:], expected[2:] * np.array([[0], [0], [2.0**100], [1]]))
+
+
+@pytest.mark.parametrize("name", ["q4_0", "float16"])
+def test_empty_weights(name):
+    for columns, depth in (0, 32), (5, 0):
+        check = product(FORMATS[name], columns, depth, True)
+        np.testing.assert_array_equal(check.run(np.ones((3, depth), np.float32))[0], np.zeros((3, columns)))
+
+
+def test_a_symbolic_depth_is_checked_against_the_weights():
+    stored, weights = FORMATS["q4_0"], constant(random_rows(FORMATS["q4_0"], 5, 64))
+    check = Check(lambda g, x: g.apply(PackedMatMul(stored), x, weights), ("m", "k"), tolerance=2e-6)
+    check.at(m=2, k=64).at(m=200, k=33)
+    with pytest.raises(ShapeError, match="65 elements don't fit"):
+        check.at(m=2, k=65)
+
+
+@pytest.mark.skipif(not bfloat.is_available(ISAS[BEST]), reason="needs a dot product of bfloat16")
+def test_sixteen_bit_weights_follow_the_precision():
+    check = product(FORMATS["bfloat16"], 37, 65, False, precision="bf16", tolerance=1e-6).at(m=9)
+    assert check.algorithms == {"bfloat16 matmul, bfloat16"}
 
 
 def test_rows_that_do_not_fit_the_weights_are_refused():

@@ -32,6 +32,11 @@ class RowLayout(NamedTuple):
         return STEP + 4 + 4 * (STEP // self.group) * (self.zero != 0)
 
     @property
+    def cost(self) -> int:
+        """Of the arithmetic on a row, against that with one digit."""
+        return self.digits or 3
+
+    @property
     def row_bytes(self) -> int:
         """Of one step."""
         return self.digits * self.record_bytes or 4 * STEP

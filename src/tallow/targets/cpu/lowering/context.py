@@ -62,9 +62,7 @@ class Context(Lowering):
         self.steps: list[Draft | HostStep] = []
         # The Winograd steps that transform the same pixels in the same way.
         self.transformed: dict[Hashable, list[Draft]] = defaultdict(list)
-        self.quantized: dict[
-            Hashable, View
-        ] = {}  # Rows that a product with packed weights has made bytes of.
+        self.quantized: dict[Hashable, View] = {}  # Rows as products with packed weights read them.
 
     @abstractmethod
     def lower_body(
