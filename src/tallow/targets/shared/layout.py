@@ -16,7 +16,7 @@ from tallow.ir.sizes import Dim
 from tallow.ir.types import TensorType
 from tallow.ops.movement import Concat, Pad
 from tallow.ops.views import Reshape, Transpose
-from tallow.targets.shared.strides import narrowed, reshaped
+from tallow.targets.shared.strides import memory_order, narrowed, reshaped
 
 MAX_NESTING = 40  # Of destinations, which are found by recursion. A longer chain copies once.
 
@@ -109,7 +109,9 @@ class Layout:
             forward = destination.op.order
             seen = self._destination(destination.output, tuple(forward.index(axis) for axis in order))
             return seen and seen.permuted([forward.index(axis) for axis in range(value.rank)])
-        seen = self._destination(destination.output, tuple(range(destination.output.rank)))
+        free = reshaped(temporary(value.type, order), destination.output.shape)
+        later = memory_order(free) if free else tuple(range(destination.output.rank))
+        seen = self._destination(destination.output, later)
         return seen and reshaped(seen, value.shape)
 
     def _offer_destinations(self, node: Node) -> None:

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 
 from tallow.ir.graph import Op
 from tallow.ir.memory import View, dense_strides
-from tallow.ir.sizes import Dim, Shape, Sym, product
+from tallow.ir.sizes import Dim, Shape, Sym, divide_exactly, product
 from tallow.ops.views import Expand, Reshape, Slice, Transpose
 
 
@@ -57,17 +57,32 @@ def _runs(view: View, axes: Iterable[int]) -> list[tuple[Dim, Dim]]:
     return runs
 
 
+def _common_axes(old: Shape, new: Shape) -> int:
+    """How many leading sizes are equal in two shapes with as many elements, unless they have none."""
+
+    def is_one(size: Dim, own: Shape, other: Shape) -> bool:
+        """It is if its shape is spelt as a multiple of it and the other, as when an export fixed a batch."""
+        return divide_exactly(product(own), size * product(other)) is not None
+
+    for axis, (a, b) in enumerate(zip(old, new, strict=False)):
+        if not (a == b or (b == 1 and is_one(a, old, new)) or (a == 1 and is_one(b, new, old))):
+            return axis
+    return 0
+
+
 def reshaped(view: View, shape: Shape) -> View | None:
-    runs = _runs(view, range(len(view.shape))) or [(1, 1)]
+    """`shape` has as many elements as the view, though their sizes may be spelt differently."""
+    kept = _common_axes(view.shape, shape)
+    runs = _runs(view, range(kept, len(view.shape))) or [(1, 1)]
     strides: list[Dim] = []
     covered: Dim = 1
-    for size in reversed(shape):
+    for size in reversed(shape[kept:]):
         strides.append(runs[-1][1] * covered)
         covered = covered * size
         if len(runs) > 1 and covered == runs[-1][0]:
             runs.pop()
             covered = 1
-    return with_axes(view, shape, reversed(strides)) if len(runs) == 1 else None
+    return with_axes(view, shape, [*view.strides[:kept], *reversed(strides)]) if len(runs) == 1 else None
 
 
 def grouped(view: View, groups: Sequence[Sequence[int]]) -> View | None:

@@ -9,7 +9,7 @@ from tallow.frontends.common.lowering import ImportContext
 from tallow.frontends.onnx.registry import MICROSOFT, importer
 from tallow.ir.graph import Value
 from tallow.ir.guards import at_least, equal
-from tallow.ir.sizes import Dim, Sym, product
+from tallow.ir.sizes import Dim, Sym, divide_exactly, product
 from tallow.ops.compose import windows
 from tallow.ops.compose.arithmetic import drop_axes
 
@@ -26,6 +26,7 @@ def reshape(
         if may_be_special and not g.facts.decide(at_least(size, int(copies)), guess=True):
             size = g.facts.concrete(size)
         sizes.append(x.shape[axis] if size == 0 and copies else size)
+    _keep_leading_sizes(g, x, sizes)
     if sizes.count(-1) == 1:
         known = [size for size in sizes if size != -1]
         # Equal factors cancel first, which keeps the rest right when one of them is zero.
@@ -37,6 +38,23 @@ def reshape(
         sizes[sizes.index(-1)] = product(whole) // product(known)
         g.facts.require(equal(product(sizes), x.type.size), "can't reshape {} to {}", x.shape, asked)
     return g.reshape(x, sizes)
+
+
+def _keep_leading_sizes(g: ImportContext, x: Value, sizes: list[Dim]) -> None:
+    """An exporter may fix a size in one place and compute it in another, and a reshape between the two copies.
+
+    Where the sizes don't add up as they are written, a computed one is assumed to equal `x`'s fixed one.
+    """
+    for axis, (old, new) in enumerate(zip(x.shape, sizes, strict=False)):
+        if old == new or (new == -1 and len(sizes) == x.rank):
+            continue
+        if not (isinstance(old, int) and isinstance(new, Sym)):
+            return
+        known = product(size for size in sizes if size != -1)
+        adds_up = divide_exactly(x.type.size, known) is not None if -1 in sizes else known == x.type.size
+        if adds_up or not g.facts.decide(equal(old, new), guess=True):
+            return
+        sizes[axis] = old
 
 
 @importer("Flatten")

@@ -1,17 +1,20 @@
-"""Kernels that read at positions given by another tensor. Both take a dense [outer, axis, inner]."""
+"""Kernels that read at positions given by another tensor."""
 
 from __future__ import annotations
 
 from tallow.targets.cpu.codegen.builder import F32, I64, Operand, Type, Val
 from tallow.targets.cpu.kernel import Job, Kernel
-from tallow.targets.cpu.kernels.operands import each_unit, grid_parameters
+from tallow.targets.cpu.kernels.operands import Strided, each_unit, grid_parameters
 from tallow.targets.cpu.kernels.summation import Summation
 from tallow.targets.cpu.parameters import Address, Parameters, named_sizes
 
+VECTORS = 4  # That share the work of finding a tap.
 RUN = 64  # Positions in a unit of work where `inner` is 1.
 
 
 class Take(Kernel):
+    """From a dense [outer, axis, inner]."""
+
     item_bytes: int
     index_bytes: int
     single: bool  # Whether `inner` is 1.
@@ -85,37 +88,47 @@ class Take(Kernel):
 
 
 class Interpolate(Kernel):
-    single: bool
+    """Tensors are `Strided` over the axes of the grid, of which the one that is resampled is at `axis`."""
+
+    rank: int
+    axis: int
+    single: bool  # Whether `inner` is 1. The axis is then the last, and in runs.
     summation: Summation
 
     def parameters(self) -> Parameters:
         return {
-            "source": Address(),
+            "source": Strided.parameters(self.rank),
             "positions": Address(I64),  # These two are [count, taps].
             "weights": Address(),
-            "result": Address(),
+            "result": Strided.parameters(self.rank),
             **named_sizes("size", "count", "taps", "inner"),
-            "grid": grid_parameters(2),  # Outer, and runs.
+            "grid": grid_parameters(self.rank),
         }
 
     def emit(self, job: Job) -> None:
         k, lanes, run, a = job.k, job.isa.lanes, RUN if self.single else 1, job.arguments
-        source, positions, weights, result = a.source, a.positions, a.weights, a.result
+        source, positions, weights, result = Strided(a.source), a.positions, a.weights, Strided(a.result)
         size, count, taps, inner = a.size, a.count, a.taps, a.inner
-        with each_unit(job) as (outer, part), k.loop(part * run, k.min((part + 1) * run, count)) as each:
+        with each_unit(job) as place:
+            first, place = place[self.axis] * run, [*place[: self.axis], 0, *place[self.axis + 1 :]]
+            read, write = source.at(*place), result.at(*place)
 
-            def weighted_sum(at: Val | int, mask: Val | None, lanes: int = lanes) -> None:
+            def weighted_sum(index: Val, at: Val | int, mask: Val | None, lanes: int = 0) -> None:
                 def add_taps(start: Operand, stop: Val, totals: list[Val]) -> list[Val]:
-                    with k.loop(each.index * taps + start, each.index * taps + stop, 1, totals) as tap:
+                    with k.loop(index * taps + start, index * taps + stop, 1, totals) as tap:
                         position = k.min(k.max(positions[tap.index], 0), size - 1)
-                        x = (source + ((outer * size + position) * inner + at)).load(lanes, mask)
+                        x = (read + (position * source.strides[self.axis] + at)).load(lanes, mask)
                         tap.carried = [k.fma(x, weights[tap.index], tap.carried[0])]
                     return tap.carried
 
                 (total,) = self.summation.add_up(taps, add_taps, [k.lift(0, F32.times(lanes))])
-                (result + ((outer * count + each.index) * inner + at)).store(total, mask)
+                (write + (index * result.strides[self.axis] + at)).store(total, mask)
 
             if self.single:
-                weighted_sum(0, None, lanes=0)
+                with k.loop(first, k.min(first + run, count)) as each:
+                    weighted_sum(each.index, 0, None)
             else:
-                k.sweep(0, inner, lanes, weighted_sum)
+                wide = VECTORS * lanes
+                with k.loop(0, inner & -wide, wide) as part:
+                    weighted_sum(first, part.index, None, wide)
+                k.sweep(inner & -wide, inner, lanes, lambda at, mask: weighted_sum(first, at, mask, lanes))

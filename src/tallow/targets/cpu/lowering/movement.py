@@ -10,7 +10,7 @@ from tallow.ops.linear import Resample
 from tallow.ops.movement import Gather
 from tallow.targets.cpu.kernels.lookup import RUN, Interpolate, Take
 from tallow.targets.cpu.kernels.summation import MAX_RUN, Summation
-from tallow.targets.cpu.lowering.context import Context, NoKernel, Task, require_dtype
+from tallow.targets.cpu.lowering.context import Context, NoKernel, Task, require_dtype, strided
 from tallow.targets.cpu.lowering.elementwise import is_plain_data
 from tallow.targets.cpu.lowering.epilogues import dense_result
 from tallow.targets.cpu.lowering.splits import grid
@@ -20,7 +20,7 @@ from tallow.targets.shared.lowering import dense
 
 
 def _around_axis(context: Context, task: Task, axis: int, count: Dim, cost: Dim) -> tuple[Arguments, Dim]:
-    """The arguments that both kernels take, and the jobs. Source and result are dense in one order."""
+    """Most of `Take`'s arguments, and the jobs. Source and result are dense in one order."""
     x, rank = context.layout[task.inputs[0]], task.output.rank
     order: Sequence[int] = strides.memory_order(x) if rank == len(x.shape) else range(len(x.shape))
     x, at = dense(context, x, order), order.index(axis)
@@ -50,7 +50,22 @@ def lower_resample(context: Context, task: Task, op: Resample) -> None:
     require_dtype(task.output.dtype)
     positions, weights = (dense(context, context.layout[value], (0, 1)) for value in task.inputs[1:])
     count, taps = weights.shape
-    arguments, jobs = _around_axis(context, task, op.axis, count, 3 * taps + 2)
-    arguments |= {"positions": positions, "weights": weights, "taps": taps}
+    x = context.layout[task.inputs[0]]
+    order = strides.memory_order(x)
+    last = [axis for axis in order if axis == op.axis or x.shape[axis] != 1][-1]
+    x = x if strides.is_unit(x, last) else dense(context, x, order)
+    result = context.layout.place(task.output, order, lambda view: strides.is_unit(view, last))
+    at = order.index(op.axis)
+    before, after = (strides.joint_groups([x, result], axes) for axes in (order[:at], order[at + 1 :]))
+    single, groups = not after, [*before, [op.axis], *(after or [[]])]
+    views = strides.regrouped([x, result], groups)
+    assert views is not None
+    *units, inner = views[1].shape
+    units[len(before)] = sizes.ceil_div(count, RUN) if single else count
+    cycles = (3 * taps + 2) * (RUN if single else sizes.ceil_div(inner, context.isa.lanes))
+    jobs, unit_grid = grid(units, cycles, context.threads)
+    arguments: Arguments = {"source": strided(views[0], -1), "result": strided(views[1], -1), "grid": unit_grid}
+    arguments |= {"positions": positions, "weights": weights}
+    arguments |= {"size": x.shape[op.axis], "count": count, "taps": taps, "inner": inner}
     summation = Summation.of(taps, max_run=MAX_RUN // 4)  # The errors of several axes add up.
-    context.step("interpolate", Interpolate(arguments["inner"] == 1, summation), arguments, jobs)
+    context.step("interpolate", Interpolate(len(units), len(before), single, summation), arguments, jobs)
