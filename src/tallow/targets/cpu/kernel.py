@@ -26,7 +26,7 @@ class Job:
 
     def __init__(self, symbol: str, isa: Isa, parameters: Parameters) -> None:
         self.k = Builder(symbol, [PTR, PTR, I64, PTR])
-        self.isa = isa
+        self.isa, self.k.has_avx512 = isa, isa.name == "avx512"
         words, bases, self.index, self.scratch = self.k.parameters
         self._words, self._bases = words.pointing_to(I64), bases.pointing_to(I64)
         self._word_count = 0

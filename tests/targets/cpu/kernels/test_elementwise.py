@@ -84,6 +84,13 @@ def test_elementary_functions_over_the_whole_range(isa):
 
 
 @every_isa
+def test_erf_is_exact_at_zero_and_far_from_it(isa):
+    x = np.float32([0, 4, 10, 1e30, -4, -1e30])  # Or GELU would not vanish for large negative numbers.
+    ((actual, _),) = both(applying("erf"), x, isa=isa)
+    np.testing.assert_array_equal(actual, np.sign(x))
+
+
+@every_isa
 def test_powers(isa):
     rng = np.random.default_rng(0)
     bases, exponents = every_pair(np.array([*SPECIAL, 1e30, -1e-30, 1 + 2**-23, 2**24 + 2, -(2**31), 5, 10]))

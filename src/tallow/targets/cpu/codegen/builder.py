@@ -196,6 +196,8 @@ class Block:
 class Builder:
     """One function. `source()` is a whole module."""
 
+    has_avx512 = False
+
     def __init__(self, name: str, parameters: Sequence[Type], result: Type | None = None) -> None:
         self.parameters = [Val(self, type_, f"%p{i}") for i, type_ in enumerate(parameters)]
         self._header = f"define {result or 'void'} @{name}({', '.join(map(str, self.parameters))}) #0 {{"

@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Sequence
+
+import numpy as np
 
 from tallow.targets.cpu.codegen.builder import F32, F64, I32, I64, Type, Val
 
 # Coefficients run from the constant term up. Each set is a minimax or least-squares fit for relative error.
 _EXP = (1.0, 1.0, 0.49999988, 0.16666518, 0.041669533, 0.0083689215, 0.0013751409)  # On +-log(2)/2.
+_EXP2 = (1.0, 0.69314698, 0.24022242, 0.055507337, 0.0096715126, 0.0013264727)  # On +-1/2.
 _ERF = (  # x P(x^2) / Q(x^2), up to the limit where the function rounds to 1.
     3.9,
     (1.1283791, 0.18966796, 0.052668232, 0.003738395, 0.00028506343, 2.066466e-06),
     (1.0, 0.50142163, 0.11381943, 0.014914375, 0.0011573883, 3.827001e-05),
 )
+_ERF_LIMIT = 3.87  # Of its pieces.
 _TANH = (
     9.0,
     (1.0, 0.13381024, 0.0034955859, 2.0609046e-05, 1.3354617e-08),
@@ -66,6 +71,15 @@ def exp(x: Val) -> Val:
     return _polynomial(rest, [2 * coefficient for coefficient in _EXP]) * half_power
 
 
+def exp_of_negative(x: Val) -> Val:
+    """For x <= 0, in two thirds of the multiplications. It errs by 2e-7 of exp(0), as suits a softmax."""
+    k, shifter = x.k, 1.5 * 2**23 + 127
+    x = k.max(-88.0, x)
+    shifted = k.fma(x, 1 / math.log(2), shifter)
+    rest = k.fma(x, 1 / math.log(2), shifter - shifted)
+    return _polynomial(rest, _EXP2) * (shifted.bits_as(I32.times(x.type.lanes)) << 23).bits_as(x.type)
+
+
 def expm1(x: Val) -> Val:
     rest, half_power = _split_exponent(x)
     small = x.k.fma(rest * rest, _polynomial(rest, [1 / math.factorial(n) for n in range(2, 8)]), rest)
@@ -106,8 +120,31 @@ def _saturating(x: Val, limit: float, numerator: Sequence[float], denominator: S
     return k.select(square > limit * limit, k.intrinsic("copysign", k.lift(1.0, x.type), x), inside)
 
 
+@functools.cache
+def _erf_pieces() -> np.ndarray:
+    """[power, n]: polynomials of `x - n / 4`. The first starts at exactly 0, and the last reaches exactly 1."""
+    nodes = np.cos(np.pi * (np.arange(6) + 0.5) / 6) / 8
+    pieces = np.empty((6, 16))
+    for n, points in enumerate([np.linspace(0, 1 / 8, 6), *[nodes] * 15]):
+        values = [math.erf(n / 4 + point) for point in points]
+        pieces[:, n] = np.linalg.solve(np.vander(points, increasing=True), values)
+    pieces[0, 0], pieces[0, 15] = 0, pieces[0, 15] + math.erfc(_ERF_LIMIT)
+    return pieces
+
+
 def erf(x: Val) -> Val:
-    return _saturating(x, *_ERF)
+    """AVX-512 looks up coefficients in registers, which takes half the multiplications and no division."""
+    k, words = x.k, I32.times(x.type.lanes)
+    if not (k.has_avx512 and x.type.lanes == 16):
+        return _saturating(x, *_ERF)
+    size, shifter = k.min(_ERF_LIMIT, k.intrinsic("fabs", x)), 1.5 * 2**21  # Adding it rounds to a quarter.
+    piece = size + shifter
+    rest, total = size - (piece - shifter), k.lift(0, x.type)
+    for step, table in enumerate(_erf_pieces()[::-1]):
+        look_up = "llvm.x86.avx512.permvar.sf.512"
+        coefficient = k.call(look_up, x.type, k.vector(table.tolist(), F32), piece.bits_as(words))
+        total = k.fma(total, rest, coefficient) if step else coefficient
+    return k.intrinsic("copysign", total, x)
 
 
 def tanh(x: Val) -> Val:

@@ -11,7 +11,7 @@ from tallow.ir.sizes import Dim
 from tallow.ops.attention import ZeroRows
 from tallow.targets.cpu.codegen.builder import F32, F64, I32, Operand, Val
 from tallow.targets.cpu.codegen.formulas import render
-from tallow.targets.cpu.codegen.vector_math import exp
+from tallow.targets.cpu.codegen.vector_math import exp, exp_of_negative
 from tallow.targets.cpu.kernel import Job, Kernel
 from tallow.targets.cpu.kernels import block
 from tallow.targets.cpu.kernels.covering import cover
@@ -20,9 +20,8 @@ from tallow.targets.cpu.kernels.operands import Epilogue, Strided, each_unit, gr
 from tallow.targets.cpu.kernels.summation import MAX_FLOAT32_RUNS, Summation
 from tallow.targets.cpu.parameters import Parameters, named_sizes
 
-QUERY_VECTORS = 2  # In a block.
 AHEAD = 16  # Rows of k and v that a single query asks for early: one head of a cache is no dense stream.
-KEY_CHUNK = 144  # Keys whose scores stay in L1; a multiple of every block height and vector length.
+KEY_CHUNK = 144  # Keys whose scores stay in cache; a multiple of every block height and vector length.
 OVER_KEYS = Summation(KEY_CHUNK, wide=True)
 
 
@@ -83,6 +82,7 @@ class AttendBlocks(AttentionKernel):
     """
 
     rows: int  # Of the register block.
+    vectors: int
 
     def emit(self, job: Job) -> None:
         _BlockEmitter(self, job).emit()
@@ -95,7 +95,7 @@ class AttendBlocks(AttentionKernel):
 class _BlockEmitter(_Emitter):
     def __init__(self, spec: AttendBlocks, job: Job) -> None:
         super().__init__(spec, job)
-        self.rows, self.side = spec.rows, QUERY_VECTORS * self.lanes
+        self.rows, self.side = spec.rows, spec.vectors * self.lanes
         self.peaks, self.carried_peaks, self.decays = (job.scratch + i * self.side for i in range(3))
         self.scores = job.scratch + 3 * self.side
         self.staged: dict[int, Val] = {}
@@ -126,7 +126,8 @@ class _BlockEmitter(_Emitter):
                 self._by_vectors(self._score, first, length)
                 for position, target in self.staged.items():
                     self._turn_in(self.operands[position], first, length, target)
-                self._by_vectors(self._weigh, first, length)
+                with k.loop(0, self.count, self.lanes, nonempty=True) as group:
+                    self._weigh(group.index, first, length)
                 self._by_vectors(self._gather, first, length)
             self._turn_out()
 
@@ -149,7 +150,9 @@ class _BlockEmitter(_Emitter):
 
     def _by_vectors(self, emit: Callable[[int, Val, Val], None], first: Val, length: Val) -> None:
         vectors = (self.count + (self.lanes - 1)) // self.lanes
-        block.by_height(self.k, vectors, range(QUERY_VECTORS, 0, -1), lambda n: emit(n, first, length))
+        block.by_height(
+            self.k, vectors, range(self.side // self.lanes, 0, -1), lambda n: emit(n, first, length)
+        )
 
     def _query_rows(self, tensor: Strided, group: Val) -> list[Val]:
         """Lanes past the last query repeat it."""
@@ -191,6 +194,8 @@ class _BlockEmitter(_Emitter):
                 offset, row, *totals = each.carried
                 scalars, right = [line + offset for line in lines], block.side_by_side(self.job, row, vectors)
                 totals = block.accumulate(self.job, totals, scalars, right)
+                if isinstance(step, Val):
+                    (lines[0] + step * self.rows + offset).prefetch()
                 each.carried = [offset + step, row + self.side, *totals]
             return each.carried
 
@@ -203,41 +208,51 @@ class _BlockEmitter(_Emitter):
     def _score(self, vectors: int, first: Val, length: Val) -> None:
         k, keys, step = self.k, self.key.at(*self.batch, first), self.key.strides[-1]
         with k.loop(0, length, self.rows, nonempty=True) as key:
+            self._fetch(self.key, first + key.index + self.rows, self.depth, level=1)
+            self._fetch(self.v, first + key.index, self.width, level=2)
             lines = [keys + k.min(key.index + i, length - 1) * step for i in range(self.rows)]
             totals = self._product(vectors, lines, 1, self.depth, self.turned_q, self.spec.over_depth)
             targets = self._block(self.scores + key.index * self.side, vectors)
             for target, total in zip(targets, totals, strict=True):
                 target.store(total)
 
-    def _weigh(self, vectors: int, first: Val, length: Val) -> None:
-        """Turns scores into weights."""
-        k, lanes, modes = self.k, vectors * self.lanes, self.spec.scores.modes
+    def _fetch(self, tensor: Strided, first: Val, size: Val, level: int) -> None:
+        """One head's rows are far apart, and the CPU does not foresee them."""
+        start = tensor.at(*self.batch, first)
+        with self.k.loop(0, size, block.LINE) as at:
+            for i in range(self.rows):
+                (start + (tensor.strides[-1] * i + at.index)).prefetch(level=level)
+
+    def _weigh(self, group: Val, first: Val, length: Val) -> None:
+        """Turns the scores of a vector of queries into weights."""
+        k, lanes, modes = self.k, self.lanes, self.spec.scores.modes
+        scores, peaks, totals = self.scores + group, self.peaks + group, self.totals + group
         starts = [operand.at(*self.batch) for operand in self.operands]
         scalars = {i: k.splat(starts[i].load(), lanes) for i, mode in enumerate(modes) if mode == "scalar"}
-        reach = k.max(k.min(self.top + self.diagonal - first, KEY_CHUNK), -KEY_CHUNK)
-        last_seen, earlier = k.vector(range(lanes), I32) + reach.to(I32), self.peaks.load(lanes)
+        reach = k.max(k.min(self.top + group + self.diagonal - first, KEY_CHUNK), -KEY_CHUNK)
+        last_seen, earlier = k.vector(range(lanes), I32) + reach.to(I32), peaks.load(lanes)
         with k.loop(0, length, 1, [earlier], nonempty=True) as key:
             at, operands = key.index * self.side, dict(scalars)
             for i, mode in enumerate(modes):
                 if mode == "full":
-                    operands[i] = (self.staged[i] + at).load(lanes)
+                    operands[i] = (self.staged[i] + (at + group)).load(lanes)
                 elif mode == "column":
                     operands[i] = k.splat(starts[i][first + key.index], lanes)
-            inputs = [(self.scores + at).load(lanes), *(operands[i] for i in range(len(modes)))]
+            inputs = [(scores + at).load(lanes), *(operands[i] for i in range(len(modes)))]
             score = render(k, self.spec.scores.formula, inputs)
             if self.spec.causal:
                 score = k.select(key.index.to(I32) <= last_seen, score, -math.inf)
-            (self.scores + at).store(score)
+            (scores + at).store(score)
             key.carried = [k.max(score, key.carried[0])]
         shift = self.shift(key.carried[0])
         decay = exp(earlier - shift)
-        self.peaks.store(key.carried[0])
-        self.decays.store(self.guarded(decay))
-        with k.loop(0, length, 1, [k.lift(0, F32.times(lanes))], nonempty=True) as key:
-            place = self.scores + (key.index * self.side)
-            place.store(self.guarded(weight := exp(place.load(lanes) - shift)))
+        peaks.store(key.carried[0])
+        (self.decays + group).store(self.guarded(decay))
+        with k.loop(0, length, 1, block.zeros(self.job, 1), nonempty=True) as key:
+            place = scores + (key.index * self.side)
+            place.store(self.guarded(weight := exp_of_negative(place.load(lanes) - shift)))
             key.carried = [key.carried[0] + weight]
-        self.totals.store(k.fma(self.totals.load(lanes), decay, key.carried[0]))
+        totals.store(k.fma(totals.load(lanes), decay, key.carried[0]))
 
     def _gather(self, vectors: int, first: Val, length: Val) -> None:
         k, values = self.k, self.v.at(*self.batch, first)

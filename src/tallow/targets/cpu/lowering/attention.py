@@ -7,7 +7,7 @@ from tallow.ir.memory import View
 from tallow.ir.types import replaced
 from tallow.ops.attention import Attention
 from tallow.targets.cpu.codegen.formulas import can_render
-from tallow.targets.cpu.kernels.attention import QUERY_VECTORS, AttendBlocks, AttendRows
+from tallow.targets.cpu.kernels.attention import AttendBlocks, AttendRows
 from tallow.targets.cpu.kernels.operands import Epilogue, Mode
 from tallow.targets.cpu.kernels.summation import Summation
 from tallow.targets.cpu.lowering.context import Context, NoKernel, Task, require_dtype, strided
@@ -57,10 +57,10 @@ def lower_attention(context: Context, task: Task, op: Attention) -> None:
     by_rows = AttendRows(*spec, Summation.of(sizes.ceil_div(depth, lanes)))
     context.step("attention by rows", by_rows, arguments | {"grid": units}, jobs, scratch=4 * (keys + lanes))
 
-    side = QUERY_VECTORS * lanes
-    block_rows = next(rows for rows, n in context.isa.blocks if n == QUERY_VECTORS)
-    kernel = AttendBlocks(*spec, Summation.of(depth), block_rows)
-    cycles = (keys + 8) * (depth + width + 20) * QUERY_VECTORS
+    vectors = 3 if context.isa.name == "avx512" else 2
+    side, block_rows = vectors * lanes, next(rows for rows, n in context.isa.blocks if n == vectors)
+    kernel = AttendBlocks(*spec, Summation.of(depth), block_rows, vectors)
+    cycles = (keys + 8) * (depth + width + 20) * vectors
     jobs, units = grid([*outer, sizes.ceil_div(queries, side)], (1 - few) * cycles, context.threads)
     scratch = 4 * side * kernel.scratch_rows(depth, width)
     context.step("attention by blocks", kernel, arguments | {"grid": units}, jobs, scratch=scratch)

@@ -64,7 +64,11 @@ def lower_resample(context: Context, task: Task, op: Resample) -> None:
     units[len(before)] = sizes.ceil_div(count, RUN) if single else count
     cycles = (3 * taps + 2) * (RUN if single else sizes.ceil_div(inner, context.isa.lanes))
     jobs, unit_grid = grid(units, cycles, context.threads)
-    arguments: Arguments = {"source": strided(views[0], -1), "result": strided(views[1], -1), "grid": unit_grid}
+    arguments: Arguments = {
+        "source": strided(views[0], -1),
+        "result": strided(views[1], -1),
+        "grid": unit_grid,
+    }
     arguments |= {"positions": positions, "weights": weights}
     arguments |= {"size": x.shape[op.axis], "count": count, "taps": taps, "inner": inner}
     summation = Summation.of(taps, max_run=MAX_RUN // 4)  # The errors of several axes add up.
