@@ -76,6 +76,16 @@ class Band:
             with k.loop(end, self.pitch, lanes) as at:
                 (target + at.index).store(zero)
 
+    def fetch_below(self, y: Val, x: Val, rows: int, pixels: int) -> None:
+        """Asks for what the next band will stage for the same part of its block."""
+        k, (down, across) = self.job.k, self.strides
+        top = (self.top + self.height + y - 1) * down + (self.kernel_size[0] - 1) * self.dilations[0] + 1
+        left, floats = (self.left + x) * across * self.pixel, pixels * across * self.pixel
+        with k.loop(0, self.planes, nonempty=True) as plane, k.loop(0, rows * down, nonempty=True) as row:
+            source = self.source.at(self.image, plane.index, top - self.before[0] + row.index) + left
+            with k.loop(0, floats, block.LINE, nonempty=True) as at:
+                (source + at.index).prefetch(level=2)
+
     def corner(self, y: Val, x: Val) -> Val:
         """Where the window of the block's output pixel (y, x) starts."""
         return self.staged + (y * self.strides[0] * self.pitch + x * self.strides[1] * self.pixel)
@@ -110,6 +120,8 @@ class FewInputs(Kernel):
             if not self.pooled:
                 following = output.row(band.image, band.top + y.index, band.left + x.index + pixels)
                 block.prefetch_block(job, output, following, pixels, column.index, width)
+            with k.when(column.index.equals(0)):
+                band.fetch_below(y.index, x.index, lines, pixels)
             corners = [band.corner(y.index + line, x.index) for line in range(lines)]
 
             def add_taps(start: Operand, stop: Val, state: list[Val]) -> list[Val]:
@@ -190,6 +202,10 @@ class FewInputsPlanar(Kernel):
 
         def emit_block(vectors: int) -> None:
             corner, width = band.corner(y.index, x.index), vectors * lanes
+            below = output.row(band.image, band.top + y.index + 1, channel.index)
+            block.prefetch_block(job, output, below, self.rows, band.left + x.index, width)
+            with k.when(channel.index.equals(0)):
+                band.fetch_below(y.index, x.index, 1, width)
 
             def add_taps(start: Operand, stop: Val, state: list[Val]) -> list[Val]:
                 with k.loop(start, stop, 1, state, nonempty=True) as tap:

@@ -21,10 +21,10 @@ from typing import TypeVar
 
 import numpy as np
 
-from tallow.targets.cpu.codegen.builder import F32, I32, Val
+from tallow.targets.cpu.codegen.builder import F32, I32, U8, Val
 from tallow.targets.cpu.kernel import Job
 from tallow.targets.cpu.kernels import block
-from tallow.targets.cpu.kernels.block import LINE
+from tallow.targets.cpu.kernels.block import LINE, LINE_BYTES
 from tallow.targets.cpu.kernels.gemm import Driver, Gemm
 from tallow.targets.cpu.kernels.operands import Output
 from tallow.targets.cpu.kernels.taps import TapTable
@@ -132,9 +132,9 @@ class _Driver(Driver):
         self.by_column = self.weights + columns * self.depth
         flag = self.by_column + 2 * columns
         self.is_dense, self.by_step = flag.load().differs(0), flag + LINE
-        # Each triple fetches its share of the next chunk, in as few requests as miss no line.
-        self.fetches = (self.tiles + (TRIPLE * spec.vectors - 1)) // self.tiles
-        self.fetch_stride = k.lift(4 * TRIPLE * self.width) // (self.fetches * self.tiles) + 1
+        # Bytes of the next chunk that a row fetches with each triple. One tile streams well by itself.
+        rows = (self.height + 1) & -2
+        self.row_fetch = k.select(self.tiles > 1, (rows + (4 * TRIPLE * self.width - 1)) // rows, 0)
 
     def _heights(self) -> Sequence[int]:
         return range(self.spec.rows, 0, -2)
@@ -232,7 +232,7 @@ class _Driver(Driver):
         with k.when(
             ~functools.reduce(operator.and_, plain), block.zeros(self.job, height * vectors)
         ) as paired:
-            paired.carried = self._triples(lines, cursor, stop)
+            paired.carried = self._triples(lines, row, stop)
         with k.when(functools.reduce(operator.or_, plain), paired.carried) as mended:
             masks = [mask for flag in plain for mask in [k.splat(flag, self.lanes)] * vectors]
             totals = [k.select(mask, 0.0, total) for mask, total in zip(masks, mended.carried, strict=True)]
@@ -245,10 +245,15 @@ class _Driver(Driver):
             mended.carried = step.carried[2:]
         return mended.carried
 
-    def _triples(self, lines: list[Val], cursor: Val, stop: Val) -> list[Val]:
+    def _triples(self, lines: list[Val], row: Val, stop: Val) -> list[Val]:
         k, count = self.k, len(lines) * self.spec.vectors
-        changed = [self.chunk, cursor, self.start - stop]
-        given = [self.fetches, self.fetch_stride, *(line + stop for line in lines)]
+        following, fetch = (
+            (self.chunk + self.length * self.width).pointing_to(U8),
+            self.row_fetch * len(lines),
+        )
+        changed = [self.chunk, following + self.length // TRIPLE * self.row_fetch * row, self.start - stop]
+        given = [k.max((fetch + (LINE_BYTES - 1)) // LINE_BYTES, 1), k.min(fetch, LINE_BYTES)]
+        given += [line + stop for line in lines]
         vector = F32.times(self.lanes)
         constraints = ["=&r"] * len(changed) + [f"=&{{zmm{n}}}" for n in range(count)] + ["0", "1", "2"]
         constraints += ["r"] * len(given) + [f"~{{zmm{n}}}" for n in range(count, 32)]

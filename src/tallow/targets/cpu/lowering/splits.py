@@ -45,6 +45,11 @@ def job_count(cycles: int, threads: int) -> int:
     return jobs - jobs % threads if jobs > threads else max(jobs, 1)
 
 
+def expected_lag(threads: int) -> float:
+    """The share of a job by which the slowest thread ends late. The more cores, the likelier a weak one."""
+    return min(0.1 * (threads - 1), 0.5)
+
+
 def _unit_jobs(units: int, unit_cycles: int, threads: int) -> int:
     return min(units, job_count(units * unit_cycles, threads)) if unit_cycles else 0
 

@@ -17,7 +17,14 @@ from tallow.targets.cpu.lowering.context import Context, Task, strided
 from tallow.targets.cpu.lowering.epilogues import arranged_input, destination, fits
 from tallow.targets.cpu.lowering.images import pair, picture, pixel_rows
 from tallow.targets.cpu.lowering.matmul import best_block, uses_bfloat
-from tallow.targets.cpu.lowering.splits import MEMORY_BYTES_PER_CYCLE, ceil_div, decide, job_count, round_up
+from tallow.targets.cpu.lowering.splits import (
+    MEMORY_BYTES_PER_CYCLE,
+    ceil_div,
+    decide,
+    expected_lag,
+    job_count,
+    round_up,
+)
 from tallow.targets.cpu.steps import Packed, Zeros
 from tallow.targets.shared import strides
 from tallow.targets.shared.winograd import Tiling
@@ -142,7 +149,10 @@ def _split(tiles: int, layer: Layer, kernel: Winograd, lanes: int, threads: int)
     tallness = (1 if is_small else 2) * max(24 // points, 1)
     tile_blocks = ceil_div(quanta, BLOCK_TILES * tallness // quantum)
     cycles = groups * tiles * points * panels * width * (depth + 16) // lanes
-    sharers = ceil_div(min(threads, job_count(cycles, threads)), groups)
+    # With one job each, all would wait for a weak core. More cost the repeated work that is named below.
+    sharers = ceil_div(
+        min(threads * (1 + int(2 * expected_lag(threads))), job_count(cycles, threads)), groups
+    )
     # Splitting the panels repeats the input transform; splitting the tiles repeats reading the weights.
     by_panels = tiles < 2 * BLOCK_TILES * sharers and outputs > 2 * tiles
     panel_blocks = min(panels, sharers) if by_panels else 1

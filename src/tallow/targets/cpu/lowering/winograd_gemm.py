@@ -9,7 +9,7 @@ from tallow.ir.memory import View, dense_strides
 from tallow.support import system
 from tallow.targets.cpu.isa import has_spare_adders
 from tallow.targets.cpu.kernels.gemm import PARTIAL_FLOATS, Gemm
-from tallow.targets.cpu.kernels.summation import MAX_FLOAT32_RUNS, MAX_RUN
+from tallow.targets.cpu.kernels.summation import MAX_FLOAT32_RUNS
 from tallow.targets.cpu.kernels.taps import table_bytes
 from tallow.targets.cpu.kernels.winograd_gemm import (
     TRIPLE,
@@ -19,17 +19,23 @@ from tallow.targets.cpu.kernels.winograd_gemm import (
     row_floats,
 )
 from tallow.targets.cpu.lowering.context import Context
-from tallow.targets.cpu.lowering.splits import MEMORY_BYTES_PER_CYCLE, ceil_div, job_count, round_up
+from tallow.targets.cpu.lowering.splits import (
+    MEMORY_BYTES_PER_CYCLE,
+    ceil_div,
+    expected_lag,
+    job_count,
+    round_up,
+)
 from tallow.targets.cpu.parameters import Arguments
 from tallow.targets.cpu.steps import Packed
 from tallow.targets.shared.steps import is_packable
 
-MIN_DEPTH, MAX_DEPTH = 48, MAX_RUN * MAX_FLOAT32_RUNS // 2
+CHUNK_TRIPLES = 128
+MIN_DEPTH, MAX_DEPTH = 48, TRIPLE * CHUNK_TRIPLES * MAX_FLOAT32_RUNS
 MIN_SAVING = 0.08
 BLOCK_ROWS = 48, 256  # The range of a job's tallest block.
 _LANES = 16
 _WIDTH = VECTORS * _LANES
-_SLACK = 0.1  # Of a job, which one thread may be expected to lag behind another.
 
 
 def _scaling_cycles(depth: int, taps: int) -> float:
@@ -61,7 +67,7 @@ def scaled_panels(matrix: View, depth_axes: int) -> Arguments:
 
 def chunk_depth(depth: int) -> int:
     triples = ceil_div(depth, TRIPLE)
-    return TRIPLE * ceil_div(triples, ceil_div(triples, MAX_RUN // 2))
+    return TRIPLE * ceil_div(triples, ceil_div(triples, CHUNK_TRIPLES))
 
 
 def split(
@@ -88,7 +94,7 @@ def split(
         job_panels = max(panels / panel_blocks, ceil_div(panels, panel_blocks) / each)
         arithmetic = (products * job_panels / panels + scaling) * job_tiles / tiles
         memory = weights * job_panels / panels / MEMORY_BYTES_PER_CYCLE
-        return (each + _SLACK * (threads > 1)) * (max(arithmetic, memory) + min(arithmetic, memory) / 8)
+        return (each + expected_lag(threads)) * (max(arithmetic, memory) + min(arithmetic, memory) / 8)
 
     counts = {ceil_div(min(wanted, threads * n), batch) for n in (1, 2, 4)} | {ceil_div(wanted, batch)}
     grids = {
