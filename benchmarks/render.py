@@ -89,7 +89,7 @@ def markdown(run: Data) -> str:
     return "\n".join([*(f"| {' | '.join(row)} |" for row in rows), "", caption, "", *notes]).rstrip()
 
 
-_WIDTH, _LEFT, _RIGHT, _TOP, _ROW = 720, 100, 150, 52, 24
+_WIDTH, _LEFT, _RIGHT, _TOP, _ROW = 720, 120, 150, 52, 24
 _STYLE = (
     "text{font:13px system-ui,sans-serif;fill:#1d2329;dominant-baseline:middle}.faint{fill:#66707a}"
     "line{stroke:#dde1e5}.ink{stroke:#1d2329}.win{fill:#4a90d9}.loss{fill:#e8895a}"

@@ -23,6 +23,7 @@ from tallow.support.settings import thread_count
 from tallow.timing.export import write_json
 
 HERE = Path(__file__).resolve().parent
+MODEL_SOURCES = "exported", "layers", "networks", "workloads"
 ALL_PEERS = PEERS | {peer.name: peer for peer in (TORCH, NCNN, MNN)}
 # The one peer that can be held to AVX2, or told to use bfloat16, and is then still at its best.
 OPENVINO = PEERS["openvino"]
@@ -69,7 +70,7 @@ def _peers(arguments: argparse.Namespace) -> list[Runtime]:
 
 def _prepared(name: str, arguments: argparse.Namespace) -> tuple[BenchmarkTask, Path]:
     """The task, and the model with its sizes fixed for the peers. Files are kept until a network changes."""
-    sources = b"".join((HERE / f"{module}.py").read_bytes() for module in ("layers", "networks", "workloads"))
+    sources = b"".join((HERE / f"{module}.py").read_bytes() for module in MODEL_SOURCES)
     folder = arguments.folder.resolve() / hashlib.sha256(sources).hexdigest()[:12]
     if not (model := folder / f"{name}.onnx").exists():
         workloads.write(name, folder)

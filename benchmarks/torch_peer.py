@@ -1,4 +1,4 @@
-"""PyTorch as a peer: the graph as the calls that its author would write, in the fastest of three forms."""
+"""PyTorch as a peer: a library's module, or the graph as its calls, in the fastest of three forms."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import timeit
 from collections.abc import Callable
 from typing import Any
 
+import exported
 import numpy as np
 
 from tallow.bench.peers import BenchmarkTask, Run, Runtime
@@ -113,13 +114,20 @@ def _torch(task: BenchmarkTask) -> Run:
         return shared.contiguous(memory_format=torch.channels_last) if array.ndim == 4 else shared
 
     def caller(function: Callable[..., Any], tensor: Callable[[np.ndarray], Any]) -> Run:
-        return lambda: [function(*[tensor(array) for array in task.feeds.values()]).numpy()]
+        return lambda: [function(*[tensor(array) for array in task.feeds.values()]).contiguous().numpy()]
 
-    plain, reordered = network(task, torch.from_numpy), network(task, channels_last)
+    if (name := task.model.stem.rpartition("-")[0]) in exported.NETWORKS:
+        plain, reordered = exported.module(name), exported.module(name).to(memory_format=torch.channels_last)
+    else:
+        plain, reordered = network(task, torch.from_numpy), network(task, channels_last)
 
     class Network(torch.nn.Module):
+        def __init__(self) -> None:
+            super().__init__()
+            self.network = reordered
+
         def forward(self, *inputs: Any) -> Any:
-            return reordered(*inputs)
+            return self.network(*inputs)
 
     traced = torch.jit.trace(
         Network().eval(), list(map(channels_last, task.feeds.values())), check_trace=False

@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
+import exported
 import networks
 import numpy as np
 import onnx
@@ -25,6 +26,7 @@ class Workload(NamedTuple):
         makers = {
             "input_ids": lambda shape: random.integers(1000, 30000, shape),
             "attention_mask": partial(np.ones, dtype=np.int64),
+            "padding_mask": _padding_mask,
             "token_type_ids": partial(np.zeros, dtype=np.int64),
         }
         pixels = partial(random.random, dtype=np.float32)
@@ -38,6 +40,19 @@ def _batches(build: Callable[[], onnx.ModelProto], batch: int = 1, side: int = 2
 
 def _upscaler(blocks: int) -> Workload:
     return Workload(partial(networks.real_esrgan, blocks), {"x": (1, 3, 64, 64)}, {"x": (1, 3, 208, 208)})
+
+
+def _exported(name: str, **shapes: tuple[int, ...]) -> dict[str, Workload]:
+    def build() -> onnx.ModelProto:
+        return exported.export(name, WORKLOADS[name].feeds())
+
+    return {name: Workload(build, shapes, {key: (10 * n, *rest) for key, (n, *rest) in shapes.items()})}
+
+
+def _padding_mask(shape: tuple[int, ...]) -> np.ndarray:
+    """The first text fills its row, and the last half of it."""
+    texts, tokens = shape
+    return (np.arange(tokens) < np.linspace(tokens, tokens // 2, texts)[:, None]).astype(np.int64)
 
 
 _TOKENS = ("input_ids", "attention_mask", "token_type_ids")
@@ -55,6 +70,14 @@ WORKLOADS = {
     "efficientnet": _batches(networks.efficientnet_b0),
     "convnext": _batches(networks.convnext_tiny),
     "densenet": _batches(networks.densenet_121),
+    **_exported("vit", x=(1, 3, 224, 224)),
+    **_exported("bert", input_ids=(4, 128), padding_mask=(4, 128)),
+    **_exported("bert-query", input_ids=(1, 11), padding_mask=(1, 11)),
+    **_exported("swin", x=(1, 3, 224, 224)),
+    **_exported("segformer", x=(1, 3, 384, 384)),
+    **_exported("whisper-encoder", x=(1, 80, 3000)),
+    **_exported("diffusion-unet", x=(2, 4, 32, 32), time=(2,), text=(2, 77, 384)),
+    **_exported("lstm", x=(1, 200, 256)),
 }
 
 

@@ -31,12 +31,13 @@ ROOT = Path(__file__).resolve().parents[1]
 sys.path[:0] = [str(ROOT / folder) for folder in ("src", "benchmarks", "tests")]
 os.environ["TALLOW_PLAN_CACHE"] = "0"
 
+import exported
 import numpy as np
 import onnx
+import workloads
 from frontends.onnx.node_cases import node_cases
 from random_graphs.generating import generate
 from reference_device import ReferenceDevice
-from workloads import WORKLOADS
 
 import tallow
 from tallow.driver.device import Executable, PlanOptions, variables_of
@@ -53,6 +54,7 @@ from tallow.targets.gpu.profiles import PROFILES
 from tallow.targets.shared.steps import Packed, Work
 from tallow.targets.wgpu.wgsl import render
 
+WORKLOADS = {name: each for name, each in workloads.WORKLOADS.items() if name not in exported.NETWORKS}
 NAMES = [*WORKLOADS, "random", "operators"]
 TARGETS = [*ISAS, "bf16", "gpu"]
 DEFAULT_TARGETS = "avx512,avx2,gpu"

@@ -37,11 +37,12 @@ def test_a_run_is_saved_and_rendered(tmp_path):
 
 @pytest.mark.slow
 def test_tallow_and_torch_agree_with_onnxruntime_on_every_network(tmp_path):
+    pytest.importorskip("diffusers")
     _, results = run(tmp_path, "--peers", "torch")
     problems = {
         name: [each["problem"] for each in result["runtimes"].values()] for name, result in results.items()
     }
-    assert [name for name, found in problems.items() if any(found)] == ["minilm"] and len(results) == 12
+    assert [name for name, found in problems.items() if any(found)] == ["minilm"] and len(results) == 20
 
 
 @pytest.mark.slow
