@@ -96,3 +96,22 @@ def test_a_norm_whose_root_is_a_power_is_still_fused():
     )
     optimize(graph := open_program(model).guess().graph)
     assert [node.op.name for node in graph.nodes] == ["Normalize"]
+
+
+def test_a_fixed_size_beside_a_computed_one_is_taken_for_it_only_where_it_is():
+    model = parsed(
+        """(float[n, 6, 8] x, float[t] other) => (y) {
+            n = Shape <end = 1> (x)
+            t = Shape (other)
+            target = Concat <axis = 0> (n, t, rest)
+            heads = Reshape (x, target)
+            y = Transpose <perm = [0, 2, 1, 3]> (heads)
+        }""",
+        rest=ints(-1, 2),
+    )
+    loaded = load(model)
+    for t in (6, 3, 12, 6):
+        feeds = {"x": floats(2, 6, 8), "other": floats(t)}
+        assert_same(loaded.run(feeds)["y"], on_onnxruntime(model, feeds)[0])
+    with pytest.raises(tallow.ShapeError, match="can't reshape"):
+        loaded.run({"x": floats(2, 6, 8), "other": floats(5)})

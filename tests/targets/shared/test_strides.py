@@ -39,3 +39,11 @@ def test_symbolic_axes_merge_only_where_they_always_can():
 def test_a_pixel_shuffle_keeps_many_channels_last(channels, order):
     shuffled = view((1, channels, H, 2, W, 2), (0, 2, 4, 1, 3, 5))
     assert strides.order_after_reshape(shuffled, (1, channels, 2 * H, 2 * W)) == order
+
+
+def test_leading_axes_are_kept_however_the_rest_is_spelt():
+    n, pixels = variable("n"), variable("pixels")
+    assert strides.reshaped(view((n, 8, pixels), (0, 2, 1)), (n, 8, H, W)).strides == (8 * pixels, 1, 8 * W, 8)
+    # As many elements can only mean that n is 1.
+    assert strides.reshaped(view((n, 8, n * H * W), (0, 2, 1)), (1, 8, H, W)).strides == (0, 1, 8 * W, 8)
+    assert strides.reshaped(view((n, 8, H), (0, 2, 1)), (1, 8, n * H)) is None
