@@ -43,7 +43,12 @@ def test_a_pixel_shuffle_keeps_many_channels_last(channels, order):
 
 def test_leading_axes_are_kept_however_the_rest_is_spelt():
     n, pixels = variable("n"), variable("pixels")
-    assert strides.reshaped(view((n, 8, pixels), (0, 2, 1)), (n, 8, H, W)).strides == (8 * pixels, 1, 8 * W, 8)
+    assert strides.reshaped(view((n, 8, pixels), (0, 2, 1)), (n, 8, H, W)).strides == (
+        8 * pixels,
+        1,
+        8 * W,
+        8,
+    )
     # As many elements can only mean that n is 1.
     assert strides.reshaped(view((n, 8, n * H * W), (0, 2, 1)), (1, 8, H, W)).strides == (0, 1, 8 * W, 8)
     assert strides.reshaped(view((n, 8, H), (0, 2, 1)), (1, 8, n * H)) is None

@@ -41,7 +41,7 @@ def reshape(
 
 
 def _keep_leading_sizes(g: ImportContext, x: Value, sizes: list[Dim]) -> None:
-    """An exporter may fix a size in one place and compute it in another, and a reshape between the two copies.
+    """An exporter may fix a size in one place and compute it in another, which would cost a copy.
 
     Where the sizes don't add up as they are written, a computed one is assumed to equal `x`'s fixed one.
     """

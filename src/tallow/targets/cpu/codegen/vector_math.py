@@ -122,7 +122,7 @@ def _saturating(x: Val, limit: float, numerator: Sequence[float], denominator: S
 
 @functools.cache
 def _erf_pieces() -> np.ndarray:
-    """[power, n]: polynomials of `x - n / 4`. The first starts at exactly 0, and the last reaches exactly 1."""
+    """[power, n]: polynomials of `x - n / 4`. They start at exactly 0, and end at exactly 1."""
     nodes = np.cos(np.pi * (np.arange(6) + 0.5) / 6) / 8
     pieces = np.empty((6, 16))
     for n, points in enumerate([np.linspace(0, 1 / 8, 6), *[nodes] * 15]):

@@ -110,7 +110,7 @@ class Interpolate(Kernel):
         source, positions, weights, result = Strided(a.source), a.positions, a.weights, Strided(a.result)
         size, count, taps, inner = a.size, a.count, a.taps, a.inner
         with each_unit(job) as place:
-            first, place = place[self.axis] * run, [*place[: self.axis], 0, *place[self.axis + 1 :]]
+            first, place = place[self.axis] * run, [*place[: self.axis], k.lift(0), *place[self.axis + 1 :]]
             read, write = source.at(*place), result.at(*place)
 
             def weighted_sum(index: Val, at: Val | int, mask: Val | None, lanes: int = 0) -> None:
