@@ -118,7 +118,8 @@ INTEGER_SUMS = IntegerMatMul, IntegerConv, IntegerPool
 def rounded_into(x: Term, zero: Term, low: float, high: float) -> Term:
     """`x` rounded to even, moved by the zero point and saturated. NaN gives `low`."""
     moved = scalar("round", x) + zero
-    return where(moved > low, where(moved < high, moved, high), low)
+    raised = where(moved > low, moved, low)
+    return where(raised < high, raised, high)
 
 
 def to_byte(x: Term, zero: Term) -> Term:

@@ -14,9 +14,9 @@ from typing import Any
 
 import numpy as np
 
+from tallow.ir import sizes
 from tallow.ir.formula import Formula, Term
 from tallow.ir.graph import Graph, Node, Value
-from tallow.ir.sizes import product
 from tallow.ir.types import FLOAT32, INT32
 from tallow.ops.builder import GraphBuilder, constant
 from tallow.ops.compose.quantized import flip_sign_bit, integer_conv, integer_matmul, moved_to
@@ -24,7 +24,7 @@ from tallow.ops.conversions import Dequantize, Quantize
 from tallow.ops.linear import MatMul
 from tallow.ops.movement import Concat, Gather, Pad, Repeat
 from tallow.ops.pointwise import Pointwise
-from tallow.ops.quantized import INT8, UINT8, IntegerConv, IntegerMean, IntegerPool, to_byte
+from tallow.ops.quantized import INT8, UINT8, IntegerConv, IntegerMatMul, IntegerMean, IntegerPool, to_byte
 from tallow.ops.reductions import Reduce
 from tallow.ops.views import Expand, ViewOp
 from tallow.ops.windows import Conv, Pool
@@ -126,13 +126,7 @@ class _Rewriter:
         if looked_up := self.tables.quantized(x, scale, zero):
             return looked_up
         if form := Affine.of(x):
-            operands = (constant(each, FLOAT32) for each in (form.zero, form.scale / scale))
-            return g.pointwise(
-                lambda x, z, s, zero: to_byte((x.cast(FLOAT32) - z) * s, zero),
-                form.levels,
-                *operands,
-                zero_point,
-            )
+            return self._rescaled(form, scale, zero_point)
         if (
             node
             and node.op == _ADD
@@ -149,6 +143,17 @@ class _Rewriter:
             return g.apply(node.op, *(self._levels(part, scale, zero, hoists - 1) for part in node.inputs))
         return g.pointwise(lambda x, scale, zero: to_byte(x / scale, zero), x, constant(scale), zero_point)
 
+    def _rescaled(self, form: Affine, scale: np.float32, zero: Value) -> Value:
+        """A bias that is whole, and can't overflow them, is added to the sums as an integer."""
+        bias = -form.zero
+        is_whole = (bias == bias.round()).all() and (abs(bias) < _headroom(form.levels.node)).all()
+        operands = constant(bias, INT32 if is_whole else FLOAT32), constant(form.scale / scale, FLOAT32), zero
+        return self.g.pointwise(
+            lambda x, bias, factor, zero: to_byte((x.cast(bias.dtype) + bias).cast(FLOAT32) * factor, zero),
+            form.levels,
+            *operands,
+        )
+
     def _product(self, node: Node, op: Conv | MatMul) -> Value | None:
         try:
             return self._integer_product(node, op)
@@ -162,7 +167,7 @@ class _Rewriter:
         if (left := activation(x)) is None:
             raise Unsuitable("its input is not 8 bits with one constant scale")
         depth_axes = tuple(range(1, right.rank)) if is_conv else (right.rank - 2,)
-        depth = product(right.shape[axis] for axis in depth_axes)
+        depth = sizes.product(right.shape[axis] for axis in depth_axes)
         if not isinstance(depth, int) or depth > MAX_EXACT_DEPTH:
             raise Unsuitable(f"a sum of over {MAX_EXACT_DEPTH:,} products might overflow 32 bits")
         form = weights(g, right, depth_axes)
@@ -242,6 +247,15 @@ class _Rewriter:
         return self.g.pointwise(
             lambda x, zero, scale: (x - zero) * scale, mean, constant(form.zero), constant(form.scale)
         )
+
+
+def _headroom(product: Node | None) -> int:
+    """How far below the largest int32 the sums of an integer op are sure to stay."""
+    if product is None or not isinstance(product.op, IntegerConv | IntegerMatMul):
+        return 0
+    shape = product.inputs[1].shape
+    depth = sizes.product(shape[1:]) if isinstance(product.op, IntegerConv) else shape[-2]
+    return 2**31 - 255**2 * depth if isinstance(depth, int) else 0
 
 
 def _is_weight(levels: Value) -> bool:

@@ -20,6 +20,13 @@ def cover(
     return each.carried
 
 
+def settled(job: Job, vector: Val) -> Val:
+    """Keeps LLVM from reordering integer sums across this point, which it does until they spill."""
+    if not job.isa.name.startswith("avx"):
+        return vector
+    return job.k.emit(vector.type, f'call {vector.type} asm sideeffect "", "=v,0"({vector})')
+
+
 def free_registers(job: Job) -> None:
     """Keeps whatever LLVM has hoisted, such as an epilogue's constants, out of the next loop's registers."""
     if prefix := {"avx512": "zmm", "avx2": "ymm", "neon": "v"}.get(job.isa.name):

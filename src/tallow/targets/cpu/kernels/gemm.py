@@ -201,10 +201,12 @@ class Driver:
     def _first_totals(self, height: int) -> list[Val]:
         return block.zeros(self.job, height * self.spec.vectors)
 
-    def _accumulate(self, totals: Sequence[Val], scalars: Sequence[Val], vectors: Sequence[Val]) -> list[Val]:
-        return block.accumulate(
-            self.job, totals, scalars, vectors, bfloat.dot if self.spec.is_bfloat16 else None
-        )
+    def _add_steps(self, totals: list[Val], lines: list[Val], weights: Val, count: int) -> list[Val]:
+        product = bfloat.dot if self.spec.is_bfloat16 else None
+        for step in range(count):
+            vectors = block.side_by_side(self.job, weights + step * self.width, self.spec.vectors)
+            totals = block.accumulate(self.job, totals, [line + step for line in lines], vectors, product)
+        return totals
 
     def _chunk_sums(self, row: Val, height: int, cursor: Val) -> list[Val]:
         k, state = self.k, [self.chunk, cursor, *self._first_totals(height)]
@@ -229,10 +231,7 @@ class Driver:
         fetch_step = self.fetch_step * unroll // fetches if unroll > fetches else self.fetch_step
         with self.k.loop(start, stop, unroll, state) as loop:
             weights, cursor, *totals = loop.carried
-            for step in range(unroll):
-                vectors = block.side_by_side(self.job, weights + step * self.width, self.spec.vectors)
-                scalars = [line + loop.index + step for line in lines]
-                totals = self._accumulate(totals, scalars, vectors)
+            totals = self._add_steps(totals, [line + loop.index for line in lines], weights, unroll)
             cursor = block.prefetch_ahead(cursor, fetch_step, fetches)
             loop.carried = [weights + unroll * self.width, cursor, *totals]
         return loop.carried

@@ -22,6 +22,8 @@ from tallow.targets.cpu.kernels.operands import Output
 from tallow.targets.cpu.kernels.requantize import IntegerOutput, joined
 from tallow.targets.cpu.parameters import Address, Parameters
 
+Load = Callable[[Val, int], Val]  # From a line of the window and a column of its reach, the bytes there.
+
 
 def pack_integer_filters(weights: np.ndarray, zeros: tuple[int, ...], steps: int, lanes: int) -> np.ndarray:
     """[channels, *lines, x] to int32 [vector, words * x + 1, lanes].
@@ -82,14 +84,18 @@ class IntegerChannelwise(Channelwise):
             entries = (run.table + line * self.pitch).pointing_to(PTR)
             return (entries[index].pointing_to(self.element) + channel).load(lanes, mask)
 
+        start = run.padding
+        if isinstance(output := run.output, IntegerOutput):
+            start = output.biased(self._start(job, run, first), channel, mask)
+        totals = [start] * self.pixels
         if self.kind == "weighted":
-            totals = self._weighted_sums(job, run, load, first)
+            totals = self._weighted_sums(job, self._filters(run, first), load, totals)
         else:
-            totals = self._pooled(job, run, load)
+            totals = self._pooled(job, load, totals)
         rows = [row]
         while len(rows) < self.pixels:
             rows.append(run.output.moved(rows[-1], 1))
-        if not isinstance(output := run.output, IntegerOutput):
+        if not isinstance(output, IntegerOutput):
             for i, (total, (result,)) in enumerate(zip(totals, rows, strict=True)):
                 with k.when(run.pixels > i):
                     (result + channel).store(total, mask)
@@ -105,11 +111,23 @@ class IntegerChannelwise(Channelwise):
             return spilled()
         k.either(run.pixels.equals(self.pixels), lambda: output.row_writer(1, channel)(totals, rows), spilled)
 
-    def _pooled(self, job: Job, run: Run, load: Callable[[Val, int], Val]) -> list[Val]:
-        k, start = job.k, run.padding
+    @property
+    def _filter_words(self) -> int:
+        return self.kernel_size * -(-self.lines // steps_per_word(self.dot))
+
+    def _filters(self, run: Run, first: Val) -> Val:
+        return run.filters + first * (self._filter_words + 1)
+
+    def _start(self, job: Job, run: Run, first: Val) -> Val:
+        """What takes the zero point away from the sums."""
         if self.kind == "sum":
-            start = start.to(I32) * -(self.lines * self.kernel_size)
-        with k.loop(0, self.lines, 1, [start] * self.pixels) as line:
+            return run.padding.to(I32) * -(self.lines * self.kernel_size)
+        sums = (self._filters(run, first) + self._filter_words * job.isa.lanes).load(job.isa.lanes)
+        return sums * minus_zero_point(self.dot, run.padding)
+
+    def _pooled(self, job: Job, load: Load, totals: list[Val]) -> list[Val]:
+        k = job.k
+        with k.loop(0, self.lines, 1, totals) as line:
             for index, column in enumerate(self.reach):
                 x = load(line.index, index)
                 for i, _ in self.readers(column):
@@ -117,11 +135,8 @@ class IntegerChannelwise(Channelwise):
                     line.carried[i] = k.max(x, total) if self.kind == "max" else total + x.to(I32)
         return line.carried
 
-    def _weighted_sums(self, job: Job, run: Run, load: Callable[[Val, int], Val], first: Val) -> list[Val]:
+    def _weighted_sums(self, job: Job, filters: Val, load: Load, totals: list[Val]) -> list[Val]:
         k, lanes, steps = job.k, job.isa.lanes, steps_per_word(self.dot)
-        row_words = self.kernel_size * -(-self.lines // steps)
-        filters = run.filters + first * (row_words + 1)
-        start = (filters + row_words * lanes).load(lanes) * minus_zero_point(self.dot, run.padding)
 
         def add_lines(totals: list[Val], word: Val, count: int) -> list[Val]:
             weights, totals = filters + word * (self.kernel_size * lanes), list(totals)
@@ -132,7 +147,7 @@ class IntegerChannelwise(Channelwise):
                     totals[i] = add_products(self.dot, totals[i], as_operand(self.dot, words), factor(j))
             return totals
 
-        totals, (whole, rest) = [start] * self.pixels, divmod(self.lines, steps)
+        whole, rest = divmod(self.lines, steps)
         if whole:
             with k.loop(0, whole, 1, totals) as each:
                 each.carried = add_lines(each.carried, each.index, steps)

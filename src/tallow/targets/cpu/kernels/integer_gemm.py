@@ -8,15 +8,16 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from tallow.ir.sizes import Dim
-from tallow.targets.cpu.codegen.builder import I32, U8, Type, Val
+from tallow.targets.cpu.codegen.builder import I32, I64, U8, Type, Val
 from tallow.targets.cpu.kernel import Job
 from tallow.targets.cpu.kernels import block
 from tallow.targets.cpu.kernels.byte_tables import Lookup
-from tallow.targets.cpu.kernels.covering import free_registers
-from tallow.targets.cpu.kernels.dots import Dot, add_products, steps_per_word
+from tallow.targets.cpu.kernels.covering import free_registers, settled
+from tallow.targets.cpu.kernels.dots import Dot, add_products, pair_sums, steps_per_word
 from tallow.targets.cpu.kernels.gemm import Driver, Gemm
 from tallow.targets.cpu.kernels.operands import Strided
 from tallow.targets.cpu.kernels.requantize import IntegerOutput
+from tallow.targets.cpu.kernels.saturation import ENTRY_HEADER
 from tallow.targets.cpu.kernels.taps import TapTable
 from tallow.targets.cpu.parameters import SIZE, Address, Parameters
 
@@ -37,6 +38,8 @@ class IntegerGemm(Gemm):
     weights: Type = I32  # Each panel ends with the sums of its columns.
     dot: Dot = "portable"
     is_ragged: bool = True  # Whether the last panel may be narrower than the others.
+    words_per_sum: int = 1  # Whose products "pmaddubsw" adds in 16 bits.
+    has_excess: bool = False  # See `saturation`.
     has_zero_points: bool = False  # Of the right side.
     lookup: Lookup | None = None
 
@@ -46,6 +49,7 @@ class IntegerGemm(Gemm):
             **super().parameters(),
             "left": left,
             "steps": SIZE,  # The depth in numbers, where "depth" counts words.
+            "excess": SIZE if self.has_excess else None,  # How many words after the first panel it starts.
             "left_zero": Address(U8),
             "right_zero": Strided.parameters(self.batch, I32) if self.has_zero_points else None,
             "table": Address(U8) if self.lookup else None,
@@ -80,14 +84,24 @@ class _Driver(Driver):
         with k.loop(*self.panels) as panel:
             self.column, self.chunk = panel.index * width, self.weights + panel.index * (steps + 1) * width
             self.column_sums = self.chunk + steps * width
-            # Where the sums start is the same for every tile.
-            self.starts = self.row_sums + self.tiles * spec.rows
-            for at in range(0, width, lanes := self.job.isa.lanes):
-                sums = (self.column_sums + at).load(lanes)
-                (self.starts + at).store(sums * minus_zero_point(spec.dot, self.zero))
+            if spec.has_excess:
+                self.excess = Strided(a.panels).start + a.excess
+                number = (self.chunk.to(I64) - Strided(a.panels).start.to(I64)) // ((steps + 1) * 4 * width)
+                self.excess_range = self.excess[number], self.excess[number + 1]
+            self._prepare_starts()
             following = (self.column_sums + width).pointing_to(U8)
             with k.loop(0, self.tiles, nonempty=True) as tile:
                 self._integer_tile(tile.index * spec.rows, following + tile.index * steps * self.fetch_step)
+
+    def _prepare_starts(self) -> None:
+        """Where the sums start is the same for every tile of a panel."""
+        k, lanes, factor = self.k, self.job.isa.lanes, minus_zero_point(self.spec.dot, self.zero)
+        self.starts = self.row_sums + self.tiles * self.spec.rows
+        for at in range(0, self.width, lanes):
+            mask = k.first_lanes(self.columns - self.column - at, lanes) if self.spec.is_ragged else None
+            (self.starts + at).store(
+                self.output.biased((self.column_sums + at).load(lanes) * factor, self.column + at, mask)
+            )
 
     def _build_table(self, table: TapTable) -> None:
         k, lanes, part = self.k, self.job.isa.lanes, Type("u", 32 // steps_per_word(self.spec.dot))
@@ -124,20 +138,44 @@ class _Driver(Driver):
         starts = block.side_by_side(self.job, self.starts, self.spec.vectors)
         return [pointer.load(self.job.isa.lanes) for pointer in starts] * height
 
-    def _accumulate(self, totals: Sequence[Val], scalars: Sequence[Val], vectors: Sequence[Val]) -> list[Val]:
-        dot, words = self.spec.dot, [pointer.pointing_to(I32) for pointer in scalars]
-        return block.accumulate(
-            self.job,
-            totals,
-            words,
-            vectors,
-            lambda a, b, total: add_products(dot, total, as_operand(dot, a), b),
-        )
+    def _add_steps(self, totals: list[Val], lines: list[Val], weights: Val, count: int) -> list[Val]:
+        k, job, dot, vectors = self.k, self.job, self.spec.dot, self.spec.vectors
+        together, totals = self.spec.words_per_sum if count > 1 else 1, list(totals)
+        for first in range(0, count, together):
+            steps = range(first, first + together)
+            places = [block.side_by_side(job, weights + step * self.width, vectors) for step in steps]
+            right = [[pointer.load(job.isa.lanes) for pointer in each] for each in places]
+            for i, line in enumerate(lines):
+                words = ((line.pointing_to(I32) + step).load(once=True) for step in steps)
+                left = [as_operand(dot, k.splat(word, job.isa.lanes)) for word in words]
+                for j in range(vectors):
+                    total = totals[i * vectors + j]
+                    if together == 1:
+                        total = add_products(dot, total, left[0], right[0][j])
+                    else:
+                        pairs = pair_sums(left[0], right[0][j]) + pair_sums(left[1], right[1][j])
+                        total = add_products("pmaddwd", total, pairs, k.lift(1, pairs.type))
+                    totals[i * vectors + j] = total if dot == "vnni" else settled(job, total)
+        return totals
+
+    def _add_excess(self, totals: list[Val], row: Val, height: int) -> list[Val]:
+        start, stop = (at.to(I64) for at in self.excess_range)
+        with self.k.loop(start, stop, ENTRY_HEADER + self.width, totals) as each:
+            entry = self.excess + each.index
+            if isinstance(self.left, TapTable):
+                lines = self.left.pointers(entry[0].to(I64), row, height)
+            else:
+                lines = [self._row(self.k.min(row + i, self.height - 1)) for i in range(height)]
+            lines = [line + entry[1].to(I64) for line in lines]
+            each.carried = self._add_steps(each.carried, lines, entry + ENTRY_HEADER, 1)
+        return each.carried
 
     def _exact_sums(self, row: Val, height: int, cursor: Val) -> list[Val]:
         k, lanes, vectors = self.k, self.job.isa.lanes, self.spec.vectors
         free_registers(self.job)
         totals = self._chunk_sums(row, height, cursor)
+        if self.spec.has_excess:
+            totals = self._add_excess(totals, row, height)
         if self.spec.has_zero_points:
             first = Strided(self.job.arguments.right_zero).at(*self.batch) + self.column
             for j in range(vectors):

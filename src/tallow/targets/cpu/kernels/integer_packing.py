@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -15,25 +16,32 @@ from tallow.targets.cpu.parameters import SIZE, Parameters, named_sizes
 MAX_UNROLLED_MOVES = 16
 
 
+def panel_lines(
+    matrix: np.ndarray, batch_axes: int, tap_axes: int, steps: int, width: int
+) -> Iterator[np.ndarray]:
+    """Each panel of [*batch, *taps, *depth, columns] as [width, taps, depth], padded to whole words."""
+    depth_axis = batch_axes + tap_axes
+    taps, depth = math.prod(matrix.shape[batch_axes:depth_axis]), math.prod(matrix.shape[depth_axis:-1])
+    for place in np.ndindex(matrix.shape[:batch_axes]):
+        for first in range(0, matrix.shape[-1], width):
+            part = np.moveaxis(matrix[place][..., first : first + width], -1, 0)
+            lines = np.zeros((width, taps, -(-depth // steps) * steps), f"i{4 // steps}")
+            lines[: len(part), :, :depth] = part.reshape(len(part), taps, depth)
+            yield lines
+
+
+def panel_of(lines: np.ndarray, sums: np.ndarray) -> np.ndarray:
+    """int32 [taps * words + 1, width]. The last row holds the sums of the columns."""
+    words = lines.reshape(len(lines), lines[0].size).view(np.int32)
+    return np.concatenate([words.T, sums[None]])
+
+
 def pack_integer_panels(
     matrix: np.ndarray, batch_axes: int, tap_axes: int, steps: int, width: int
 ) -> np.ndarray:
-    """[*batch, *taps, *depth, columns] to int32 [*batch, panel, taps * words + 1, width].
-
-    Each tap starts a new word. The last row sums each column.
-    """
-    batch, columns, depth_axis = matrix.shape[:batch_axes], matrix.shape[-1], batch_axes + tap_axes
-    taps, depth = math.prod(matrix.shape[batch_axes:depth_axis]), math.prod(matrix.shape[depth_axis:-1])
-    words, panels = -(-depth // steps), -(-columns // width)
-    packed = np.empty((*batch, panels, taps * words + 1, width), np.int32)
-    for index, panel in enumerate(np.moveaxis(packed, batch_axes, 0)):
-        part = np.moveaxis(matrix[..., index * width : (index + 1) * width], -1, batch_axes)
-        count = part.shape[batch_axes]
-        lines = np.zeros((*batch, width, taps, words * steps), f"i{4 // steps}")
-        lines[..., :count, :, :depth] = part.reshape(*batch, count, taps, depth)
-        lines = lines.reshape(*batch, width, taps * words * steps)
-        panel[..., :-1, :], panel[..., -1, :] = lines.view(np.int32).swapaxes(-1, -2), lines.sum(-1, np.int32)
-    return packed
+    """The panels one after another."""
+    each = panel_lines(matrix, batch_axes, tap_axes, steps, width)
+    return np.array([panel_of(lines, lines.sum((1, 2), np.int32)) for lines in each], np.int32)
 
 
 class PackIntegerPanels(Kernel):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from tallow.ir.formula import Formula
+from tallow.ir.formula import Formula, Instruction
 from tallow.ir.types import FLOAT32
 from tallow.ops.quantized import rounding_at
 from tallow.targets.cpu.codegen.builder import I32, U8, Operand, Val
@@ -36,10 +36,24 @@ def _without_round_trips(formula: Formula) -> Formula:
     return Formula(formula.inputs, tuple(instructions), same.get(formula.result, formula.result))
 
 
+def _without_bias(epilogue: Epilogue) -> tuple[Epilogue, int | None]:
+    """If all that reads the sums adds an operand to each column's, they can start from that operand."""
+    formula, first = epilogue.formula, len(epilogue.formula.inputs)
+    readers = [at for at, step in enumerate(formula.instructions) if 0 in step.operands]
+    if len(readers) != 1 or formula.result == 0 or (step := formula.instructions[readers[0]]).op != "add":
+        return epilogue, None
+    if not 0 < (other := max(step.operands)) < first or epilogue.modes[other - 1] != "column":
+        return epilogue, None
+    instructions = list(formula.instructions)
+    instructions[readers[0]] = Instruction("cast", step.dtype, (0,))
+    return epilogue._replace(formula=formula._replace(instructions=tuple(instructions))), other - 1
+
+
 class IntegerOutput(Output):
-    """Takes int32 sums. The result may then go through the argument `table`."""
+    """Takes int32 sums that started `biased`. The result may then go through the argument `table`."""
 
     def __init__(self, job: Job, epilogue: Epilogue, lookup: Lookup | None) -> None:
+        epilogue, self.bias = _without_bias(epilogue)
         super().__init__(job, epilogue._replace(formula=_without_round_trips(epilogue.formula)))
         self.lookup, self.table = lookup, job.arguments.table
         self.is_light = epilogue.formula.cost <= MAX_UNROLLED_COST
@@ -49,6 +63,13 @@ class IntegerOutput(Output):
         self.zero = self.operands[zero].start.load().to(I16) if packs else None
         if rounding and packs:
             self.epilogue = self.epilogue._replace(formula=formula._replace(result=rounding[0]))
+
+    def biased(self, start: Val, column: Val, mask: Val | None) -> Val:
+        return (
+            start
+            if self.bias is None
+            else start + (self.operands[self.bias].start + column).load(self.lanes, mask)
+        )
 
     def _bytes(self, results: list[Val]) -> Val:
         """One register from up to four vectors of results."""
