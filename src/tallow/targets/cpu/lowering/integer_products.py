@@ -44,7 +44,7 @@ from tallow.targets.shared.steps import is_packable
 
 MAX_PATCH_CHANNELS, MAX_PATCH_RUN = 15, 256
 # Of four steps of depth on Zen 4: widened to 16 bits, as bytes by the words in a sum, and as excess.
-_WIDENED_COST, _BYTES_COSTS, _EXCESS_COST = 1.45, {1: 1.0, 2: 0.8}, 1.15
+_WIDENED_COST, _BYTES_COSTS, _EXCESS_COST = 1.45, {1: 1.0, 2: 0.9}, 1.15
 _SAMPLED_PANELS = 2
 
 
