@@ -5,6 +5,7 @@ import pickle
 
 import numpy as np
 import onnx
+from quantized_networks import IMAGES, random_network
 from random_graphs.generating import generate
 
 from frontends.onnx.ml import forests, single_nodes
@@ -24,6 +25,7 @@ def microsoft_seeds():
     x, row, image, tokens = floats(2, 3, 8), floats(8), _codes(1, 4, 3, 3), np.int32([[0, 2, 1], [3, 3, 0]])
     scale, zero, lengths = np.float32(0.1), np.uint8(3), np.int32([3, 2])
     weight, cache = _codes(8, 24, dtype=np.int8), floats(2, 1, 2, 4)
+    per_direction = [np.float32([0.01]), np.int8([0])]
     table = [
         ("Attention", [x, floats(8, 24), floats(24), lengths], {"num_heads": 2, "unidirectional": 1}),
         ("QAttention", [_codes(2, 3, 8), weight, floats(24), scale, scale], {"num_heads": 2}),
@@ -41,6 +43,11 @@ def microsoft_seeds():
         ("FusedMatMul", [x, x], {"transB": 1, "alpha": 0.5, "transBatchA": 0}),
         ("DynamicQuantizeMatMul", [x, weight, scale], {}),
         ("QGemm", [_codes(3, 8), scale, zero, weight, scale, np.int8(0)], {"transB": 0}),
+        (
+            "DynamicQuantizeLSTM",
+            [x, *(_codes(1, rows, 12, dtype=np.int8) for rows in (8, 3)), *[None] * 5, *per_direction * 2],
+            {"hidden_size": 3},
+        ),
         ("QLinearAdd", [image, scale, zero, image, scale, zero, scale, zero], {}),
         ("QLinearConcat", [scale, zero, *[image, scale, zero] * 2], {"axis": 1}),
         ("MatMulNBits", [floats(3, 32), _codes(5, 2, 8), floats(10)], {"K": 32, "N": 5, "block_size": 16}),
@@ -134,5 +141,11 @@ def make_seeds(graphs=400):
         by_op[seed[0]].append(seed)
     drawn = [generate(number) for number in range(graphs)]
     whole = [(f"graph {i}", case.model().SerializeToString(), case.feeds[0]) for i, case in enumerate(drawn)]
+    networks = [(f"QDQ {i}", random_network(i).SerializeToString(), {"x": IMAGES[1]}) for i in range(40)]
     single = [[seed] for seed in (*microsoft_seeds(), *packed_seeds(), *rare_seeds())]
-    return [*by_op.values(), *single * 2, *[list(filter(_is_small, whole))] * 50]
+    return [
+        *by_op.values(),
+        *single * 2,
+        *[list(filter(_is_small, whole))] * 50,
+        *[list(filter(_is_small, networks))] * 10,
+    ]

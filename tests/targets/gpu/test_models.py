@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import small_models
+from quantized_networks import check_network
 from random_graphs.comparing import Setup, compare
 from random_graphs.drafts import THEME_SEEDS
 from random_graphs.generating import generate
@@ -191,3 +192,8 @@ def test_timestamps_that_read_zero_give_way_to_the_hosts_clock(spare_gpu, monkey
 def test_random_graphs(gpu, theme):
     difference = compare(generate(theme * THEME_SEEDS), Setup(device=gpu.name))
     assert difference is None, difference.detail
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_quantised_networks_run_in_float_and_give_the_same_levels(gpu, seed):
+    check_network(seed, device=gpu, winograd=False)

@@ -5,11 +5,13 @@ from kernel_checks import every_isa
 
 import tallow
 from tallow.ops.builder import constant
-from tallow.ops.compose.quantized import integer_matmul, requantize
+from tallow.ops.compose.quantized import integer_conv, integer_matmul, requantize
 from tallow.ops.interpreter import interpret
-from tallow.ops.quantized import DynamicQuantize
+from tallow.ops.quantized import DynamicQuantize, IntegerConv
 from tallow.passes.decompose import decompose
+from tallow.targets.cpu.isa import available_isas
 from tallow.targets.cpu.kernels import dots
+from tallow.targets.cpu.lowering import integer_products
 from targets.cpu.sequence.checks import MICROSOFT, TypedCheck, beside_onnxruntime, node_model, noise, run_node
 
 F32 = np.dtype("f4")
@@ -45,8 +47,6 @@ def test_no_weight_saturates(isa, weight):
         m=7
     )
     assert (check.run(np.full((7, 12), 255, "u1"))[0] == 12 * 255 * weight).all()
-    is_old_x86 = dots.best_dot(None) == "pmaddwd"
-    assert ("integer matmul (pmaddubsw)" in check.algorithms) == (is_old_x86 and abs(weight) == 64)
 
 
 @pytest.mark.parametrize("depth, columns", [(24, 70), (7, 33)])
@@ -196,3 +196,24 @@ def test_scales_and_zero_points_that_do_not_fit_are_the_models_fault(op, inputs)
 def test_inputs_that_do_not_fit_are_refused(op, inputs, complaint):
     with pytest.raises(tallow.ShapeError, match=complaint):
         run_node(op, inputs)
+
+
+@pytest.mark.parametrize("words", [1, 2])
+@pytest.mark.parametrize("name", sorted({isa.name for isa in available_isas()} & {"avx2", "avx512"}))
+def test_weights_that_would_saturate_are_split_off(monkeypatch, name, words):
+    """Whatever it costs: here nearly every step has some excess."""
+    monkeypatch.setattr(dots, "best_dot", lambda _: "pmaddwd")
+    monkeypatch.setattr(integer_products, "_BYTES_COSTS", {words: -99})
+    weights = noise(2, 45, 70, dtype="i1")
+    weights[..., :4] = -128, 127, 65, 33
+
+    def build(g, a, image):
+        op = IntegerConv((1,), (1,), (1,), (1,), 2)
+        filters = constant(weights.reshape(30, 3, 70).transpose(2, 0, 1))
+        return integer_matmul(g, a, constant(weights), None, None), integer_conv(
+            g, op, image, filters, None, None
+        )
+
+    check = TypedCheck(build, ("u1", 2, "m", 45), ("u1", 1, 60, "m"), isa=name).at(m=1).at(m=11)
+    check.on(np.full((2, 9, 45), 255, "u1"), np.full((1, 60, 9), 255, "u1"))
+    assert {"integer matmul (pmaddubsw)", "integer implicit GEMM (pmaddubsw)"} <= check.algorithms
