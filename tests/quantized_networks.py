@@ -55,7 +55,11 @@ class _Network(random.Random):
         return self.add("Conv", x, weights, self.bias(outputs), group=groups, pads=pads * 2), outputs
 
     def dense(self, x, channels):
-        y = self.add("MatMul", self.add("Transpose", x, perm=[0, 2, 3, 1]), self.weights((channels, 18), 1))
+        y = self.add(
+            "MatMul",
+            self.add("Transpose", self.rounded(x), perm=[0, 2, 3, 1]),
+            self.weights((channels, 18), 1),
+        )
         return self.add("Transpose", self.add("Add", y, self.bias(18)), perm=[0, 3, 1, 2]), 18
 
     def transposed(self, x, channels):
@@ -104,7 +108,7 @@ def random_network(seed):
 def check_network(seed, **options):
     """Against the references of the file's own ops."""
     model = random_network(seed)
-    loaded, program = tallow.load(model.SerializeToString(), **options), open_program(model)
+    loaded, program = tallow.load(model.SerializeToString(), winograd=False, **options), open_program(model)
     for x in IMAGES:
         expected = Interpreter().run(program, {"x": x})
         for name, y in loaded.run({"x": x}).items():

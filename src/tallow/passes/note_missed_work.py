@@ -23,7 +23,7 @@ def note_float_layers(graph: Graph) -> None:
             continue
         left, right = (dequantizer(x)[0] for x in node.inputs)
         if left and right:
-            decline(node, f"{RUNS_IN_FLOAT}: this device has no integer kernels")
+            decline(node, f"{RUNS_IN_FLOAT}: integer kernels need the CPU and float32 scales")
         elif left or right:
             decline(node, f"{RUNS_IN_FLOAT}: only its {'input is' if left else 'weights are'} quantised")
 

@@ -118,8 +118,8 @@ def weights(g: GraphBuilder, value: Value, depth_axes: tuple[int, ...]) -> Affin
     places = np.arange(scale.size).reshape(scale.shape)  # Which scale each weight has, or -1 for padding.
     for step in chain:
         fills = [numbers(x) for x in step.inputs[1:]]
-        if any(fill is None or fill.any() or zero.any() for fill in fills):
-            raise Unsuitable("its weights are padded, and have zero points")
+        if any(fill is None or fill.any() or zero.min() != zero.max() for fill in fills):
+            raise Unsuitable("its weights are padded, and have several zero points")
         if scale.size == 1:
             places = places.reshape((1,) * step.output.rank)
         elif is_static((*levels.shape, *step.output.shape)):
@@ -127,7 +127,9 @@ def weights(g: GraphBuilder, value: Value, depth_axes: tuple[int, ...]) -> Affin
             places = _without_repeats(np.asarray(step.op.reference(spread, *(np.int32(-1) for _ in fills))))
         else:
             raise Unsuitable("its weights' sizes are not fixed")
-        levels = g.apply(step.op, levels, *(constant(fill, levels.dtype) for fill in fills))
+        levels = g.apply(
+            step.op, levels, *(constant(np.full(x.shape, zero.min()), levels.dtype) for x in step.inputs[1:])
+        )
     chosen = places.max(depth_axes, keepdims=True, initial=0)
     if ((places != chosen) & (places >= 0)).any():
         raise Unsuitable("its weights' scales differ within a sum")

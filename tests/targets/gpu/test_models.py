@@ -196,4 +196,4 @@ def test_random_graphs(gpu, theme):
 
 @pytest.mark.parametrize("seed", range(3))
 def test_quantised_networks_run_in_float_and_give_the_same_levels(gpu, seed):
-    check_network(seed, device=gpu, winograd=False)
+    check_network(seed, device=gpu)
