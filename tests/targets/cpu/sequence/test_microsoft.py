@@ -63,6 +63,22 @@ CASES = [
     case("GroupQueryAttention", decoder_step(5, 0, [4, 4], 5) + TURNS, 3, do_rotary=1, **GROUPS),
     case("GroupQueryAttention", decoder_step(1, 6, [6, 3], 7) + TURNS, 3, do_rotary=1, **GROUPS),
     case("GroupQueryAttention", decoder_step(3, 9, [6], 7), 3, local_window_size=3, softcap=2.0, **GROUPS),
+    case(
+        "GroupQueryAttention", [*decoder_step(2, 5, [6], 7), None, None, None, noise(1, 1, 2, 7)], 3, **GROUPS
+    ),
+    case(
+        "GroupQueryAttention",
+        [*decoder_step(1, 6, [6, 3], 7), *TURNS, np.array([[2], [5]])],
+        3,
+        do_rotary=1,
+        **GROUPS,
+    ),
+    case(
+        "GroupQueryAttention",
+        [*decoder_step(5, 0, [4, 4], 5)[:3], None, None, np.int32([4, 4]), np.int32(5)],
+        3,
+        **GROUPS,
+    ),
     case("GroupQueryAttention", [noise(1, 1, 128), None, None, *decoder_step(1, 4, [4], 5)[3:]], 3, **GROUPS),
     case(
         "QEmbedLayerNormalization",

@@ -10,10 +10,8 @@ from __future__ import annotations
 
 import functools
 import math
-import operator
 from collections.abc import Callable, Sequence
 
-from tallow.ops.kv_cache import PADDING
 from tallow.targets.cpu.codegen import halves
 from tallow.targets.cpu.codegen.builder import F32, I32, I64, PTR, Operand, Val
 from tallow.targets.cpu.codegen.formulas import elementary
@@ -24,97 +22,20 @@ from tallow.targets.cpu.kernels import block
 from tallow.targets.cpu.kernels.elementwise import transpose_square
 from tallow.targets.cpu.kernels.kv_cache import PageTable, check_index, item_type
 from tallow.targets.cpu.kernels.operands import Strided, each_unit, grid_parameters
+from tallow.targets.cpu.kernels.partial_softmax import (
+    SEGMENT,
+    Partial,
+    round_up,
+    shift_for,
+    span_of,
+    span_parameters,
+)
 from tallow.targets.cpu.parameters import Address, Parameters, named_sizes
 
-SEGMENT = 256  # Positions.
 STRIP = 32  # Positions that lie side by side in memory, however short the pages are.
 MAX_ROWS = 48  # That share one pass over the cache.
 STRIPS_AHEAD = 4  # How far reads are asked for early.
 _SCORES_STRIDE = SEGMENT + block.LINE  # Keeps the rows of a register block out of one set of L1.
-
-
-def _round_up(size: int, multiple: int) -> int:
-    return -(-size // multiple) * multiple
-
-
-class Partial:
-    """A softmax over some positions, in memory: the weighted values, their weights by lane, and the peak."""
-
-    @staticmethod
-    def length(width: int, lanes: int) -> int:
-        return _round_up(width, lanes) + 2 * lanes
-
-    def __init__(self, job: Job, start: Val, width: int) -> None:
-        self.k, self.lanes, self.start, self.width = job.k, job.isa.lanes, start, width
-        self._summed = _round_up(width, self.lanes) + self.lanes
-        self.total, self.peak = start + (self._summed - self.lanes), start + self._summed
-
-    def clear(self) -> None:
-        with self.k.loop(0, self._summed, self.lanes) as at:
-            (self.start + at.index).store(self.k.lift(0, F32.times(self.lanes)))
-        self.peak.store(self.k.lift(-math.inf, F32.times(self.lanes)))
-
-    def copy(self, other: Partial) -> None:
-        with self.k.loop(0, self._summed + self.lanes, self.lanes) as at:
-            (self.start + at.index).store((other.start + at.index).load(self.lanes))
-
-    def absorb(self, later: Partial) -> None:
-        k, peaks = self.k, (self.peak.load(self.lanes), later.peak.load(self.lanes))
-        self.peak.store(peak := k.max(*peaks))
-        kept, added = (exp(each - _shift(peak)) for each in peaks)
-        with k.loop(0, self._summed, self.lanes) as at:
-            own, other = self.start + at.index, later.start + at.index
-            own.store(k.fma(own.load(self.lanes), kept, other.load(self.lanes) * added))
-
-    def finish(self, result: Val) -> None:
-        total = self.k.fold_lanes(self.total.load(self.lanes), operator.add)
-        factor = self.k.select(total.equals(0), 0.0, 1 / total)
-
-        def store(at: Val, mask: Val | None) -> None:
-            (result + at).store((self.start + at).load(self.lanes) * factor, mask)
-
-        self.k.sweep(0, self.width, self.lanes, store)
-
-
-def _shift(peak: Val) -> Val:
-    """What is taken from scores before `exp`. Scores that are all -inf then sum to zero."""
-    return peak.k.select(peak.equals(-math.inf), 0.0, peak)
-
-
-def _spans_parameters() -> Parameters:
-    return {
-        "paging": PageTable.parameters(),
-        "starts": Address(I32),
-        "stops": Address(I32),
-        "result": Strided.parameters(2),
-        "partials": Strided.parameters(3),  # Tokens, query heads, and segments.
-    }
-
-
-def _span(job: Job, paging: PageTable, token: Val) -> tuple[Val, Val, Val, Val]:
-    """A token's sequence, start and stop, and whether it sees anything."""
-    sequence, a = paging.sequence_of(token), job.arguments
-    start, stop = a.starts[token].to(I64), a.stops[token].to(I64)
-    return sequence, start, stop, sequence.differs(PADDING) & (start < stop)
-
-
-class MergeSegments(Kernel):
-    """Finishes the rows for which `AttendCache` stored a partial for each segment."""
-
-    width: int
-
-    def parameters(self) -> Parameters:
-        return {**_spans_parameters(), "grid": grid_parameters(2)}  # Query heads, and tokens.
-
-    def emit(self, job: Job) -> None:
-        k, paging, merged = job.k, PageTable(job), Partial(job, job.scratch, self.width)
-        result, partials = Strided(job.arguments.result), Strided(job.arguments.partials)
-        with each_unit(job) as (head, token):
-            _, start, stop, sees = _span(job, paging, token)
-            merged.clear()
-            with k.when(sees), k.loop(start // SEGMENT, (stop + (SEGMENT - 1)) // SEGMENT) as segment:
-                merged.absorb(Partial(job, partials.at(token, head, segment.index), self.width))
-            merged.finish(result.at(token, head))
 
 
 class AttendCache(Kernel):
@@ -138,7 +59,7 @@ class AttendCache(Kernel):
     def parameters(self) -> Parameters:
         cache = Strided.parameters(3, item_type(self.is_half))
         return {
-            **_spans_parameters(),
+            **span_parameters(),
             "q": Strided.parameters(2),
             "keys": cache,
             "values": cache,
@@ -160,9 +81,9 @@ class AttendCache(Kernel):
             "scores": rows * _SCORES_STRIDE,
             "latest": height * partial,
             "merged": rows * partial,
-            "staged": 0 if self.turned_slots else _round_up(self.depth, lanes) * _tile(isa),
+            "staged": 0 if self.turned_slots else round_up(self.depth, lanes) * _tile(isa),
         }
-        return {name: _round_up(length, block.LINE) for name, length in lengths.items()}
+        return {name: round_up(length, block.LINE) for name, length in lengths.items()}
 
     def emit(self, job: Job) -> None:
         _Emitter(self, job).emit()
@@ -194,15 +115,15 @@ class _Emitter:
     def emit(self) -> None:
         k, job = self.k, self.job
         with each_unit(job) as (self.head, self.token, part):
-            sequence, start, _, sees = _span(job, self.paging, self.token)
+            sequence, start, _, sees = span_of(job, self.paging, self.token)
             is_first = (self.token % self.spec.run_length).equals(0)
             with k.when(is_first | ~self._continues(self.token - (~is_first).to(I64), self.token)):
                 self._run(sequence, start, sees, part)
 
     def _continues(self, earlier: Val, token: Val) -> Val:
         """Within a run, spans move forwards and leave no gap: no row meets a slot that none of them sees."""
-        sequence, start, stop, sees = _span(self.job, self.paging, earlier)
-        next_sequence, next_start, next_stop, _ = _span(self.job, self.paging, token)
+        sequence, start, stop, sees = span_of(self.job, self.paging, earlier)
+        next_sequence, next_start, next_stop, _ = span_of(self.job, self.paging, token)
         follows = (
             (start <= next_start) & (next_start < next_stop) & (next_start <= stop) & (stop <= next_stop)
         )
@@ -437,7 +358,7 @@ class _Emitter:
         with k.loop(first, last, lanes, [k.lift(-math.inf, F32.times(lanes))], nonempty=True) as at:
             at.carried = [k.max((scores + at.index).load(lanes), at.carried[0])]
         partial.peak.store(peak := k.splat(k.fold_lanes(at.carried[0], k.max), lanes))
-        shift = _shift(peak)
+        shift = shift_for(peak)
         with k.loop(first, last, lanes, block.zeros(self.job, 1), nonempty=True) as at:
             (scores + at.index).store(weight := exp((scores + at.index).load(lanes) - shift))
             at.carried = [at.carried[0] + weight]

@@ -8,8 +8,9 @@ from tallow.ir.memory import View
 from tallow.ir.types import FLOAT16, FLOAT32, TensorType
 from tallow.ops.builder import constant
 from tallow.ops.kv_cache import CachedAttention, KeepSlots, WriteCache, cache_axes
-from tallow.targets.cpu.kernels.cached_attention import SEGMENT, STRIP, AttendCache, MergeSegments, Partial
+from tallow.targets.cpu.kernels.cached_attention import STRIP, AttendCache
 from tallow.targets.cpu.kernels.kv_cache import SLOTS_IN_A_COPY, CopySlots, StoreTokens
+from tallow.targets.cpu.kernels.partial_softmax import SEGMENT, MergeSegments, Partial
 from tallow.targets.cpu.lowering.context import Context, NoKernel, Task, strided
 from tallow.targets.cpu.lowering.epilogues import dense_result, with_dense_rows
 from tallow.targets.cpu.lowering.splits import MEMORY_BYTES_PER_CYCLE, ceil_div, decide, grid, job_count
