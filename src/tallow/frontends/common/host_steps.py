@@ -8,7 +8,14 @@ from typing import Any
 import numpy as np
 
 from tallow.errors import InputError, ModelError, TallowError
-from tallow.frontends.common.lowering import ImportContext, OnHost, misfits_as_errors
+from tallow.frontends.common.lowering import (
+    MISFITS,
+    ImportContext,
+    NeedsValue,
+    OnHost,
+    misfit_error,
+    misfits_as_errors,
+)
 from tallow.frontends.common.slots import SEQUENCES, StageValue, fetch, is_text
 from tallow.frontends.common.steps import ImportStep
 from tallow.ir.graph import Value
@@ -16,16 +23,21 @@ from tallow.ir.guards import SizeFacts
 from tallow.ir.program import HostStage, Program, Runner, TensorInfo
 from tallow.ir.types import STRING, TensorType, is_half
 from tallow.ops.builder import constant
-from tallow.ops.interpreter import interpret
+from tallow.ops.halves import operands_of
+from tallow.ops.interpreter import run_reference
+from tallow.ops.size_folding import MAX_ELEMENTS
+from tallow.support.lru import Fifo
 
 Action = Callable[[dict[str, Any], Runner], None]
 _SMALL = range(2**16)
+_MAX_EAGER_FORMS = 256  # Of a node on strings: one for each shape, such as each number of tokens.
 
 
 def host_stage(actions: Sequence[Action], steps: Sequence[ImportStep]) -> HostStage | None:
     def run(values: dict[str, Any], runner: Runner) -> None:
-        for action in actions:
-            action(values, runner)
+        with np.errstate(all="ignore"):
+            for action in actions:
+                action(values, runner)
 
     kinds = "+".join(dict.fromkeys(step.origin.kind for step in steps))
     return HostStage(run, steps[0].origin._replace(kind=kinds) if steps else None) if actions else None
@@ -37,10 +49,13 @@ def node_action(step: ImportStep, work: OnHost, inputs: Sequence[StageValue], bo
         if body is not None:
             arguments.insert(0, BodyFunction(body, work.arity, values, runner))
         try:
-            with misfits_as_errors(step.origin), np.errstate(all="ignore"):
-                results = work.function(*arguments)
-                results = results if isinstance(results, tuple) else (results,)
-                values.update((name, results[index]) for index, name in enumerate(step.outputs) if name)
+            results = work.function(*arguments)
+            results = results if isinstance(results, tuple) else (results,)
+            for index, name in enumerate(step.outputs):
+                if name:
+                    values[name] = results[index]
+        except MISFITS as error:
+            raise misfit_error(error, step.origin) from error
         except TallowError as error:
             error.origin = error.origin or step.origin
             raise
@@ -111,27 +126,63 @@ def output_action(info: TensorInfo, carried: StageValue, is_nested: bool) -> Act
 
 
 def eagerly(step: ImportStep) -> OnHost:
-    """Runs any node on strings, by importing it with its inputs as constants."""
+    """Runs any node on strings, by importing it for the inputs at hand."""
+    imported: Fifo[Callable[..., Any]] = Fifo(_MAX_EAGER_FORMS)
 
-    def run(*arrays: Any) -> tuple[Any, ...]:
-        g = ImportContext(SizeFacts(), {})
-
-        def wrap(held: Any) -> Any:
-            if isinstance(held, SEQUENCES):
-                return list(map(wrap, held))
-            if isinstance(held, dict):
-                raise ModelError("it takes tensors, but is given a map", remedy=step.importer.remedy)
-            return None if held is None else constant(_widened(held), STRING if is_text(held) else None)
-
-        def unwrap(item: Any) -> Any:
-            if isinstance(item, Value):
-                return item.data if item.is_constant else interpret(g.finish([item]), [])[0]
-            return None if item is None else list(map(unwrap, item))
-
-        results = g.run_importer(step, list(map(wrap, arrays)))
-        if isinstance(results, OnHost):
-            return results.function(*arrays)
-        assert isinstance(results, tuple)
-        return tuple(map(unwrap, results))
+    def run(*arrays: Any) -> Any:
+        key: list[Any] = []
+        for held in arrays:
+            if held is None or (type(held) is np.ndarray and held.dtype == STRING):
+                key.append(None if held is None else held.shape)
+            elif type(held) is np.ndarray and held.size <= MAX_ELEMENTS:
+                key.append((held.dtype, held.shape, held.tobytes()))
+            else:
+                return _import_eagerly(step, arrays, False)(*arrays)
+        if (function := imported.get(tuple(key))) is None:
+            try:
+                function = imported.put(tuple(key), _import_eagerly(step, arrays, True))
+            except NeedsValue:
+                function = _import_eagerly(step, arrays, False)
+        return function(*arrays)
 
     return OnHost(run)
+
+
+def _import_eagerly(step: ImportStep, arrays: Sequence[Any], for_any_text: bool) -> Callable[..., Any]:
+    """A function of the inputs. They are imported as constants, but for the strings if `for_any_text`."""
+    g, variables = ImportContext(SizeFacts(), {}), {}
+
+    def wrap(held: Any) -> Any:
+        if isinstance(held, SEQUENCES):
+            return list(map(wrap, held))
+        if isinstance(held, dict):
+            raise ModelError("it takes tensors, but is given a map", remedy=step.importer.remedy)
+        if held is None:
+            return None
+        return constant(held, STRING) if is_text(held) else constant(np.array(_widened(held)))
+
+    items = list(map(wrap, arrays))
+    for position, item in enumerate(items):
+        if for_any_text and item and arrays[position].dtype == STRING:
+            items[position] = variables[position] = g.input("text", item.type)
+    results = g.run_importer(step, items)
+    if isinstance(results, OnHost):
+        return results.function
+    assert isinstance(results, tuple)
+    nodes = [(node, operands_of(node)) for node in g.nodes]
+
+    def run(*arrays: Any) -> tuple[Any, ...]:
+        known = {value: arrays[position] for position, value in variables.items()}
+
+        def read(item: Any) -> Any:
+            if isinstance(item, Value):
+                return known[item] if item.source is None else item.source()
+            return None if item is None else list(map(read, item))
+
+        for node, operands in nodes:
+            known.update(
+                zip(node.outputs, run_reference(node.op, list(map(read, operands)), step.origin), strict=True)
+            )
+        return tuple(map(read, results))
+
+    return run

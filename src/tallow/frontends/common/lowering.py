@@ -32,8 +32,8 @@ Item: TypeAlias = Value | list[Value] | None
 Pattern: TypeAlias = tuple[Dim | str | None, ...]
 
 # What Python and NumPy raise when a node's inputs make no sense for it.
-_MISFITS = (ArithmeticError, AssertionError, AttributeError, LookupError, TypeError, ValueError)
-_MISFITS += (MemoryError, RecursionError, StopIteration)  # type: ignore[assignment]
+MISFITS = (ArithmeticError, AssertionError, AttributeError, LookupError, TypeError, ValueError)
+MISFITS += (MemoryError, RecursionError, StopIteration)  # type: ignore[assignment]
 # Inputs up to this size are followed through arithmetic when they turn out to decide a shape.
 _MAX_FOLLOWED_ELEMENTS = 8
 _MAX_FOLLOWED_NODES = 24
@@ -73,13 +73,17 @@ class Inline:
     items: Mapping[str, Any] = field(default_factory=dict)  # Parts of the graph at hand that the steps read.
 
 
+def misfit_error(error: Exception, origin: Origin | None) -> InputError:
+    cause = f"it can't take these inputs ({type(error).__name__}: {error})"
+    return InputError(cause, remedy="check their shapes and values", origin=origin)
+
+
 @contextlib.contextmanager
 def misfits_as_errors(origin: Origin | None) -> Iterator[None]:
     try:
         yield
-    except _MISFITS as error:
-        cause = f"it can't take these inputs ({type(error).__name__}: {error})"
-        raise InputError(cause, remedy="check their shapes and values", origin=origin) from error
+    except MISFITS as error:
+        raise misfit_error(error, origin) from error
 
 
 @dataclass(frozen=True)
@@ -102,11 +106,11 @@ class ImportContext(GraphBuilder):
     is_body = False  # Whether this is a loop's body or a branch, which can't end a stage.
 
     def __init__(
-        self, facts: SizeFacts, values: Mapping[str, Any], read: Callable[[str], Any] = dict[str, Any]().get
+        self, facts: SizeFacts, values: Mapping[str, Any], read: Callable[[str], Any] | None = None
     ) -> None:
         """`read` gives what a name that the node reads stands for."""
         super().__init__(facts)
-        self._values, self.read = values, read
+        self._values, self.read = values, read or values.__getitem__
         self.fed: dict[Value, str] = {}  # The name under which the call already holds each of these.
         self.pinned: dict[str, np.ndarray] = {}
         # Importers compute in float32, so they are given each 16-bit float widened. This maps both ways.
@@ -125,7 +129,7 @@ class ImportContext(GraphBuilder):
             raise self.invalid("it takes tensors, but is given a sequence or an empty optional")
         try:
             results = step.importer.function(self, *map(self.widen, inputs), **step.attributes)
-        except _MISFITS as error:
+        except MISFITS as error:
             types = ", ".join(str(value.type) for value in tensors)
             cause = f"its attributes and inputs ({types}) don't fit together"
             raise self.invalid(f"{cause} ({type(error).__name__}: {error})") from error

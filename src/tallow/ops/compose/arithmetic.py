@@ -10,7 +10,7 @@ from tallow.ir.formula import Term, scalar, where
 from tallow.ir.graph import Op, Value
 from tallow.ir.guards import equal
 from tallow.ir.sizes import Dim, product
-from tallow.ir.types import FLOAT64
+from tallow.ir.types import FLOAT32, FLOAT64
 from tallow.ops.builder import GraphBuilder, constant
 from tallow.ops.linear import MatMul
 from tallow.ops.reductions import Reduce, ReduceKind
@@ -93,7 +93,17 @@ def matmul(g: GraphBuilder, a: Value, b: Value, op: Op | None = None, *extra: Va
     left, right = (
         g.reshape(x, batch + x.shape[-2:]) for x, batch in zip((left, right), batches, strict=True)
     )
-    result = g.apply(op or MatMul(), left, right, *(g.with_rank(x, left.rank) for x in extra))
+    is_dots = left.shape[-2] == right.shape[-1] == 1 and batches[0] == batches[1] and set(batches[0]) - {1}
+    if is_dots and op is None and a.dtype == b.dtype == FLOAT32:  # No two results share an operand.
+        MatMul().infer(g.facts, left.type, right.type)
+        result = reduce(
+            g,
+            "sum",
+            elementwise(g, "mul", left, g.reshape(right, (*batches[1], 1, left.shape[-1]))),
+            [left.rank - 1],
+        )
+    else:
+        result = g.apply(op or MatMul(), left, right, *(g.with_rank(x, left.rank) for x in extra))
     *batch, rows, columns = result.shape
     return g.reshape(result, batch + [rows] * (a.rank > 1) + [columns] * (b.rank > 1))
 

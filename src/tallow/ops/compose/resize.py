@@ -154,12 +154,23 @@ def _whole_factor(method: Method, old: Dim, target: Target) -> int | None:
     return None if _rounded(_sources(method, 1, factor, None, 0, 1), method.rounding).any() else factor
 
 
+def _shrinks(old: Dim, target: Target) -> bool:
+    """A guess that no call's sizes bear on. What goes from any size to a fixed one is mostly a photo."""
+    if isinstance(target.size, int):
+        return not isinstance(old, int) or target.size < old
+    return isinstance(target.scale, int | float) and target.scale < 1
+
+
 def resize(g: GraphBuilder, x: Value, targets: Mapping[int, Target], method: Method) -> Value:
     """`targets` has an entry for each axis that changes."""
     dtype, shape, factors = x.dtype, x.shape, [1] * x.rank
     inside = []
-    # The last axis goes first: enlarging the others then moves whole rows.
-    for axis, target in sorted(targets.items(), reverse=True):
+    # The last axis is the costly one, as the others move whole rows. So it goes where the tensor is smallest.
+    changes = [
+        _shrinks(shape[axis], target) for axis, target in targets.items() if target.size != shape[axis]
+    ]
+    shrinks = method.antialias or all(changes)
+    for axis, target in sorted(targets.items(), reverse=not shrinks):
         g.facts.require(at_least(target.size, 0), "can't resize {} to a negative size", shape)
         if factor := _whole_factor(method, shape[axis], target):
             factors[axis] = factor

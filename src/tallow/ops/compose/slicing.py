@@ -10,11 +10,12 @@ import numpy as np
 from tallow.ir.formula import where
 from tallow.ir.graph import Value
 from tallow.ir.guards import at_least, equal
-from tallow.ir.sizes import Dim, ceil_div, minimum
-from tallow.ir.types import INT64
+from tallow.ir.sizes import Dim, ceil_div, is_static, minimum, static
+from tallow.ir.types import INT64, replaced
 from tallow.ops.builder import GraphBuilder, constant
 from tallow.ops.host import Table
 from tallow.ops.movement import Gather, Pad
+from tallow.ops.views import Expand
 
 PadMode = Literal["constant", "reflect", "edge", "wrap"]
 _BEYOND_ANY_SIZE = 2**62
@@ -133,8 +134,12 @@ def pad(
     for axis, (low, size, high) in enumerate(zip(before, x.shape, after, strict=True)):
         if (low, high) != (0, 0):
             g.facts.require(at_least(size, minimum(low + high, 1)), "can't pad the empty {}", x.shape)
-            table = Table(_padded_positions, (size, low, high, mode), INT64, (low + size + high,))
-            x = g.apply(Gather(axis), x, g.apply(table))
+            widest = max(static((low, high))) if is_static((low, high)) and x.dtype != object else None
+            if widest and g.facts.decide(at_least(size, widest + 1), guess=True):
+                x = g.concat(_with_borders(g, x, axis, low, high, mode), axis)
+            else:
+                table = Table(_padded_positions, (size, low, high, mode), INT64, (low + size + high,))
+                x = g.apply(Gather(axis), x, g.apply(table))
     return x
 
 
@@ -155,6 +160,20 @@ def pad_last_axes(
         )
         return pad(g, x, before, after)
     return pad(g, x, *sides, mode, fill)
+
+
+def _with_borders(g: GraphBuilder, x: Value, axis: int, low: Dim, high: Dim, mode: str) -> list[Value]:
+    """Borders that are narrower than `x` are views of it, and `x` can then be computed in its place."""
+    size = x.shape[axis]
+
+    def border(count: Dim, edge: Dim, mirror: Dim, other_end: Dim) -> list[Value]:
+        if count == 0:
+            return []
+        if mode == "edge":
+            return [g.apply(Expand(replaced(x.shape, axis, count)), g.slice(x, axis, edge, 1))]
+        return [g.slice(x, axis, other_end, count) if mode == "wrap" else g.slice(x, axis, mirror, count, -1)]
+
+    return [*border(low, 0, low, size - low), x, *border(high, size - 1, size - 2, 0)]
 
 
 def _crops(g: GraphBuilder, amount: Dim) -> bool:

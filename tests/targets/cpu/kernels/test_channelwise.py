@@ -66,6 +66,56 @@ def test_depthwise_on_a_signal_with_a_costly_epilogue(isa):
 def test_pooling(isa, pool):
     check = Check(lambda g, x: g.apply(pool, x), images(19), tolerance=1e-6, isa=isa).on_images(LARGER)
     assert check.algorithms & {"max pooling", "sum pooling"}
+    assert "transposing copy" not in check.algorithms
+    Check(lambda g, x: g.apply(pool, outside(g, x)), ("n", "h", "w", 19), tolerance=1e-6, isa=isa).on_images(
+        LARGER
+    )
+
+
+@every_isa
+def test_several_outputs_for_each_channel(isa):
+    Check(lambda g, x: conv(g, outside(g, x), 33, groups=11), ("n", "h", "w", 11), isa=isa).on_images(
+        IMAGES[:6]
+    )
+
+
+def outside(g, x):
+    """An image whose channels are last in memory."""
+    return g.transpose(x, (0, x.rank - 1, *range(1, x.rank - 1)))
+
+
+@pytest.mark.parametrize("kind", ["max", "mean"])
+@pytest.mark.parametrize(
+    "size, stride, dilation", [(8, 1, 1), (37, 3, 2), (100, 1, 1), (120, 45, 1), (64, 64, 1)]
+)
+def test_a_wide_pool_takes_few_passes(kind, size, stride, dilation):
+    pool = Pool((stride,), (dilation,), (3,), (0,), kind, (size,))
+    for build, shape in (lambda g, x: x, (2, 3, "w")), (outside, (2, "w", 19)):
+        check = Check(lambda g, x, build=build: g.apply(pool, build(g, x)), shape, tolerance=1e-6)
+        for extra in 0, 1, 16 * stride, 1009:
+            check.at(w=(size - 1) * dilation - 2 + extra)
+
+
+@every_isa
+@pytest.mark.parametrize("group, channels, size", [(2, 6, 3), (4, 36, 1), (8, 40, 3)])
+def test_small_groups_keep_a_nan_to_themselves(isa, group, channels, size):
+    def build(g, x):
+        return conv(g, outside(g, x), channels, (size, size), groups=channels // group)
+
+    check = Check(build, ("n", "h", "w", channels), isa=isa, winograd=False).on_images(IMAGES[:9])
+    x = whole(1, 3, 3, channels)
+    x[..., group] = np.nan
+    assert np.isnan(check.run(x)[0]).any((0, 2, 3)).nonzero()[0].tolist() == list(range(group, 2 * group))
+
+
+@every_isa
+@pytest.mark.parametrize(
+    "channels, outputs, groups, window, stride", [(12, 15, 3, (1, 1), 1), (2, 4, 2, (3, 2), 2)]
+)
+def test_planar_convolution(isa, channels, outputs, groups, window, stride):
+    check = Check(lambda g, x: conv(g, x, outputs, window, stride, groups=groups), images(channels), isa=isa)
+    check.on_images([(1, 3, 2), (0, 4, 4), (2, 5, 37), (1, 9, 131)])
+    assert "planar convolution" in check.algorithms or isa in ("neon", "generic")
 
 
 @every_isa
@@ -80,7 +130,7 @@ def test_pooling_a_volume(isa, window):
 def test_pooling_one_channel_runs_vectors_along_the_pixels(isa, kind):
     pool = Pool((1, 2), (2, 1), (2, 2), (1, 0), kind, (3, 5))
     check = Check(lambda g, x: g.apply(pool, x), images(1), tolerance=1e-6, isa=isa).on_images(LARGER)
-    assert "transposing copy" in check.algorithms
+    assert "transposing copy" not in check.algorithms
 
 
 @every_isa

@@ -80,15 +80,14 @@ def scatter_nd(
     )
 
 
+def uncounted_from_end(number: Term, size: Term) -> Term:
+    """A negative index would count from the end, so it is moved out of range."""
+    return where((number < 0) & (number >= -size), number - size, number)
+
+
 def in_range(g: ImportContext, numbers: Value, limit: Dim) -> Value:
     """`numbers` as int64. The call fails unless they all lie in `range(limit)`."""
-
-    def unwrapped(number: Term, size: Term) -> Term:
-        return where(
-            (number < 0) & (number >= -size), number - size, number
-        )  # Else it would count from the end.
-
-    return checked(g, g.pointwise(unwrapped, g.cast(numbers, INT64), g.sizes(limit)), limit)
+    return checked(g, g.pointwise(uncounted_from_end, g.cast(numbers, INT64), g.sizes(limit)), limit)
 
 
 @importer("TensorScatter")

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import functools
+import math
+
 import numpy as np
 
 from tallow.frontends.common.lowering import ImportContext
 from tallow.frontends.onnx.registry import importer
+from tallow.ir.formula import Term
 from tallow.ir.graph import Value
 from tallow.ir.guards import equal
-from tallow.ir.types import FLOAT64
+from tallow.ir.types import FLOAT32, FLOAT64
 from tallow.ops.compose import arithmetic
 from tallow.ops.compose.arithmetic import add, broadcast_to, scaled, swap_last
 
@@ -52,7 +56,24 @@ def einsum(g: ImportContext, first: Value, *others: Value, equation: str) -> Val
     return einsum(g, equation, [first, *others])
 
 
-@importer("Det", runs="host")
-def det(g: ImportContext, x: Value) -> tuple[Value, ...]:
+def _expansion(*cells: Term) -> Term:
+    """The determinant of a few cells, by their first row."""
+    size = math.isqrt(len(cells))
+    if size == 1:
+        return cells[0]
+    minors = [[cell for at, cell in enumerate(cells[size:]) if at % size != column] for column in range(size)]
+    terms = [cells[column] * _expansion(*minor) for column, minor in enumerate(minors)]
+    return functools.reduce(lambda rest, term: term - rest, terms[::-1])
+
+
+@importer("Det", note="a host step above 3x3")
+def det(g: ImportContext, x: Value) -> Value:
     g.facts.require(equal(x.shape[-1], x.shape[-2]), "the matrices of {} are not square", x.shape)
-    return g.host(np.linalg.det, [x], [x.type.with_shape(x.shape[:-2])], pure=False)
+    if not isinstance(size := x.shape[-1], int) or not 1 <= size <= 3 or x.dtype != FLOAT32:
+        return g.host(np.linalg.det, [x], [x.type.with_shape(x.shape[:-2])], pure=False)[0]
+    flat = g.reshape(x, (*x.shape[:-2], size * size))
+    cells = [g.slice(flat, x.rank - 2, at, 1) for at in range(size * size)]
+    result = g.pointwise(
+        lambda *cells: _expansion(*(cell.cast(FLOAT64) for cell in cells)).cast(FLOAT32), *cells
+    )
+    return g.reshape(result, x.shape[:-2])

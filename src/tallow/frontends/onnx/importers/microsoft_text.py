@@ -12,6 +12,7 @@ import numpy as np
 from tallow.frontends.common.importers import Flag, Strings
 from tallow.frontends.common.lowering import ImportContext, OnHost
 from tallow.frontends.onnx.importers.ml_shared import expect_numbers, is_strings, shape_with, strings_in
+from tallow.frontends.onnx.importers.text import padded_rows
 from tallow.frontends.onnx.registry import MICROSOFT, importer
 from tallow.ir.types import STRING
 from tallow.support.checkpoints import stoppable
@@ -57,6 +58,8 @@ def _by_separators(separators: list[Any], shortest: int) -> Split:
 
 
 def _by_matches(pattern: Any, shortest: int) -> Split:
+    if shortest == 1 and isinstance(pattern, re.Pattern):  # A plain pattern matches no empty string.
+        return pattern.findall
     return lambda text: [token for token in pattern.findall(text) if len(token) >= shortest]
 
 
@@ -92,9 +95,7 @@ def tokenizer(
         rows = [split(text) for text in stoppable(strings_in(x))]
         if mark and any(rows):
             rows = [[_MARKS[0], *row, _MARKS[1]] for row in rows]
-        result = np.full((len(rows), max(map(len, rows), default=0)), pad_value, STRING)
-        for padded, row in zip(result, rows, strict=True):
-            padded[: len(row)] = row
+        result, _ = padded_rows(rows, pad_value)
         return result.reshape(*x.shape, result.shape[1])
 
     return OnHost(run)

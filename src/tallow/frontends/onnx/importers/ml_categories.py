@@ -13,11 +13,15 @@ from tallow.frontends.common.importers import NO_FLOATS, NO_INTS, Flag, FloatArr
 from tallow.frontends.common.lowering import ImportContext, OnHost
 from tallow.frontends.onnx.importers.ml_shared import expect_numbers, is_strings, shape_with, strings_in
 from tallow.frontends.onnx.registry import ML, importer
+from tallow.ir.formula import where
 from tallow.ir.graph import Value
 from tallow.ir.types import FLOAT32, INT64, STRING, TensorType
 from tallow.ops.builder import constant
 from tallow.ops.compose.slicing import arange
+from tallow.ops.movement import Gather
 
+_MAX_SPARE_ENTRIES = 2**16  # In a table that has an entry for every integer between two keys.
+_MAX_LISTED_CATEGORIES = 256
 Finder = Callable[[np.ndarray], np.ndarray]
 
 
@@ -57,7 +61,17 @@ def _lookup(g: ImportContext, x: Any, keys: np.ndarray, values: np.ndarray, defa
 
     if STRING in (keys.dtype, values.dtype):
         return OnHost(run, shape_with(x), converts=keys.dtype != STRING)
-    return g.host(run, [x], [TensorType(table.dtype, x.shape)])
+    low, high = (int(keys.min()), int(keys.max())) if x.dtype.kind == keys.dtype.kind == "i" else (0, 2**63)
+    if high - low > max(4 * len(keys), _MAX_SPARE_ENTRIES):
+        return g.host(run, [x], [TensorType(table.dtype, x.shape)])
+    dense = np.append(run(low + np.arange(high - low + 1)), table[-1:])
+    places = g.pointwise(
+        lambda x, low, high: where((x >= low) & (x <= high), x - low, -1),
+        g.cast(x, INT64),
+        constant(low, INT64),
+        constant(high, INT64),
+    )
+    return g.apply(Gather(0), constant(dense), places)
 
 
 def _either_way(
@@ -76,7 +90,12 @@ def _only(g: ImportContext, role: str, *choices: Any) -> np.ndarray:
     return max(given, key=len)
 
 
-@importer("LabelEncoder", domain=ML, runs="host", takes_containers=True)
+@importer(
+    "LabelEncoder",
+    domain=ML,
+    note="a host step unless the keys are integers that lie close together",
+    takes_containers=True,
+)
 def label_encoder(
     g: ImportContext,
     x: Any,
@@ -138,13 +157,17 @@ def one_hot_encoder(
     find, count = _finder(g, x, categories), len(categories)
 
     def places(x: np.ndarray) -> np.ndarray:
-        found = find(x if x.dtype == STRING else np.trunc(x))
+        found = find(x if x.dtype.hasobject else np.trunc(x))
         if not zeros and (found < 0).any():
             cause = f"{x[found < 0].tolist()[0]!r:.60} is not one of its categories"
             raise InputError(cause, remedy="feed known categories, or export it to ignore unknown ones")
         return found
 
+    rows = np.eye(count + 1, count, dtype=FLOAT32) if count <= _MAX_LISTED_CATEGORIES else None
+
     def encode(x: np.ndarray) -> np.ndarray:
+        if rows is not None:
+            return rows.take(places(x), 0)
         found, result = places(x).ravel(), np.zeros((x.size, count), FLOAT32)
         result[np.arange(x.size), found] = found >= 0
         return result.reshape(*x.shape, count)

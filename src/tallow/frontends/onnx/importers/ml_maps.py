@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from collections.abc import Callable, Iterable
 from typing import Any, Literal
 
 import numpy as np
@@ -16,7 +17,10 @@ from tallow.frontends.onnx.importers.ml_shared import expect_numbers
 from tallow.frontends.onnx.registry import ML, importer
 from tallow.ir.graph import Value
 from tallow.ir.guards import equal
+from tallow.ir.size_program import compiled
 from tallow.ir.types import FLOAT32, INT64, STRING
+
+_MAX_WRITTEN_LABELS = 64
 
 
 def _keys(g: ImportContext, strings: Strings, integers: Ints) -> Strings | Ints:
@@ -31,6 +35,16 @@ def _value_dtype(g: ImportContext, x: Any) -> np.dtype:
     return FLOAT32 if x.dtype is None else x.dtype
 
 
+def _dict_maker(labels: Strings | Ints) -> Callable[[Iterable[tuple]], list[dict[Any, float]]]:
+    """Python builds a dict that is written out three times as fast. The labels stay out of the source."""
+    if len(labels) > _MAX_WRITTEN_LABELS:
+        return lambda rows: list(map(dict, map(zip, itertools.repeat(labels), rows)))
+    pairs = ", ".join(f"key{at}: x{at}" for at in range(len(labels)))
+    names = "".join(f"x{at}, " for at in range(len(labels)))
+    keys = {f"key{at}": label for at, label in enumerate(labels)}
+    return compiled(f"def program(rows): return [{{{pairs}}} for {names} in rows]", keys)
+
+
 @importer("ZipMap", domain=ML, runs="host")
 def zip_map(
     g: ImportContext, x: Value, *, classlabels_int64s: Ints = (), classlabels_strings: Strings = ()
@@ -42,11 +56,8 @@ def zip_map(
         equal(x.shape[-1], len(labels)), "it has {} labels, and is given {}", len(labels), x.shape
     )
 
-    def run(x: np.ndarray) -> list[dict[Any, float]]:
-        rows = x.tolist() if x.ndim == 2 else [x.tolist()]
-        return list(map(dict, map(zip, itertools.repeat(labels), rows)))
-
-    return OnHost(run, converts=True)
+    make = g.kept("dicts", lambda: _dict_maker(labels))
+    return OnHost(lambda x: make(zip(*x.reshape(-1, len(labels)).T.tolist(), strict=True)), converts=True)
 
 
 @importer("DictVectorizer", domain=ML, runs="host", takes_containers=True)

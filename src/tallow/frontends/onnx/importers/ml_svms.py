@@ -24,12 +24,11 @@ from tallow.ir.graph import Value
 from tallow.ir.types import FLOAT32
 from tallow.ops.builder import constant
 from tallow.ops.compose.arithmetic import add, elementwise, power, reduce, swap_last
+from tallow.ops.coupling import CouplePairs
 from tallow.ops.movement import Gather
 from tallow.ops.pairwise import Pairwise
-from tallow.support.checkpoints import stoppable
 
 KernelType = Literal["LINEAR", "POLY", "RBF", "SIGMOID"]
-_COUPLED_AT_ONCE = 2**18  # Elements of the rows' matrices.
 
 
 def _kernel(g: ImportContext, x: Value, vectors: np.ndarray, kind: KernelType, parameters: Floats) -> Value:
@@ -117,45 +116,7 @@ def _votes(g: ImportContext, decisions: Value, classes: int) -> Value:
     return reduce(g, "sum", wins, [1], keep=False)
 
 
-def _couple(odds: np.ndarray, classes: int) -> np.ndarray:
-    """Class probabilities from those of pairs, by the second method of Wu, Lin and Weng (2004).
-
-    It stops as early as LIBSVM does, since the exact solution differs from that in the third digit.
-    """
-    first, second = np.triu_indices(classes, 1)
-    beats = np.zeros((len(odds), classes, classes))
-    beats[:, first, second] = odds = odds.astype(np.float64).clip(1e-7, 1 - 1e-7)
-    beats[:, second, first] = 1 - odds
-    q = -beats * beats.swapaxes(1, 2)
-    q[:, range(classes), range(classes)] = (beats * beats).sum(1)
-    result, rows = np.full((len(odds), classes), 1 / classes), np.arange(len(odds))
-    for _ in range(100):
-        p = result[rows]
-        gradient = np.einsum("nij,nj->ni", q, p)
-        error = np.abs(gradient - (p * gradient).sum(1, keepdims=True)).max(1)
-        unsettled = ~(error < 0.005 / classes) & ~np.isnan(p[:, 0])
-        if not unsettled.any():
-            break
-        rows, p, q, gradient = rows[unsettled], p[unsettled], q[unsettled], gradient[unsettled]
-        for i in stoppable(range(classes)):
-            change = ((p * gradient).sum(1) - gradient[:, i]) / q[:, i, i]
-            p[:, i] += change
-            gradient += change[:, None] * q[:, i]
-            p, gradient = p / (1 + change[:, None]), gradient / (1 + change[:, None])
-        result[rows] = p
-    return result
-
-
-def _probabilities(odds: np.ndarray, classes: int) -> np.ndarray:
-    rows = max(_COUPLED_AT_ONCE // classes**2, 1)
-    return np.concatenate(
-        [_couple(odds[at : at + rows], classes) for at in range(0, max(len(odds), 1), rows)]
-    )
-
-
-@importer(
-    "SVMClassifier", domain=ML, note="a host step turns the probabilities of pairs into those of classes"
-)
+@importer("SVMClassifier", domain=ML)
 def svm_classifier(
     g: ImportContext,
     x: Value,
@@ -195,9 +156,7 @@ def svm_classifier(
         odds = g.pointwise(
             lambda x, a, b: scalar("sigmoid", -(x * a + b)), scores, *map(constant, (prob_a, prob_b))
         )
-        (scores,) = g.host(
-            _probabilities, [odds], [x.type.with_shape((x.shape[0], classes))], classes, pure=False
-        )
+        scores = g.apply(CouplePairs(classes), odds)
     elif classes == 2:
         scores = both_classes(g, scores, int(post_transform == "PROBIT"))
     return label, transformed(g, scores, post_transform)

@@ -43,18 +43,25 @@ def grid_sample(
     return sampling.grid_sample(g, x, grid, how, padding_mode, align_corners=bool(align_corners))
 
 
-def _unit_grid(align_corners: int, *space: int) -> np.ndarray:
-    """Each cell's (x, y, ..., 1), with the image from -1 to 1."""
-    axes = [np.linspace(-1, 1, n) if align_corners else (2 * np.arange(n) + 1) / max(n, 1) - 1 for n in space]
-    return np.stack([*np.meshgrid(*axes, indexing="ij")[::-1], np.ones(space)], -1)
+def _unit_places(align_corners: int, size: int) -> np.ndarray:
+    """Where each cell lies, with the image from -1 to 1."""
+    return np.linspace(-1, 1, size) if align_corners else (2 * np.arange(size) + 1) / max(size, 1) - 1
 
 
 @importer("AffineGrid")
 def affine_grid(g: ImportContext, theta: Value, size: Value, *, align_corners: Flag = 0) -> Value:
     batch, _, *space = g.dims(size)
-    require_shape(g, theta, (batch, len(space), len(space) + 1), "the matrices")
-    cells = g.apply(Table(_unit_grid, (align_corners, *space), theta.dtype, (product(space), len(space) + 1)))
-    return g.reshape(matmul(g, cells, swap_last(g, theta)), (batch, *space, len(space)))
+    rank = len(space)
+    require_shape(g, theta, (batch, rank, rank + 1), "the matrices")
+    *factors, result = (
+        g.reshape(g.slice(theta, 2, at, 1), (batch, *[1] * rank, rank)) for at in range(rank + 1)
+    )
+    for axis, (count, factor) in enumerate(zip(space, factors[::-1], strict=True), 1):
+        places = along(
+            g, g.apply(Table(_unit_places, (align_corners, count), theta.dtype, (count,))), axis, rank + 2
+        )
+        result = add(g, result, elementwise(g, "mul", places, factor))
+    return result
 
 
 def _tap_offsets(axis: int, dilation: int, *window: int) -> np.ndarray:
@@ -140,17 +147,24 @@ def _bin_cuts(first: int, last: int, bins: int, size: int) -> list[slice]:
 
 
 def _pool_regions(x: np.ndarray, regions: np.ndarray, bins: tuple, scale: float) -> np.ndarray:
-    result = np.zeros((len(regions), x.shape[1], *bins), x.dtype)
+    result, x = np.zeros((len(regions), *bins, x.shape[1]), x.dtype), x.transpose(0, 2, 3, 1).copy()
     for out, region in zip(result, regions, strict=True):
         checkpoint()
         scaled = region[1:] * scale
         image, (left, top, right, bottom) = _image(x, region[0]), map(int, scaled + np.copysign(0.5, scaled))
-        across = _bin_cuts(left, right, bins[1], x.shape[3])
-        for row, rows in enumerate(_bin_cuts(top, bottom, bins[0], x.shape[2])):
-            for column, columns in enumerate(across):
-                if (seen := image[:, rows, columns]).size:
-                    out[:, row, column] = seen.max((1, 2))
-    return result
+        down, across = (
+            _bin_cuts(top, bottom, bins[0], x.shape[1]),
+            _bin_cuts(left, right, bins[1], x.shape[2]),
+        )
+        first, last = across[0].start, across[-1].stop
+        bands = np.zeros((bins[0], last - first, x.shape[3]), x.dtype)
+        for band, rows in zip(bands, down, strict=True):
+            if rows.start < rows.stop:
+                image[rows, first:last].max(0, out=band)
+        for column, columns in enumerate(across):
+            if columns.start < columns.stop:
+                bands[:, columns.start - first : columns.stop - first].max(1, out=out[:, column])
+    return result.transpose(0, 3, 1, 2)
 
 
 @importer("MaxRoiPool", runs="host")

@@ -18,6 +18,7 @@ from tallow.ops.compose.selection import count_nonzero
 from tallow.ops.selection import NonMaxSuppression, NonZero
 
 _NOTE = "ends a stage"
+_MAX_COLUMNS = 16
 
 
 def _nonzero(x: np.ndarray) -> np.ndarray:
@@ -50,10 +51,21 @@ def compress(g: ImportContext, x: Value, condition: Value, *, axis: int | None =
     return OnHost(run, [_shortened(x, axis)], folds=True)
 
 
+def _ranks(rows: np.ndarray) -> np.ndarray:
+    """Numbers that sort as short rows do. NumPy's own comparison of whole rows is slow."""
+    order, ranks = np.lexsort(rows.T[::-1]), np.zeros(len(rows), np.int64)
+    ranks[order[1:]] = (rows[order[1:]] != rows[order[:-1]]).any(1).cumsum()
+    return ranks
+
+
 def _unique(x: np.ndarray, axis: int | None, is_sorted: int) -> tuple[np.ndarray, ...]:
     # NumPy can't compare whole slices of objects, but it can compare their ranks.
     keys = np.unique(x, return_inverse=True)[1].reshape(x.shape) if x.dtype.kind not in "iufb" else x
-    _, first, inverse, counts = np.unique(keys, True, True, True, axis)
+    if axis is not None and keys.dtype.kind in "iub" and 0 < keys.size <= _MAX_COLUMNS * keys.shape[axis]:
+        keys, axis_of_keys = _ranks(np.moveaxis(keys, axis, 0).reshape(keys.shape[axis], -1)), None
+    else:
+        axis_of_keys = axis
+    _, first, inverse, counts = np.unique(keys, True, True, True, axis_of_keys)
     if not is_sorted:
         order = first.argsort()
         first, inverse, counts = first[order], order.argsort()[inverse], counts[order]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable
 from typing import Any, Literal
 
@@ -20,6 +21,18 @@ def _expect_text(g: ImportContext, *inputs: Value) -> None:
         raise g.invalid(f"it takes strings, and is given {', '.join(str(x.type) for x in inputs)}")
 
 
+def padded_rows(rows: list[list[str]], fill: str) -> tuple[np.ndarray, np.ndarray]:
+    """The rows as a matrix, and their lengths."""
+    lengths = np.fromiter(map(len, rows), np.int64, len(rows))
+    if len(rows) == 1:
+        return np.array(rows, STRING), lengths
+    result = np.full((len(rows), lengths.max(initial=0)), fill, STRING)
+    result[np.arange(result.shape[1]) < lengths[:, None]] = np.fromiter(
+        itertools.chain.from_iterable(rows), STRING
+    )
+    return result, lengths
+
+
 @importer("StringConcat", runs="host")
 def string_concat(g: ImportContext, a: Value, b: Value) -> OnHost:
     _expect_text(g, a, b)
@@ -31,10 +44,9 @@ def string_split(g: ImportContext, x: Value, *, delimiter: str = "", maxsplit: i
     _expect_text(g, x)
 
     def run(x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        parts = [text.split(delimiter or None, maxsplit) for text in x.flat]
-        most = max(map(len, parts), default=0)
-        padded = np.array([each + [""] * (most - len(each)) for each in parts], STRING)
-        return padded.reshape(*x.shape, most), np.array(list(map(len, parts)), np.int64).reshape(x.shape)
+        parts = [text.split(delimiter or None, maxsplit) for text in x.ravel().tolist()]
+        padded, lengths = padded_rows(parts, "")
+        return padded.reshape(*x.shape, padded.shape[1]), lengths.reshape(x.shape)
 
     return OnHost(run)
 
@@ -60,24 +72,33 @@ def string_normalizer(
     stopped = g.kept("stopwords", lambda: set(map(key, stopwords)))
 
     def run(x: np.ndarray) -> np.ndarray:
-        kept = [changes[case_change_action](word) for word in x.flat if key(word) not in stopped]
+        words = [word for word in x.flat if key(word) not in stopped] if stopped else x.flat
+        kept = list(map(changes[case_change_action], words))
         return np.array(kept or [""], STRING).reshape(*x.shape[:-1], -1)
 
     return OnHost(run)
 
 
 def _count_grams(
-    x: np.ndarray, places: dict[tuple, int], lengths: list[int], skips: int, width: int
+    x: np.ndarray, places: dict[Any, int], lengths: list[int], skips: int, width: int
 ) -> np.ndarray:
+    """`places` knows a single word as itself, and a longer gram as a tuple."""
     rows = np.atleast_2d(x)
-    counts = np.zeros((len(rows), width), np.float32)
-    for row, words in enumerate(rows.tolist() if rows.size else ()):
+    counts, one = np.zeros((len(rows), width), np.float32), np.float32(1)
+    if 1 in lengths:
+        columns = np.fromiter(
+            map(places.get, rows.ravel().tolist(), itertools.repeat(-1)), np.intp, rows.size
+        )
+        known = (columns >= 0).nonzero()[0]
+        np.add.at(counts.reshape(-1), known // max(rows.shape[1], 1) * width + columns[known], one)
+    longer = [length for length in lengths if length > 1]
+    for row, words in enumerate(rows.tolist() if rows.size and longer else ()):
         found: list[int] = []
-        for length in lengths:
-            for step in stoppable(range(1, min(skips + 1, len(words)) + 1 if length > 1 else 2)):
+        for length in longer:
+            for step in stoppable(range(1, min(skips + 1, len(words)) + 1)):
                 grams = zip(*(words[at * step :] for at in range(length)), strict=False)
                 found += [place for place in map(places.get, grams) if place is not None]
-        np.add.at(counts[row], np.array(found, np.intp), np.float32(1))
+        np.add.at(counts[row], np.array(found, np.intp), one)
     return counts.reshape(*x.shape[:-1], width)
 
 
@@ -98,7 +119,7 @@ def tf_idf_vectorizer(
 ) -> tuple[Value, ...]:
     g.expect_rank(x, 1, 2)
 
-    def read_pool() -> tuple[dict[tuple, int], list[int], int, np.ndarray]:
+    def read_pool() -> tuple[dict[Any, int], list[int], int, np.ndarray]:
         pool: tuple[Any, ...] = pool_strings or pool_int64s
         bounds = [*ngram_counts, len(pool)]
         if sorted(bounds) != bounds or min(*bounds, *ngram_indexes, max_skip_count) < 0:
@@ -107,7 +128,9 @@ def tf_idf_vectorizer(
             pool[at : at + n] for n in range(1, len(bounds)) for at in range(bounds[n - 1], bounds[n], n)
         ]
         lengths = sorted({len(gram) for gram in grams if min_gram_length <= len(gram) <= max_gram_length})
-        places = dict(zip(grams, ngram_indexes, strict=True))
+        places = dict(
+            zip([gram[0] if len(gram) == 1 else gram for gram in grams], ngram_indexes, strict=True)
+        )
         return places, lengths, max(ngram_indexes) + 1, np.array(weights or 1, np.float32)
 
     places, lengths, width, factors = g.kept("pool", read_pool)

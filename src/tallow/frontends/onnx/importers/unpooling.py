@@ -8,16 +8,16 @@ import numpy as np
 
 from tallow.frontends.common.importers import Ints
 from tallow.frontends.common.lowering import ImportContext
-from tallow.frontends.onnx.importers.indexing import in_range
+from tallow.frontends.onnx.importers.indexing import uncounted_from_end
 from tallow.frontends.onnx.importers.windows import read_window
 from tallow.frontends.onnx.registry import importer
 from tallow.ir.graph import Value
 from tallow.ir.guards import at_least
 from tallow.ir.sizes import product
+from tallow.ir.types import INT64
 from tallow.ops.compose.indexing import require_shape, scatter_rows
 from tallow.ops.compose.slicing import full
-from tallow.ops.host import for_sum_of
-from tallow.support.checkpoints import stoppable
+from tallow.ops.host import Table
 
 
 @importer("MaxUnpool")
@@ -36,24 +36,21 @@ def max_unpool(
     space = [(size - 1) * stride + span - before - after for size, stride, span, before, after in sides]
     zeros = full(g, g.dims(shape) if shape else (*x.shape[:2], *space), 0, x.dtype)
     g.expect_rank(zeros, x.rank)
-    return scatter_rows(g, zeros, in_range(g, indices, zeros.type.size), x.rank, x)
+    places = g.pointwise(uncounted_from_end, g.cast(indices, INT64), g.sizes(zeros.type.size))
+    return scatter_rows(g, zeros, places, x.rank, x)
 
 
-def _fold(columns: np.ndarray, space: tuple, cells: tuple, window: tuple) -> np.ndarray:
-    sizes, strides, dilations, before, after = window
-    blocks = columns.reshape(len(columns), columns.shape[1] // math.prod(sizes), *sizes, *cells)
-    padded = np.zeros(
-        blocks.shape[:2] + tuple(map(sum, zip(before, space, after, strict=True))), columns.dtype
-    )
-    padded = for_sum_of(min(math.prod(sizes), math.prod(cells)), padded)
-    for tap in stoppable(np.ndindex(*sizes)) if columns.size else ():
-        steps = zip(tap, dilations, cells, strides, strict=True)
-        cuts = [slice(t * dilation, t * dilation + n * stride, stride) for t, dilation, n, stride in steps]
-        padded[:, :, *cuts] += blocks[:, :, *tap]
-    return padded[:, :, *(slice(first, first + size) for first, size in zip(before, space, strict=True))]
+def _places(space: tuple, cells: tuple, window: tuple) -> np.ndarray:
+    """Where in the image each cell of each block goes. Those in the padding go just past its end."""
+    sizes, strides, dilations, before, _ = window
+    grids, flat, inside = np.ix_(*map(range, (*sizes, *cells))), np.zeros((), INT64), np.ones((), bool)
+    for axis, size in enumerate(space):
+        at = grids[axis] * dilations[axis] + grids[len(space) + axis] * strides[axis] - before[axis]
+        flat, inside = flat * size + at, inside & (at >= 0) & (at < size)
+    return np.where(inside, flat, math.prod(space))
 
 
-@importer("Col2Im", runs="host")
+@importer("Col2Im")
 def col2im(
     g: ImportContext,
     x: Value,
@@ -63,7 +60,7 @@ def col2im(
     dilations: Ints = (),
     pads: Ints = (),
     strides: Ints = (),
-) -> tuple[Value, ...]:
+) -> Value:
     g.expect_rank(x, 3)
     space, sizes = tuple(g.dims(image)), g.ints(block)
     result = x.type.with_shape((x.shape[0], x.shape[1] // max(math.prod(sizes), 1), *space))
@@ -73,4 +70,8 @@ def col2im(
     for room in (*window.before, *window.after, *(count - 1 for count in cells)):
         g.facts.require(at_least(room, 0), "blocks of {} don't fit the padded image {}", tuple(sizes), space)
     require_shape(g, x, (x.shape[0], result.shape[1] * math.prod(sizes), product(cells)), "the columns")
-    return g.host(_fold, [x], [result], space, cells, tuple(window), pure=False)
+    (batch, channels), area, count = result.shape[:2], product(space), math.prod(sizes) * product(cells)
+    places = g.apply(Table(_places, (space, cells, tuple(window)), INT64, (count,)))
+    columns = g.transpose(g.reshape(x, (batch * channels, count)), (1, 0))
+    sums = scatter_rows(g, full(g, (area + 1, batch * channels), 0, x.dtype), places, 1, columns, "add")
+    return g.reshape(g.transpose(g.slice(sums, 0, 0, area), (1, 0)), result.shape)

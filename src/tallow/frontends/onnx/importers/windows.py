@@ -14,14 +14,17 @@ from tallow.frontends.common.importers import Flag, Ints
 from tallow.frontends.common.limits import MAX_WINDOW
 from tallow.frontends.common.lowering import ImportContext
 from tallow.frontends.onnx.registry import importer
+from tallow.ir.formula import where
 from tallow.ir.graph import Value
 from tallow.ir.guards import at_least, equal
-from tallow.ir.sizes import Dim
+from tallow.ir.sizes import Dim, maximum, product
 from tallow.ir.types import INT64, TensorType
 from tallow.ops.builder import constant
 from tallow.ops.compose import windows
-from tallow.ops.compose.arithmetic import elementwise, power, reduce
+from tallow.ops.compose.arithmetic import add, elementwise, power, reduce
+from tallow.ops.compose.slicing import arange, pad
 from tallow.ops.compose.windows import Window
+from tallow.ops.host import Table
 from tallow.support.checkpoints import stoppable
 
 AutoPad = Literal["NOTSET", "SAME_UPPER", "SAME_LOWER", "VALID", ""]
@@ -134,7 +137,7 @@ def _peak_positions(x: np.ndarray, peaks: np.ndarray, window: tuple, column_majo
     """The flat position in `x` of each window's first maximum."""
     sizes, strides, dilations, before, _ = window
     space = x.shape[2:]
-    positions = np.arange(math.prod(space)).reshape(space, order="F" if column_major else "C")
+    positions = _plane_positions(column_major, *space)
     found = np.zeros(peaks.shape, np.int64)
     for from_end in stoppable(np.ndindex(*sizes)):
         tap = [size - 1 - place for size, place in zip(sizes, from_end, strict=True)]
@@ -154,7 +157,39 @@ def _peak_positions(x: np.ndarray, peaks: np.ndarray, window: tuple, column_majo
     return found + planes * math.prod(space)
 
 
-@importer("MaxPool", note="its indices are a host step")
+def _plane_positions(column_major: int, *space: int) -> np.ndarray:
+    return np.arange(math.prod(space)).reshape(space, order="F" if column_major else "C")
+
+
+def _compared_positions(g: ImportContext, x: Value, peaks: Value, window: Window, column_major: int) -> Value:
+    """The same for a small window, by comparing each of its cells in turn."""
+    space, counts = x.shape[2:], peaks.shape[2:]
+    places = g.with_rank(g.apply(Table(_plane_positions, (column_major, *space), INT64, space)), x.rank)
+    sides = zip(counts, window.strides, window.spans, window.before, space, strict=True)
+    after = [
+        maximum((count - 1) * stride + span - before - size, 0) for count, stride, span, before, size in sides
+    ]
+    padding = (0, 0, *window.before), (0, 0, *after)
+    padded, found = (
+        [pad(g, x, *padding), pad(g, places, *padding, fill=constant(-1, INT64))],
+        constant(0, INT64),
+    )
+    for tap in list(np.ndindex(*window.sizes))[::-1]:
+        seen = padded
+        for axis, at in enumerate(tap):
+            cut = at * window.dilations[axis], counts[axis], window.strides[axis]
+            seen = [g.slice(each, axis + 2, *cut) for each in seen]
+        found = g.pointwise(
+            lambda x, at, peak, found: where((x.equals(peak) | ~x.equals(x)) & (at >= 0), at, found),
+            *seen,
+            peaks,
+            found,
+        )
+    planes = arange(g, product(x.shape[:2]), 0, product(space))
+    return add(g, found, g.reshape(planes, (*x.shape[:2], *[1] * len(space))))
+
+
+@importer("MaxPool", note="its indices are a host step for kernels of over 27 cells")
 def max_pool(
     g: ImportContext,
     x: Value,
@@ -171,6 +206,8 @@ def max_pool(
     peaks = _pool(g, "max", x, window, bool(ceil_mode) and "SAME" not in auto_pad)
     if not g.wants(1):
         return peaks, None
+    if math.prod(window.sizes) <= 27 and 0 not in peaks.shape:
+        return peaks, _compared_positions(g, x, peaks, window, storage_order)
     types = [TensorType(INT64, peaks.shape)]
     return peaks, *g.host(_peak_positions, [x, peaks], types, tuple(window), storage_order, pure=False)
 

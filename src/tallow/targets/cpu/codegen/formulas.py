@@ -7,13 +7,14 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
 from tallow.ir.formula import Formula, Instruction
 from tallow.ir.types import BOOL, FLOAT16
-from tallow.targets.cpu.codegen import vector_math
-from tallow.targets.cpu.codegen.builder import BIT, F32, F64, I32, Builder, Type, Val
+from tallow.targets.cpu.codegen import double_math, vector_math
+from tallow.targets.cpu.codegen.builder import BIT, F32, F64, I32, I64, Builder, Type, Val
 from tallow.targets.cpu.isa import Isa
 
 _U16 = Type("u", 16)
@@ -96,12 +97,9 @@ def extreme(kind: str, a: Val, b: Val) -> Val:
 
 
 def elementary(name: str, x: Val, *others: Val) -> Val:
-    """A function such as `exp`: our own for float32 where we have one, else the system's."""
-    if x.type.bits == 32 and name in vector_math.FUNCTIONS:
-        return vector_math.FUNCTIONS[name](x, *others)
-    if name == "sigmoid":
-        return 1 / (vector_math.from_system("exp", -x) + 1)
-    return vector_math.from_system(name, x, *others)
+    """A function such as `exp`: our own where we have one, else the system's."""
+    own: dict[str, Any] = vector_math.FUNCTIONS if x.type.bits == 32 else double_math.FUNCTIONS
+    return own[name](x, *others) if name in own else vector_math.from_system(name, x, *others)
 
 
 def _with_divisor_sign(remainder: Val, divisor: Val) -> Val:
@@ -137,7 +135,13 @@ def _on_integers(op: str, a: Val, *others: Val) -> Val:
         return _integer_power(a, b)
     # Dividing by 0, or the lowest integer by -1, would trap.
     negates = b.equals(-1) & int(signed)
-    quotient = k.select(negates, -a, a / k.select(b.equals(0) | negates, 1, b))
+    divisor = k.select(b.equals(0) | negates, 1, b)
+    if a.type.bits < 64:  # Vectors can only divide floats, and these are wide enough to be exact.
+        real = F32 if a.type.bits < 32 else F64
+        quotient = (a.to(real) / divisor.to(real)).to(a.type.element)
+    else:
+        quotient = a / divisor
+    quotient = k.select(negates, -a, quotient)
     remainder = a - quotient * b
     result = quotient if op == "div" else remainder if op == "fmod" else _with_divisor_sign(remainder, b)
     return k.select(b.equals(0), 0, result)
@@ -145,7 +149,9 @@ def _on_integers(op: str, a: Val, *others: Val) -> Val:
 
 def _integer_power(base: Val, exponent: Val) -> Val:
     k = base.k
-    with k.loop(0, base.type.bits, 1, [k.lift(1, base.type), base, exponent]) as bit:
+    longest = k.fold_lanes(exponent, operator.or_)
+    bits = base.type.bits - k.intrinsic("ctlz", longest, k.lift(0, BIT)).to(I64)
+    with k.loop(0, bits, 1, [k.lift(1, base.type), base, exponent]) as bit:
         result, square, left = bit.carried
         bit.carried = [k.select((left & 1).equals(1), result * square, result), square * square, left >> 1]
     return k.select((exponent < 0) & (base.differs(1) & base.differs(-1)), 0, bit.carried[0])

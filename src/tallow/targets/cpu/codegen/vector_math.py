@@ -42,10 +42,10 @@ _LOG2_LOW = math.log(2) - _LOG2_HIGH
 _PI_HIGH = round(math.pi * 2**28) / 2**28
 _PI_LOW = math.pi - _PI_HIGH + math.sin(math.pi)
 _MAX_ANGLE = 2.0**23
-_DOUBLE_SHIFTER = 1.5 * 2**52
+DOUBLE_SHIFTER = 1.5 * 2**52
 
 
-def _polynomial(x: Val, coefficients: Sequence[float]) -> Val:
+def polynomial(x: Val, coefficients: Sequence[float]) -> Val:
     total = x.k.lift(coefficients[-1], x.type)
     for coefficient in reversed(coefficients[:-1]):
         total = x.k.fma(total, x, coefficient)
@@ -68,7 +68,7 @@ def _split_exponent(x: Val) -> tuple[Val, Val]:
 def exp(x: Val) -> Val:
     """Results below 2e-38 are zero."""
     rest, half_power = _split_exponent(x)
-    return _polynomial(rest, [2 * coefficient for coefficient in _EXP]) * half_power
+    return polynomial(rest, [2 * coefficient for coefficient in _EXP]) * half_power
 
 
 def exp_of_negative(x: Val) -> Val:
@@ -77,12 +77,12 @@ def exp_of_negative(x: Val) -> Val:
     x = k.max(-88.0, x)
     shifted = k.fma(x, 1 / math.log(2), shifter)
     rest = k.fma(x, 1 / math.log(2), shifter - shifted)
-    return _polynomial(rest, _EXP2) * (shifted.bits_as(I32.times(x.type.lanes)) << 23).bits_as(x.type)
+    return polynomial(rest, _EXP2) * (shifted.bits_as(I32.times(x.type.lanes)) << 23).bits_as(x.type)
 
 
 def expm1(x: Val) -> Val:
     rest, half_power = _split_exponent(x)
-    small = x.k.fma(rest * rest, _polynomial(rest, [1 / math.factorial(n) for n in range(2, 8)]), rest)
+    small = x.k.fma(rest * rest, polynomial(rest, [1 / math.factorial(n) for n in range(2, 8)]), rest)
     return x.k.fma(half_power, small, half_power - 0.5) * 2
 
 
@@ -97,7 +97,7 @@ def log(x: Val) -> Val:
     k = x.k
     exponent, mantissa = _split_mantissa(x)
     s = (mantissa - 1) / (mantissa + 1)
-    series = s * _polynomial(s * s, [2 / n for n in (1, 3, 5, 7, 9)])
+    series = s * polynomial(s * s, [2 / n for n in (1, 3, 5, 7, 9)])
     result = k.fma(exponent, _LOG2_HIGH, k.fma(exponent, _LOG2_LOW, series))
     result = k.select(x < math.inf, result, x)
     return k.select(x.equals(0), -math.inf, k.select(x < 0, math.nan, result))
@@ -115,7 +115,7 @@ def sigmoid(x: Val) -> Val:
 
 def _saturating(x: Val, limit: float, numerator: Sequence[float], denominator: Sequence[float]) -> Val:
     k, square = x.k, x * x
-    inside = x * _polynomial(square, numerator) / _polynomial(square, denominator)
+    inside = x * polynomial(square, numerator) / polynomial(square, denominator)
     inside = k.min(1.0, k.max(-1.0, inside))
     return k.select(square > limit * limit, k.intrinsic("copysign", k.lift(1.0, x.type), x), inside)
 
@@ -160,7 +160,7 @@ def from_system(name: str, *arguments: Val) -> Val:
     return lane.carried[0]
 
 
-def _unless_rare(result: Val, is_rare: Val, name: str, *arguments: Val) -> Val:
+def unless_rare(result: Val, is_rare: Val, name: str, *arguments: Val) -> Val:
     """`result`, with the system's function in the lanes that it does not cover."""
     k = result.k
     with k.when(is_rare.bits_as(Type("u", is_rare.type.lanes)).differs(0), [result]) as branch:
@@ -171,16 +171,16 @@ def _unless_rare(result: Val, is_rare: Val, name: str, *arguments: Val) -> Val:
 def _sine(x: Val, half_turns: float) -> Val:
     """sin(x + half_turns * pi), in doubles."""
     k, x = x.k, x.to(F64)
-    shifted = k.fma(x, 1 / math.pi, half_turns) + _DOUBLE_SHIFTER
-    n = shifted - _DOUBLE_SHIFTER - half_turns
+    shifted = k.fma(x, 1 / math.pi, half_turns) + DOUBLE_SHIFTER
+    n = shifted - DOUBLE_SHIFTER - half_turns
     rest = k.fma(n, -_PI_LOW, k.fma(n, -_PI_HIGH, x))
-    sine = rest * _polynomial(rest * rest, [(-1) ** i / math.factorial(2 * i + 1) for i in range(7)])
+    sine = rest * polynomial(rest * rest, [(-1) ** i / math.factorial(2 * i + 1) for i in range(7)])
     bits = I64.times(x.type.lanes)
     return (sine.bits_as(bits) ^ (shifted.bits_as(bits) << 63)).bits_as(x.type)
 
 
 def _periodic(name: str, x: Val, result: Val) -> Val:
-    return _unless_rare(result.to(F32), x.k.intrinsic("fabs", x) > _MAX_ANGLE, name, x)
+    return unless_rare(result.to(F32), x.k.intrinsic("fabs", x) > _MAX_ANGLE, name, x)
 
 
 def sin(x: Val) -> Val:
@@ -203,7 +203,7 @@ def _angle(opposite: Val, adjacent: Val) -> Val:
     """In a right triangle."""
     k, is_steep = opposite.k, opposite > adjacent
     ratio = k.select(is_steep, adjacent, opposite) / k.select(is_steep, opposite, adjacent)
-    angle = ratio * _polynomial(ratio * ratio, _ATAN)
+    angle = ratio * polynomial(ratio * ratio, _ATAN)
     return k.select(is_steep, math.pi / 2 - angle, angle)
 
 
@@ -228,22 +228,22 @@ def sinh(x: Val) -> Val:
         grown = expm1(size)
         return (grown + grown / (grown + 1)) * 0.5
 
-    return _unless_rare(_odd(x, of_size), x * x > 88.0**2, "sinh", x)
+    return unless_rare(_odd(x, of_size), x * x > 88.0**2, "sinh", x)
 
 
 def cosh(x: Val) -> Val:
     grown = exp(x.k.intrinsic("fabs", x))
-    return _unless_rare((grown + 1 / grown) * 0.5, x * x > 88.0**2, "cosh", x)
+    return unless_rare((grown + 1 / grown) * 0.5, x * x > 88.0**2, "cosh", x)
 
 
 def asinh(x: Val) -> Val:
     result = _odd(x, lambda size: log1p(size + x * x / (x.k.intrinsic("sqrt", x * x + 1) + 1)))
-    return _unless_rare(result, x * x > 1e36, "asinh", x)
+    return unless_rare(result, x * x > 1e36, "asinh", x)
 
 
 def acosh(x: Val) -> Val:
     result = log1p(x - 1 + x.k.intrinsic("sqrt", x - 1) * x.k.intrinsic("sqrt", x + 1))
-    return _unless_rare(result, x > 1e36, "acosh", x)
+    return unless_rare(result, x > 1e36, "acosh", x)
 
 
 def pow(x: Val, y: Val) -> Val:
@@ -252,19 +252,28 @@ def pow(x: Val, y: Val) -> Val:
     size, size_of_y = k.intrinsic("fabs", x), k.intrinsic("fabs", y)
     exponent, mantissa = (part.to(F64) for part in _split_mantissa(size))
     s = (mantissa - 1) / (mantissa + 1)
-    log2 = k.fma(s, _polynomial(s * s, [2 / math.log(2) / n for n in range(1, 15, 2)]), exponent)
+    log2 = k.fma(s, polynomial(s * s, [2 / math.log(2) / n for n in range(1, 15, 2)]), exponent)
     product = k.min(200.0, k.max(-200.0, log2 * y.to(F64)))
-    shifted = product + (_DOUBLE_SHIFTER + 1023)
-    rest = product - (shifted - (_DOUBLE_SHIFTER + 1023))
+    shifted = product + (DOUBLE_SHIFTER + 1023)
+    rest = product - (shifted - (DOUBLE_SHIFTER + 1023))
     power = (shifted.bits_as(I64.times(x.type.lanes)) << 52).bits_as(shifted.type)
-    result = (_polynomial(rest, [math.log(2) ** n / math.factorial(n) for n in range(10)]) * power).to(F32)
+    result = (polynomial(rest, [math.log(2) ** n / math.factorial(n) for n in range(10)]) * power).to(F32)
     result = k.select(size.equals(0), k.select(y < 0, math.inf, y.equals(0).to(F32)), result)
     whole = y.to(I32)
     is_whole = whole.to(F32).equals(y)
     sign = k.select(is_whole, x.bits_as(words) & (whole << 31), 0)
     result = k.select((x < 0) & ~is_whole, math.nan, (result.bits_as(words) | sign).bits_as(x.type))
-    return _unless_rare(result, ~((size < math.inf) & (size_of_y < 2.0**30)), "pow", x, y)
+    return unless_rare(result, ~((size < math.inf) & (size_of_y < 2.0**30)), "pow", x, y)
+
+
+def fmod(x: Val, y: Val) -> Val:
+    """In doubles, where every step is exact unless the quotient is huge."""
+    k, wide, divisor = x.k, x.to(F64), y.to(F64)
+    quotient = k.intrinsic("trunc", wide / divisor)
+    result = k.intrinsic("copysign", (wide - quotient * divisor).to(F32), x)
+    is_usual = (k.intrinsic("fabs", quotient) < 2.0**26) & (k.intrinsic("fabs", y) < math.inf)
+    return unless_rare(result, ~is_usual, "fmod", x, y)
 
 
 _OWN: list[Callable[..., Val]] = [exp, expm1, log, log1p, pow, sigmoid, erf, sin, cos, tan, asin, acos, atan]
-FUNCTIONS = {function.__name__: function for function in (*_OWN, sinh, cosh, tanh, asinh, acosh, atanh)}
+FUNCTIONS = {function.__name__: function for function in (*_OWN, sinh, cosh, tanh, asinh, acosh, atanh, fmod)}

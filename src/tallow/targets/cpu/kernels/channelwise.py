@@ -59,6 +59,7 @@ class Channelwise(Kernel):
     summation: Summation  # Over the window's lines.
     prefetches: bool = True
     volume: bool = False
+    group: int = 1  # Neighbouring channels that each take a share of the others. It divides a vector.
 
     @property
     def reach(self) -> list[int]:
@@ -172,26 +173,37 @@ class Channelwise(Kernel):
         """Stores one vector of channels for each pixel."""
         k, lanes, remaining = job.k, job.isa.lanes, run.channels - channel
         mask = k.first_lanes(remaining, lanes) if self.ragged else None
-        weights = run.filters + channel * run.lines * self.kernel_size
+        weights = run.filters + channel * run.lines * (self.kernel_size * self.group)
 
         def add_lines(start: Operand, stop: Val, totals: list[Val]) -> list[Val]:
             with k.loop(start, stop, 1, totals, nonempty=True) as tap:
                 entries = (run.table + tap.index * self.pitch).pointing_to(PTR)
-                first = weights + tap.index * (self.kernel_size * lanes)
-                factors = block.side_by_side(job, first, self.kernel_size)
-                tap.carried = self._add_line(job, tap.carried, entries, channel, mask, factors)
+                first = weights + tap.index * (self.kernel_size * self.group * lanes)
+                factors = block.side_by_side(job, first, self.kernel_size * self.group)
+                for member in range(self.group):
+                    own = factors[member :: self.group]
+                    tap.carried = self._add_line(job, tap.carried, entries, channel, mask, own, member)
             return tap.carried
 
         totals = self.summation.add_up(run.lines, add_lines, [run.padding] * self.pixels)
         self._write(job, run.output, totals, row, run.pixels, channel, remaining, mask)
 
     def _add_line(
-        self, job: Job, totals: list[Val], entries: Val, channel: Val, mask: Val | None, weights: list[Val]
+        self,
+        job: Job,
+        totals: list[Val],
+        entries: Val,
+        channel: Val,
+        mask: Val | None,
+        weights: list[Val],
+        member: int,
     ) -> list[Val]:
         totals, lanes = list(totals), job.isa.lanes
         factor = functools.cache(lambda j: weights[j].load(lanes))  # A wide window's would not fit registers.
         for index, column in enumerate(self.reach):
-            x = (entries[index] + channel).load(lanes, mask)
+            x = (entries[index] + channel).load(lanes, mask, once=self.group > 1)
+            if self.group > 1:
+                x = job.k.shuffle(x, x, [lane - lane % self.group + member for lane in range(lanes)])
             for i, j in self.readers(column):
                 total = totals[i]
                 if self.kind == "weighted":

@@ -14,7 +14,8 @@ from tallow.targets.cpu.parameters import Fields, Parameters, named_sizes
 
 # How a tensor is stepped through along the axis that vectors run along.
 # "woven" is for `MultiRowMap`: rows lie next to each other, and the columns follow without a gap.
-Access = Literal["dense", "same", "strided", "woven"]
+# A number is a small stride, whose elements are picked out of whole vectors.
+Access = Literal["dense", "same", "strided", "woven"] | int
 
 
 def _block_parameters(outer: int, items: list[Type]) -> Parameters:
@@ -96,6 +97,16 @@ class MultiRowMap(Kernel):
             k.sweep(start, k.min(start + block_columns, columns), lanes, vectors)
 
 
+def _picked(vectors: list[Val], picks: list[tuple[int, int]]) -> Val:
+    """The vector whose lanes are these (vector, lane) pairs."""
+    k, (first, *others) = vectors[0].k, dict.fromkeys(index for index, _ in picks)
+    result = k.shuffle(vectors[first], vectors[first], [lane for _, lane in picks])
+    for other in others:
+        lanes = [len(picks) + lane if index == other else at for at, (index, lane) in enumerate(picks)]
+        result = k.shuffle(result, vectors[other], lanes)
+    return result
+
+
 class _Band:
     """A few rows of a tensor. With a `mask` comes the number of columns that are `left`."""
 
@@ -112,21 +123,12 @@ class _Band:
             for at in range(0, self.rows * self.lanes, self.lanes)
         ]
 
-    def _picked(self, vectors: list[Val], picks: list[tuple[int, int]]) -> Val:
-        """The vector whose lanes are these (vector, lane) pairs."""
-        first, *others = dict.fromkeys(index for index, _ in picks)
-        result = self.k.shuffle(vectors[first], vectors[first], [lane for _, lane in picks])
-        for other in others:
-            lanes = [self.lanes + lane if index == other else at for at, (index, lane) in enumerate(picks)]
-            result = self.k.shuffle(result, vectors[other], lanes)
-        return result
-
     def load(self, column: Val, mask: Val | None, left: Val | None) -> list[Val]:
         if not self.is_woven:
             return [line.load(column, mask) for line in self.lines]
         run = [pointer.load(self.lanes, own) for pointer, own in self._run(column, left)]
         return [
-            self._picked(run, [divmod(lane * self.rows + row, self.lanes) for lane in range(self.lanes)])
+            _picked(run, [divmod(lane * self.rows + row, self.lanes) for lane in range(self.lanes)])
             for row in range(self.rows)
         ]
 
@@ -137,7 +139,7 @@ class _Band:
             return
         for index, (pointer, own) in enumerate(self._run(column, left)):
             places = range(index * self.lanes, (index + 1) * self.lanes)
-            pointer.store(self._picked(rows, [(at % self.rows, at // self.rows) for at in places]), own)
+            pointer.store(_picked(rows, [(at % self.rows, at // self.rows) for at in places]), own)
 
 
 class _Line:
@@ -166,6 +168,8 @@ class _Line:
             return self.repeated
         if self.access == "dense":
             return (self.start + column).load(self.lanes, mask)
+        if isinstance(self.access, int):
+            return self._pick(column, mask, self.access)
         vector = k.lift(0, self.type)
         if mask is not None:
             name = f"llvm.masked.gather.{self.type.suffix}.v{self.lanes}p0"
@@ -173,6 +177,20 @@ class _Line:
         for lane, pointer in enumerate(self._pointers(column)):
             vector = k.insert(vector, lane, pointer.load())
         return vector
+
+    def _pick(self, column: Val, mask: Val | None, step: int) -> Val:
+        """From `step` vectors, of which the last ends on the last element."""
+        k, lanes = self.k, self.lanes
+        starts = [min(i * lanes, (lanes - 1) * (step - 1)) for i in range(step)]
+        masks: list[Val | None] = [None] * step
+        if mask is not None:
+            count = k.intrinsic("ctpop", mask.bits_as(Type("u", lanes)).to(I64))
+            masks = [k.first_lanes((count - 1) * step + 1 - at, lanes) for at in starts]
+        run = [
+            (self.start + (column * step + at)).load(lanes, own)
+            for at, own in zip(starts, masks, strict=True)
+        ]
+        return _picked(run, [(at // lanes, at - starts[at // lanes]) for at in range(0, lanes * step, step)])
 
     def store(self, column: Val, vector: Val, mask: Val | None) -> None:
         if self.access == "dense":

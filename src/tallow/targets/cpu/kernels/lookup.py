@@ -9,7 +9,8 @@ from tallow.targets.cpu.kernels.summation import Summation
 from tallow.targets.cpu.parameters import Address, Parameters, named_sizes
 
 VECTORS = 4  # That share the work of finding a tap.
-RUN = 64  # Positions in a unit of work where `inner` is 1.
+RUN = 64  # Positions in a unit of work where `inner` is short.
+ROWS = 4  # That share that work where `inner` is 1.
 
 
 class Take(Kernel):
@@ -17,7 +18,7 @@ class Take(Kernel):
 
     item_bytes: int
     index_bytes: int
-    single: bool  # Whether `inner` is 1.
+    short: int  # `inner`, if that is too few for a loop, and else 0.
 
     def parameters(self) -> Parameters:
         item = Address(Type("u", 8 * self.item_bytes))
@@ -30,8 +31,8 @@ class Take(Kernel):
         }
 
     def emit(self, job: Job) -> None:
-        k, item, a = job.k, Type("u", 8 * self.item_bytes), job.arguments
-        lanes, run = 4 * job.isa.lanes // self.item_bytes, RUN if self.single else 1
+        k, a = job.k, job.arguments
+        lanes, run = 4 * job.isa.lanes // self.item_bytes, RUN if self.short else 1
         source, indices, result, size, count, inner = a.source, a.indices, a.result, a.size, a.count, a.inner
 
         def take(outer: Val, at: Val) -> None:
@@ -40,8 +41,8 @@ class Take(Kernel):
             read, write = source + (outer * size + index) * inner, result + (outer * count + at) * inner
 
             def copy() -> None:
-                if self.single:
-                    write.store(read.load())
+                if self.short:
+                    write.store(read.load(self.short))
                 else:
                     k.sweep(
                         0,
@@ -53,23 +54,20 @@ class Take(Kernel):
             k.either(index.below(size), copy, lambda: job.report_bad_index(given, size))
 
         def take_vector(outer: Val, at: Val, width: int) -> None:
-            """Positions that are all in range need no branch each, and a run of them is one load."""
-            given, line = (indices + at).load(width).to(I64), source + outer * size
-            index = k.select(given < 0, given + size, given)
+            """Positions that all count from the start need no branch each, and a run of them is one load."""
+            index, line = (indices + at).load(width).to(I64), source + outer * size
+            target = result + (outer * count + at)
 
             def everywhere(mask: Val) -> Val:
                 return mask.bits_as(Type("u", width)).equals(2**width - 1)
 
-            def lane_by_lane() -> list[Val]:
-                vector = k.lift(0, item.times(width))
-                for lane in range(width):
-                    vector = k.insert(vector, lane, line[index[lane]])
-                return [vector]
+            def lane_by_lane() -> None:
+                for lane in range(width):  # Loading a position again is quicker than taking it from its lane.
+                    target[lane] = line[indices[at + lane].to(I64)]
 
             def in_range() -> None:
                 is_run = everywhere(index.equals(k.vector(range(width), I64) + index[0]))
-                (vector,) = k.either(is_run, lambda: [(line + index[0]).load(width)], lane_by_lane)
-                (result + (outer * count + at)).store(vector)
+                k.either(is_run, lambda: target.store((line + index[0]).load(width)), lane_by_lane)
 
             k.either(everywhere(index.below(size)), in_range, lambda: one_by_one(outer, at, at + width))
 
@@ -79,7 +77,7 @@ class Take(Kernel):
 
         with each_unit(job) as (outer, part):
             start, stop = part * run, k.min((part + 1) * run, count)
-            if self.single:
+            if self.short == 1:
                 whole = stop - ((stop - start) & (job.isa.lanes - 1))
                 with k.loop(start, whole, job.isa.lanes) as each:
                     take_vector(outer, each.index, job.isa.lanes)
@@ -92,7 +90,7 @@ class Interpolate(Kernel):
 
     rank: int
     axis: int
-    single: bool  # Whether `inner` is 1. The axis is then the last, and in runs.
+    single: bool  # Whether `inner` is 1. The axis is then the last, in runs, and the one before in `ROWS`.
     summation: Summation
 
     def parameters(self) -> Parameters:
@@ -101,7 +99,7 @@ class Interpolate(Kernel):
             "positions": Address(I64),  # These two are [count, taps].
             "weights": Address(),
             "result": Strided.parameters(self.rank),
-            **named_sizes("size", "count", "taps", "inner"),
+            **named_sizes("size", "count", "taps", "inner", "rows"),
             "grid": grid_parameters(self.rank),
         }
 
@@ -111,18 +109,23 @@ class Interpolate(Kernel):
         size, count, taps, inner = a.size, a.count, a.taps, a.inner
         with each_unit(job) as place:
             first, place = place[self.axis] * run, [*place[: self.axis], k.lift(0), *place[self.axis + 1 :]]
-            read, write = source.at(*place), result.at(*place)
+            places = [place]
+            if self.single and self.axis:
+                places = [[*place[:-2], k.min(place[-2] * ROWS + i, a.rows - 1)] for i in range(ROWS)]
+            reads, writes = ([tensor.at(*each) for each in places] for tensor in (source, result))
 
             def weighted_sum(index: Val, at: Val | int, mask: Val | None, lanes: int = 0) -> None:
                 def add_taps(start: Operand, stop: Val, totals: list[Val]) -> list[Val]:
                     with k.loop(index * taps + start, index * taps + stop, 1, totals) as tap:
                         position = k.min(k.max(positions[tap.index], 0), size - 1)
-                        x = (read + (position * source.strides[self.axis] + at)).load(lanes, mask)
-                        tap.carried = [k.fma(x, weights[tap.index], tap.carried[0])]
+                        offset, weight = position * source.strides[self.axis] + at, weights[tap.index]
+                        pairs = zip(reads, tap.carried, strict=True)
+                        tap.carried = [k.fma((x + offset).load(lanes, mask), weight, y) for x, y in pairs]
                     return tap.carried
 
-                (total,) = self.summation.add_up(taps, add_taps, [k.lift(0, F32.times(lanes))])
-                (write + (index * result.strides[self.axis] + at)).store(total, mask)
+                totals = self.summation.add_up(taps, add_taps, [k.lift(0, F32.times(lanes))] * len(reads))
+                for write, total in zip(writes, totals, strict=True):
+                    (write + (index * result.strides[self.axis] + at)).store(total, mask)
 
             if self.single:
                 with k.loop(first, k.min(first + run, count)) as each:

@@ -27,7 +27,7 @@ class PairSums(Kernel):
         }
 
     def emit(self, job: Job) -> None:
-        k, lanes, given = job.k, job.isa.lanes // 2, job.arguments
+        k, lanes, given = job.k, job.isa.lanes, job.arguments
         a, b, result = given.left, given.right, given.result
         rows, depth, columns = given.rows, given.depth, given.columns
 
@@ -46,7 +46,9 @@ class PairSums(Kernel):
             first, span = band * ROWS, (part * COLUMNS, k.min((part + 1) * COLUMNS, columns), lanes)
 
             def whole() -> None:
-                k.sweep(*span, lambda column, mask: block(first, ROWS, column, mask))
+                height = min(job.isa.registers // 4, ROWS)  # A row's sums take two registers.
+                with k.loop(first, first + ROWS, height) as row:
+                    k.sweep(*span, lambda column, mask: block(row.index, height, column, mask))
 
             def row_by_row() -> None:
                 with k.loop(first, rows) as row:

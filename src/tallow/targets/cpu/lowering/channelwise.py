@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Literal, NamedTuple
+from typing import Literal
 
 import numpy as np
 
@@ -12,12 +12,13 @@ from tallow.ir import sizes
 from tallow.ir.formula import Formula, Term, identity
 from tallow.ir.memory import Buffer, View
 from tallow.ir.sizes import Dim
-from tallow.ir.types import FLOAT32, TensorType, replaced
+from tallow.ir.types import FLOAT32, TensorType
 from tallow.ops.host import Table
 from tallow.ops.windows import Conv, Pool, WindowOp
 from tallow.support import system
 from tallow.targets.cpu.kernels.channelwise import Channelwise
-from tallow.targets.cpu.kernels.summation import MAX_RUN, Summation
+from tallow.targets.cpu.kernels.summation import Summation
+from tallow.targets.cpu.lowering import shifted
 from tallow.targets.cpu.lowering.context import Context, Draft, Task, require_dtype, strided
 from tallow.targets.cpu.lowering.epilogues import (
     Arrange,
@@ -34,9 +35,11 @@ from tallow.targets.cpu.parameters import Arguments
 from tallow.targets.cpu.steps import Packed
 from tallow.targets.shared import strides
 from tallow.targets.shared.layout import dense_view, temporary
+from tallow.targets.shared.lowering import copy
 
 WIDEST_FILTER, WIDEST_POOL = 128, 31  # The kernel is unrolled along x.
 RUN_PIXELS, BAND_ROWS = 7, 8
+MAX_MULTIPLIER = 8
 
 
 def suits_depthwise(task: Task, op: Conv) -> bool:
@@ -44,6 +47,24 @@ def suits_depthwise(task: Task, op: Conv) -> bool:
     return (
         op.groups == outputs > 1 and depth == 1 and len(kernel_size) <= 3 and kernel_size[-1] <= WIDEST_FILTER
     )
+
+
+def suits_small_groups(task: Task, op: Conv, lanes: int) -> bool:
+    """Whether a group has one input and a few outputs, or equally few of both."""
+    outputs, depth, *kernel_size = sizes.static(task.inputs[1].shape)
+    if op.groups == 1 or not depth or len(kernel_size) > 3 or kernel_size[-1] * depth > WIDEST_FILTER:
+        return False
+    if depth == 1:
+        return 0 < outputs <= MAX_MULTIPLIER * op.groups
+    return lanes % (2 * depth) == 0 and outputs == op.groups * depth
+
+
+def _repeated_channels(context: Context, image: View, groups: int, times: int) -> View:
+    result = temporary(TensorType(image.dtype, (*image.shape[:-1], groups * times)))
+    shape = (*image.shape[:-1], groups, times)
+    target = strides.with_axes(result, shape, (*result.strides[:-1], times, 1))
+    copy(context, strides.with_axes(image, shape, (*image.strides, 0)), target)
+    return result
 
 
 def run_pixels(width: Dim) -> int:
@@ -56,7 +77,7 @@ def _bands(height: int, threads: int) -> int:
 
 def slab_channels(kernel: Channelwise, window_lines: int) -> int:
     """As many as keep a run's windows and weights in L1."""
-    floats = window_lines * (len(kernel.reach) + kernel.kernel_size) + kernel.pixels
+    floats = window_lines * (len(kernel.reach) + kernel.kernel_size * kernel.group) + kernel.pixels
     return max(system.cache_sizes().l1 * 3 // 4 // (4 * floats) // 32, 1) * 32
 
 
@@ -68,20 +89,29 @@ def add_step(
     geometry: Sequence[tuple],
     filters: View | Packed | None,
     output: Destination,
+    group: int = 1,
+    touches: Sequence[View] | None = None,
 ) -> Draft | None:
     """`geometry` is the window, stride, dilation and padding before, each along (y, x) or (z, y, x)."""
     *along_z, along_y, (kernel_size, stride, dilation, before) = zip(*geometry, strict=True)
     images, *layers, height, width, channels = image.shape
     lanes, window_lines, pixels = context.isa.lanes, math.prod(geometry[0][:-1]), run_pixels(size[-1])
     ragged = channels % lanes != 0
-    # A pool's passes, one for each axis, add up their errors.
-    run = MAX_RUN // 4 if kind == "sum" else MAX_RUN
-    summation = Summation() if kind == "max" else Summation.of(window_lines, kernel_size, run)
+    summation = Summation() if kind == "max" else Summation.of(window_lines, kernel_size * group)
     kernel = Channelwise(
-        kind, kernel_size, stride, dilation, pixels, output.epilogue, ragged, summation, volume=bool(layers)
+        kind,
+        kernel_size,
+        stride,
+        dilation,
+        pixels,
+        output.epilogue,
+        ragged,
+        summation,
+        volume=bool(layers),
+        group=group,
     )
     band_rows = sizes.ceil_div(size[-2], sizes.call(_bands, size[-2], context.threads))
-    cycles = sizes.ceil_div(channels, lanes) * band_rows * pixels * (window_lines * kernel_size + 4)
+    cycles = sizes.ceil_div(channels, lanes) * band_rows * pixels * (window_lines * kernel_size * group + 4)
     grid_sizes = [images, *size[:-2], sizes.ceil_div(size[-2], band_rows), sizes.ceil_div(size[-1], pixels)]
     jobs, units = grid(grid_sizes, cycles, context.threads)
     arguments: Arguments = {"image": strided(image, -1), "height": height, "width": width}
@@ -93,8 +123,8 @@ def add_step(
         z = arguments["layers"] = {"size": layers[0]}
         z["kernel_size"], z["stride"], z["dilation"], z["before"] = along_z[0]
     scratch = 4 * (kernel.scratch_floats(window_lines) + channels + 16)
-    algorithm = "depthwise" if kind == "weighted" else f"{kind} pooling"
-    return context.step(algorithm, kernel, arguments, jobs, scratch=scratch)
+    algorithm = f"{kind} pooling" if kind != "weighted" else "depthwise" if group == 1 else "small groups"
+    return context.step(algorithm, kernel, arguments, jobs, scratch=scratch, touches=touches)
 
 
 def per_axis(values: Sequence[Dim], default: int) -> tuple[Dim, ...]:
@@ -117,13 +147,17 @@ def lower_depthwise(context: Context, task: Task, op: Conv) -> None:
     x, weight = task.inputs
     order, arrange = channels_last(x.rank)
     image = arranged_input(context, context.layout[x], order, arrange)
-    image = image._replace(shape=(*image.shape[:-1], weight.shape[0]))
+    outputs, group = sizes.static(weight.shape[:2])
+    if outputs > op.groups * group:
+        image = _repeated_channels(context, image, op.groups, outputs // op.groups)
+    image = image._replace(shape=(*image.shape[:-1], outputs))
     filters = panels(
-        context, context.layout[weight].permuted([*range(1, x.rank), 0]), x.rank - 1, context.isa.lanes
+        context, context.layout[weight].permuted([*range(2, x.rank), 1, 0]), x.rank - 1, context.isa.lanes
     )["start"]
     output = destination(context, task, order, arrange)
     geometry = geometry_of(op, sizes.static(weight.shape[2:]))
-    add_step(context, "weighted", image, per_axis(task.output.shape[2:], 1), geometry, filters, output)
+    size = per_axis(task.output.shape[2:], 1)
+    add_step(context, "weighted", image, size, geometry, filters, output, group)
 
 
 def _shares(op_axes: tuple[tuple[int, ...], ...]) -> np.ndarray:
@@ -154,32 +188,12 @@ def _mean_factor(context: Context, task: Task, op: Pool) -> View:
     return dense_view(buffer, type_)
 
 
-class _Pass(NamedTuple):
-    """Pools one axis, as the height of the picture that `groups` make of a tensor in `order`."""
-
-    axis: int
-    order: tuple[int, ...]
-    groups: list[Sequence[int]]
-
-    def arrange(self, view: View) -> View | None:
-        return strides.grouped(view, self.groups)
-
-
-def _passes(op: Pool, channels: Dim, lanes: int) -> list[_Pass]:
-    """Maxima and sums separate. Returns no passes where one step for the whole window is better."""
-    rank = len(op.kernel_size) + 2
-    is_thin = isinstance(channels, int) and 4 * channels <= lanes
-    if is_thin and rank == 4 and min(op.kernel_size) > max(op.strides):
-        # The channels would leave vectors empty, so these run along the axis that is not being pooled.
-        return [_Pass(3, (0, 1, 3, 2), [[0], [3], [1], [2]]), _Pass(2, (0, 1, 2, 3), [[0], [2], [1], [3]])]
-    if (rank <= 4 and op.kernel_size[-1] <= WIDEST_POOL) or (
-        rank == 5 and math.prod(op.kernel_size) <= WIDEST_POOL
-    ):
-        return []
-    return [
-        _Pass(axis, strides.channels_last(rank), [[0, *range(2, axis)], [axis], range(axis + 1, rank), [1]])
-        for axis in range(2, rank)
-    ]
+def _suits_channels(x: View, task: Task, op: Pool, lanes: int) -> bool:
+    """Whether to pool whole windows at once, with vectors along the channels."""
+    is_wide = (op.kernel_size[-1] if len(x.shape) <= 4 else math.prod(op.kernel_size)) > WIDEST_POOL
+    is_long = len(x.shape) > 5 or max(op.kernel_size) > 4 * WIDEST_POOL
+    is_thin = shifted.is_thin(x, lanes) and min(op.kernel_size) > max(op.strides)
+    return not (is_wide or is_long or is_thin or shifted.is_planar(x, task.output.type))
 
 
 def lower_pool(context: Context, task: Task, op: Pool) -> None:
@@ -195,19 +209,17 @@ def lower_pool(context: Context, task: Task, op: Pool) -> None:
         epilogue = Formula.trace(scaled, [FLOAT32, *epilogue.inputs])
         operands.insert(0, _mean_factor(context, task, op))
 
-    passes = _passes(op, shape[1], context.isa.lanes)
-    order, arrange = (passes[-1].order, passes[-1].arrange) if passes else channels_last(len(shape))
+    def pool_rows(image: View, result: View) -> None:
+        """Vectors run along x, and the channels stand in for it."""
+        image, result = (view.permuted((0, 2, 1, 3)) for view in (image, result))
+        geometry = [(op.kernel_size[0], 1), (op.strides[0], 1), (op.dilations[0], 1), (op.before[0], 0)]
+        output = destination_of(context, result, identity(FLOAT32), [], range(4), lambda view: view)
+        add_step(context, kind, image, result.shape[1:3], geometry, None, output, touches=[image, result])
+
+    if not _suits_channels(x, task, op, context.isa.lanes):
+        return shifted.lower_pool(context, task, op, epilogue, operands, pool_rows)
+    order, arrange = channels_last(len(shape))
     result = context.layout.place(task.output, order, lambda view: fits(arrange, view))
-    final = destination_of(context, result, epilogue, operands, order, arrange)
-    if not passes:
-        image = arranged_input(context, x, order, arrange)
-        add_step(context, kind, image, per_axis(shape[2:], 1), geometry_of(op, op.kernel_size), None, final)
-    for each in passes:
-        image, at = arranged_input(context, x, each.order, each.arrange), each.axis - 2
-        if each is passes[-1]:
-            output = final
-        else:
-            x = temporary(TensorType(FLOAT32, replaced(x.shape, each.axis, shape[each.axis])), each.order)
-            output = destination_of(context, x, identity(FLOAT32), [], each.order, each.arrange)
-        geometry = [(op.kernel_size[at], 1), (op.strides[at], 1), (op.dilations[at], 1), (op.before[at], 0)]
-        add_step(context, kind, image, (shape[each.axis], image.shape[2]), geometry, None, output)
+    output = destination_of(context, result, epilogue, operands, order, arrange)
+    image = arranged_input(context, x, order, arrange)
+    add_step(context, kind, image, per_axis(shape[2:], 1), geometry_of(op, op.kernel_size), None, output)

@@ -14,7 +14,7 @@ from tallow.ops.windows import Conv
 from tallow.targets.cpu.kernels.bfloat import ToBfloat16
 from tallow.targets.cpu.kernels.block import LINE
 from tallow.targets.cpu.kernels.few_outputs import pack_filters
-from tallow.targets.cpu.lowering import channelwise, few_inputs, few_outputs, winograd
+from tallow.targets.cpu.lowering import channelwise, few_inputs, few_outputs, shifted, winograd
 from tallow.targets.cpu.lowering.context import Context, Task, require_dtype, strided
 from tallow.targets.cpu.lowering.epilogues import arranged_input, destination
 from tallow.targets.cpu.lowering.images import pixel_rows, pixels_last
@@ -48,7 +48,9 @@ def lower_conv(context: Context, task: Task, op: Conv) -> None:
     obstacle = winograd.obstacle(context, task, op)
     is_usual = task.inputs[1].shape[2:] == (3, 3) or winograd.could_apply(task, op)
     declined = [f"not Winograd: {obstacle}"] if obstacle and is_usual else []
-    if channelwise.suits_depthwise(task, op):
+    if shifted.suits_conv(context, task, op):
+        shifted.lower_conv(context, task, op)
+    elif channelwise.suits_depthwise(task, op) or channelwise.suits_small_groups(task, op, context.isa.lanes):
         channelwise.lower_depthwise(context, task, op)
     elif has_few_outputs(context, task, op):
         _lower_few_outputs(context, task, op)

@@ -17,6 +17,7 @@ from tallow.targets.shared import strides
 from tallow.targets.shared.lowering import rearranged
 
 MAX_WOVEN_COST = 100  # The formula is written out for each row.
+MAX_PICKED_STRIDE = 5
 TRANSPOSE_BLOCK = 32, 256
 
 
@@ -35,7 +36,7 @@ def lower_pointwise(context: Context, task: Task, op: Pointwise) -> None:
     result = context.layout.place(task.output, order, lambda view: all(view.strides[a] == 1 for a in inner))
     # A transposing copy and a dense loop are quicker than one loop that gathers.
     inputs = [rearranged(context, x, order) if _is_crosswise(x, inner) else x for x in inputs]
-    _map(context, op.formula, [result, *(strides.broadcast(x, result.shape) for x in inputs)], helper=False)
+    add_map(context, op.formula, [result, *(strides.broadcast(x, result.shape) for x in inputs)], "pointwise")
 
 
 def _is_crosswise(view: View, inner: list[int]) -> bool:
@@ -49,27 +50,33 @@ def add_copy(context: Context, source: View, result: View) -> None:
         reason = f"there is no kernel for {source.dtype}"
         context.host_step(Pointwise(identity(source.dtype)), [source], [result], reason, helper=True)
     else:
-        _map(context, identity(np.dtype(f"u{source.dtype.itemsize}")), [result, source], helper=True)
+        add_map(
+            context, identity(np.dtype(f"u{source.dtype.itemsize}")), [result, source], "copy", helper=True
+        )
 
 
-def _map(context: Context, formula: Formula, views: list[View], *, helper: bool) -> None:
+def add_map(
+    context: Context, formula: Formula, views: list[View], name: str, *, helper: bool = False
+) -> None:
     """`views` are the result and then the inputs, all of one shape."""
     groups = strides.joint_groups(views, strides.memory_order(views[0]))
     groups = [[] for _ in range(2 - len(groups))] + groups
     merged = strides.regrouped(views, groups)
     assert merged is not None
-    order, method = _arrange(formula, merged, is_copy=helper)
+    order, method = _arrange(formula, merged, is_copy=name == "copy")
     merged = [view.permuted(order) for view in merged]
     *outer, rows, columns = merged[0].shape
-    cost, access = formula.cost + 3 * len(views), tuple(map(_access, merged))
-    name, most = "copy" if helper else "pointwise", (0, 0)
+    cost, access = formula.cost + 3 * len(views), tuple(_access(view, context.isa.lanes) for view in merged)
+    most = 0, 0
     kernel: Kernel = Map(formula, access, len(outer))
     if method == "transpose":
         name, most = "transposing copy", TRANSPOSE_BLOCK
         kernel = TransposingCopy(len(outer), formula.dtype.itemsize)
     elif method == "weave":
         assert isinstance(rows, int)
-        access = tuple("woven" if view.strides[-2:] == (1, rows) else _access(view) for view in merged)
+        access = tuple(
+            "woven" if view.strides[-2:] == (1, rows) else _access(view, context.isa.lanes) for view in merged
+        )
         kernel, cost, rows = MultiRowMap(formula, access, len(outer), rows), cost * rows, 1
     jobs, block_rows, block_columns, *blocks = decide(
         _split, 5, sizes.product(outer), rows, columns, cost, *most, context.isa.lanes, context.threads
@@ -109,7 +116,9 @@ def _arrange(formula: Formula, views: list[View], *, is_copy: bool) -> tuple[lis
     return ending(*long[-1:]), "map"
 
 
-def _access(view: View) -> Access:
+def _access(view: View, lanes: int) -> Access:
+    if isinstance(step := view.strides[-1], int) and 2 <= step <= min(MAX_PICKED_STRIDE, lanes // 2):
+        return step
     return "dense" if strides.is_unit(view, -1) else "same" if view.strides[-1] == 0 else "strided"
 
 

@@ -20,8 +20,8 @@ from tallow.targets.cpu.kernels.operands import Epilogue
 from tallow.targets.cpu.kernels.summation import MAX_FLOAT32_RUNS, MAX_RUN
 from tallow.targets.cpu.kernels.taps import table_bytes
 from tallow.targets.cpu.kernels.winograd_gemm import ROWS, VECTORS, WinogradGemm
-from tallow.targets.cpu.lowering import winograd_gemm
-from tallow.targets.cpu.lowering.context import Context, Task, require_dtype, strided
+from tallow.targets.cpu.lowering import unpacked_matmul, winograd_gemm
+from tallow.targets.cpu.lowering.context import Context, Task, strided
 from tallow.targets.cpu.lowering.epilogues import arranged_input, destination
 from tallow.targets.cpu.lowering.few_outputs import lower_matrix_by_vector, matrix_and_vector
 from tallow.targets.cpu.lowering.splits import MEMORY_BYTES_PER_CYCLE, ceil_div, decide, job_count, round_up
@@ -184,9 +184,10 @@ class ProductAxes(NamedTuple):
 
 
 def lower_matmul(context: Context, task: Task, op: MatMul) -> None:
-    require_dtype(task.output.dtype)
     shape, rank = task.output.shape, task.output.rank
     a, b = (context.layout[value] for value in task.inputs)
+    if unpacked_matmul.suits(a, b):
+        return unpacked_matmul.lower_unpacked_matmul(context, task)
     if sides := matrix_and_vector(context, a, b):
         return lower_matrix_by_vector(context, task, *sides)
     a = strides.broadcast(a, (*shape[:-1], a.shape[-1]))

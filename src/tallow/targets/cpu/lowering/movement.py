@@ -8,7 +8,7 @@ from tallow.ir import sizes
 from tallow.ir.sizes import Dim
 from tallow.ops.linear import Resample
 from tallow.ops.movement import Gather
-from tallow.targets.cpu.kernels.lookup import RUN, Interpolate, Take
+from tallow.targets.cpu.kernels.lookup import ROWS, RUN, Interpolate, Take
 from tallow.targets.cpu.kernels.summation import MAX_RUN, Summation
 from tallow.targets.cpu.lowering.context import Context, NoKernel, Task, require_dtype, strided
 from tallow.targets.cpu.lowering.elementwise import is_plain_data
@@ -27,7 +27,7 @@ def _around_axis(context: Context, task: Task, axis: int, count: Dim, cost: Dim)
     result_order = order if rank == len(x.shape) else range(rank)
     result = dense_result(context, task.output, result_order)
     outer, inner = (sizes.product(x.shape[a] for a in axes) for axes in (order[:at], order[at + 1 :]))
-    if inner == 1:
+    if strides.is_short(inner) and inner != 0:
         jobs, units = grid([outer, sizes.ceil_div(count, RUN)], cost * RUN, context.threads)
     else:
         jobs, units = grid([outer, count], cost * sizes.ceil_div(inner, context.isa.lanes), context.threads)
@@ -41,7 +41,11 @@ def lower_gather(context: Context, task: Task, op: Gather) -> None:
         raise NoKernel(f"there is no kernel for {table.dtype}")
     indices, count = dense(context, context.layout[wanted], range(wanted.rank)), wanted.type.size
     arguments, jobs = _around_axis(context, task, op.axis, count, 4)
-    kernel = Take(table.dtype.itemsize, indices.dtype.itemsize, arguments["inner"] == 1)
+    kernel = Take(
+        table.dtype.itemsize,
+        indices.dtype.itemsize,
+        inner if strides.is_short(inner := arguments["inner"]) else 0,
+    )
     touches = [indices, arguments["result"], arguments["result"]]
     context.step("gather", kernel, arguments | {"indices": indices}, jobs, touches=touches)
 
@@ -62,7 +66,10 @@ def lower_resample(context: Context, task: Task, op: Resample) -> None:
     assert views is not None
     *units, inner = views[1].shape
     units[len(before)] = sizes.ceil_div(count, RUN) if single else count
-    cycles = (3 * taps + 2) * (RUN if single else sizes.ceil_div(inner, context.isa.lanes))
+    rows = units[-2] if single and before else 1
+    if single and before:
+        units[-2] = sizes.ceil_div(rows, ROWS)
+    cycles = (3 * taps + 2) * (2 * RUN if single else sizes.ceil_div(inner, context.isa.lanes))
     jobs, unit_grid = grid(units, cycles, context.threads)
     arguments: Arguments = {
         "source": strided(views[0], -1),
@@ -70,6 +77,6 @@ def lower_resample(context: Context, task: Task, op: Resample) -> None:
         "grid": unit_grid,
     }
     arguments |= {"positions": positions, "weights": weights}
-    arguments |= {"size": x.shape[op.axis], "count": count, "taps": taps, "inner": inner}
+    arguments |= {"size": x.shape[op.axis], "count": count, "taps": taps, "inner": inner, "rows": rows}
     summation = Summation.of(taps, max_run=MAX_RUN // 4)  # The errors of several axes add up.
     context.step("interpolate", Interpolate(len(units), len(before), single, summation), arguments, jobs)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -10,7 +11,7 @@ import numpy as np
 from tallow.ir import sizes
 from tallow.ir.memory import View
 from tallow.ir.sizes import Dim
-from tallow.ir.types import BOOL, FLOAT32, FLOAT64
+from tallow.ir.types import BOOL, FLOAT32, FLOAT64, TensorType
 from tallow.ops.builder import constant
 from tallow.ops.quantized import UINT8, IntegerMean
 from tallow.ops.reductions import ArgReduce, Normalize, Reduce, Softmax
@@ -26,7 +27,7 @@ from tallow.targets.cpu.lowering.epilogues import destination, fits
 from tallow.targets.cpu.lowering.splits import grid
 from tallow.targets.cpu.parameters import Arguments
 from tallow.targets.shared import strides
-from tallow.targets.shared.layout import constant_view
+from tallow.targets.shared.layout import constant_view, temporary
 from tallow.targets.shared.lowering import rearranged
 
 FLOATS: tuple[np.dtype, ...] = (FLOAT32, FLOAT64)
@@ -64,8 +65,15 @@ class Lines(NamedTuple):
         return jobs, {"source": strided(self.source, -1), "length": length, "columns": columns, "grid": units}
 
 
-def _lines(context: Context, task: Task, axes: Sequence[int]) -> Lines:
-    x = context.layout[task.inputs[0]]
+def _is_stubby(x: View, reduced: list[int], kept: list[int], lanes: int) -> bool:
+    """Whether there are many lines, too short for a vector. They are better turned to lie side by side."""
+    length, count = (sizes.product(x.shape[axis] for axis in axes) for axes in (reduced, kept))
+    is_many = not isinstance(count, int) or count >= 4 * lanes
+    return isinstance(length, int) and 1 < length <= lanes * 3 // 4 and is_many
+
+
+def _lines(context: Context, task: Task, axes: Sequence[int], source: View | None = None) -> Lines:
+    x = source or context.layout[task.inputs[0]]
     operands = [strides.broadcast(context.layout[value], x.shape) for value in task.operands]
     # Axes of size 1 go first, so that they never come between the others.
     order = sorted(strides.memory_order(x), key=lambda axis: x.shape[axis] != 1)
@@ -73,7 +81,10 @@ def _lines(context: Context, task: Task, axes: Sequence[int]) -> Lines:
     line = strides.grouped(x, [reduced])
     adjacent = not reduced or order[order.index(reduced[0]) :][: len(reduced)] == reduced
     across = bool(kept) and order[-1] == kept[-1] and x.strides[order[-1]] == 1
-    if (
+    if not across and _is_stubby(x, reduced, kept, context.isa.lanes):
+        order, across = reduced + kept, True
+        x = rearranged(context, x, order)
+    elif (
         line is None
         or not adjacent
         or not (across or (strides.is_unit(line, 0) and order[len(kept) :] == reduced))
@@ -89,10 +100,30 @@ def _lines(context: Context, task: Task, axes: Sequence[int]) -> Lines:
     return Lines(source, tuple(order), groups, across)
 
 
+def _without_inner_axes(context: Context, task: Task, op: Reduce) -> View:
+    """Where kept axes lie between reduced ones, the inner ones go first, which spares a rearranged copy."""
+    x = context.layout[task.inputs[0]]
+    order = [axis for axis in strides.memory_order(x) if x.shape[axis] != 1]
+    inner = list(itertools.takewhile(op.axes.__contains__, order[::-1]))
+    is_split = inner and any(axis in op.axes for axis in order[: -len(inner)])
+    if not is_split or (op.kind == "mean" and x.dtype.kind != "f"):
+        return x
+    lines = _lines(context, task, inner)
+    shape = tuple(1 if axis in inner else size for axis, size in enumerate(x.shape))
+    result = temporary(TensorType(x.dtype, shape), lines.order)
+    arranged, (jobs, arguments) = lines.arrange(result), lines.work(context, 3)
+    assert arranged is not None
+    kernel = ReduceLines(x.dtype, lines.outer, lines.across, op.kind)
+    context.step(
+        f"reduce {op.kind}", kernel, arguments | {"result": strided(arranged, -1)}, jobs, touches=[x]
+    )
+    return result
+
+
 def lower_reduce(context: Context, task: Task, op: Reduce) -> None:
     dtype = task.output.dtype
     require_dtype(dtype, (*NUMBERS, BOOL) if op.kind in ("max", "min") else NUMBERS)
-    lines = _lines(context, task, op.axes)
+    lines = _lines(context, task, op.axes, _without_inner_axes(context, task, op))
     result, (jobs, arguments) = lines.place(context, task), lines.work(context, 3)
     kernel = ReduceLines(dtype, lines.outer, lines.across, op.kind)
     context.step(f"reduce {op.kind}", kernel, arguments | {"result": result}, jobs)

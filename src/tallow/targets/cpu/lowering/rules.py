@@ -10,6 +10,7 @@ from tallow.ir.memory import Buffer, View
 from tallow.ir.types import TensorType
 from tallow.ops.attention import Attention
 from tallow.ops.control import If, Loop
+from tallow.ops.coupling import CouplePairs
 from tallow.ops.kv_cache import CachedAttention, KeepSlots, WriteCache
 from tallow.ops.linear import MatMul, Resample
 from tallow.ops.movement import Gather
@@ -47,7 +48,7 @@ from tallow.targets.cpu.lowering.integer_products import lower_integer_conv, low
 from tallow.targets.cpu.lowering.kv_cache import lower_cached_attention, lower_keep_slots, lower_write_cache
 from tallow.targets.cpu.lowering.neighbours import absorb_neighbours
 from tallow.targets.cpu.lowering.packed import lower_packed_gather, lower_packed_matmul
-from tallow.targets.cpu.lowering.pairwise import lower_pairwise
+from tallow.targets.cpu.lowering.pairwise import lower_coupling, lower_pairwise
 from tallow.targets.cpu.lowering.quantized import absorb_tables, lower_dynamic_quantize, lower_look_up
 from tallow.targets.cpu.lowering.recurrent import lower_recurrence
 from tallow.targets.cpu.lowering.rotary import lower_rotate
@@ -92,6 +93,7 @@ RULES: dict[type[Op], Callable[[Context, Task, Any], None]] = {
     PackedGather: lower_packed_gather,
     TreeEnsemble: lower_tree_ensemble,
     Pairwise: lower_pairwise,
+    CouplePairs: lower_coupling,
     TopK: selection.lower_top_k,
     CountTrue: selection.lower_count_true,
     NonZero: selection.lower_non_zero,
