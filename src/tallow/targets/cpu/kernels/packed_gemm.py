@@ -26,8 +26,8 @@ _FAR_BYTES = 6144  # How far ahead weights are asked for, by more rows than stre
 
 
 def panel_width(isa: Isa) -> int:
-    """A step's weights take half of the registers."""
-    return isa.lanes * isa.registers // 16
+    """Two vectors share each load of activations. With 16 registers, the weights then wait on the stack."""
+    return 2 * isa.lanes
 
 
 class PackedGemm(Kernel):

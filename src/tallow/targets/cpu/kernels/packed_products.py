@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -52,8 +51,8 @@ class ByteProducts:
 
     @property
     def heights(self) -> tuple[int, ...]:
-        """How many rows are taken together. An instruction with a long latency needs several."""
-        return (1,) if self.layout.digits > 1 else (4, 1) if self.dot in ("vnni", "sdot") else (2, 1)
+        """How many rows are taken together, so that enough sums are under way."""
+        return (4, 1) if self.layout.digits == 1 else (1,)
 
     def unpacked(self, source: PanelBlock, floats: Sequence[Numbers]) -> Weights:
         """The first step of `source`, given its block's floats for each group."""
@@ -111,15 +110,18 @@ class ByteProducts:
         )
         # Otherwise so many words' sums of two products fit in 16 bits, and nothing saturates.
         run = 1 if has_dot else min((2**15 - 1) // (2 * 127 * largest), count)
-        for first in range(group * count, (group + 1) * count, run):
-            for own, record in zip(totals, records, strict=True):
-                left = [self._activations(record, word) for word in range(first, first + run)]
-                for vector, (words, _, _) in enumerate(weights):
-                    a, b = words[first], left[0]
-                    if not has_dot:
-                        a = functools.reduce(Val.__add__, map(self._pairs, words[first:], left))
-                        b = k.lift(1, a.type)
-                    own[vector] = add_products(self.dot, own[vector], a, b)
+        pairs: dict[tuple[int, int], Val] = {}
+        for word in range(group * count, (group + 1) * count):
+            for at, (own, record) in enumerate(zip(totals, records, strict=True)):
+                x = self._activations(record, word)
+                for vector, each in enumerate(weights):
+                    if has_dot:
+                        own[vector] = add_products(self.dot, own[vector], each.codes[word], x)
+                        continue
+                    more = self._pairs(each.codes[word], x)
+                    pairs[at, vector] = more = pairs[at, vector] + more if word % run else more
+                    if word % run == run - 1:
+                        own[vector] = add_products(self.dot, own[vector], more, k.lift(1, more.type))
         return totals
 
     def _activations(self, record: Val, word: int) -> Val:
@@ -148,7 +150,7 @@ class FloatProducts(ByteProducts):
 
     @property
     def heights(self) -> tuple[int, ...]:
-        return 6, 2, 1
+        return (6, 2, 1) if self.isa.registers > 16 else (3, 1)
 
     def unpacked(self, source: PanelBlock, floats: Sequence[Numbers]) -> Weights:
         words, scales, offsets = super().unpacked(source, floats)
