@@ -92,6 +92,7 @@ def matmul_n_bits(
     if not a.rank or a.dtype != FLOAT32 or b.dtype != UINT8 or scales.dtype != FLOAT32:
         raise g.invalid(f"it can't multiply {a.type} by {b.type} with the scales {scales.type}")
     g.facts.require(equal(a.shape[-1], K), "inner sizes differ: can't multiply {} by {}", a.shape, (K, N))
+    a = g.reshape(a, (*a.shape[:-1], K))  # Shaders need a fixed depth.
     if bias:
         _require_size(g, bias, "biases", (N,))
         bias = g.reshape(bias, (N,))
