@@ -1,6 +1,5 @@
 """Runs a case natively and on an oracle, and says how the two differ."""
 
-import dataclasses
 import traceback
 import types
 from typing import NamedTuple
@@ -59,7 +58,6 @@ def _onnxruntime(case):
         raise OracleRefused from error
 
 
-@dataclasses.dataclass(frozen=True)
 class _Noisy(Op):
     inner: Op
     numbers: np.random.Generator
