@@ -82,10 +82,10 @@ class Completion:
         self._sampler = Sampler(Sampling(**given), prompt, vocabulary_size)
         self._tokenizer, self._emit = tokenizer, emit
         self._ends = frozenset() if ignores_eos else tokenizer.ends
-        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        self._unfinished = b""  # The start of a character.
         self._drops_space = is_reply and tokenizer.adds_space
         if not is_reply:  # A prompt of token ids may end inside a character.
-            self._decoder.decode(b"".join(map(tokenizer.token_bytes, prompt[-3:])))
+            self._decode(b"".join(map(tokenizer.token_bytes, prompt[-3:])))
         self._open = ""  # The start of a stop string, perhaps.
         self._held: Piece | None = None  # It gets the open text, if it turns out to be the last.
 
@@ -94,7 +94,7 @@ class Completion:
         token, logprob, top_logprobs = self._sampler.choose(logits)
         if token in self._ends:
             return None
-        text = self._decoder.decode(self._tokenizer.token_bytes(token))
+        text = self._decode(self._tokenizer.token_bytes(token))
         if self._drops_space and text:
             text, self._drops_space = text.removeprefix(" "), False
         if not self._stops:
@@ -110,6 +110,11 @@ class Completion:
         if not self._open:
             self.flush()
         return token if stopped_at is None else None
+
+    def _decode(self, data: bytes) -> str:
+        text, used = codecs.utf_8_decode(data := self._unfinished + data, "replace", False)
+        self._unfinished = data[used:]
+        return text
 
     def flush(self) -> None:
         """Call it when the answer has ended. Part of a character is dropped."""

@@ -90,9 +90,10 @@ class Tokenizer:
         if not vocabulary.is_byte_level:
             byte = _BYTE_TOKEN.fullmatch(text)
             return bytes.fromhex(byte[1]) if byte else text.replace(SPACE, " ").encode()
-        letters = text.translate(_BYTES)
-        is_plain = token in vocabulary.added or max(letters, default="") > "\xff"
-        return text.encode() if is_plain else letters.encode("latin-1")
+        try:
+            return text.encode() if token in vocabulary.added else text.translate(_BYTES).encode("latin-1")
+        except UnicodeEncodeError:  # It was added, though the file does not say so.
+            return text.encode()
 
     @cached_property
     def _template(self) -> ChatTemplate:
