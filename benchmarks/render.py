@@ -54,7 +54,7 @@ def _conditions(run: Data) -> str:
 def markdown(run: Data) -> str:
     results = run["workloads"]
     first = next(iter(results.values()))
-    runtimes = list(first["runtimes"])
+    runtimes = list(dict.fromkeys(name for result in results.values() for name in result["runtimes"]))
     has_direct = set(_DIRECT) < set(runtimes) - {"tallow"}
     headings = ["Workload", *map(_title, runtimes), "Speedup"]
     rows = [headings + ["Over onnxruntime and OpenVINO"] * has_direct + ["tallow's error"]]
@@ -65,7 +65,7 @@ def markdown(run: Data) -> str:
         entries, cells = result["runtimes"], []
         best = min((entry["median"] for entry in entries.values() if "median" in entry), default=None)
         for name in runtimes:
-            entry = entries[name]
+            entry = entries.get(name, {"problem": "not run"})
             if entry["problem"]:
                 problems.setdefault((name, entry["problem"]), []).append(f"`{workload}`")
                 cells.append("-")
@@ -144,13 +144,9 @@ def read_runs(paths: list[Path]) -> Data:
     for path, run in zip(paths, runs, strict=True):
         if run.get("version") != VERSION or not run.get("workloads"):
             sys.exit(f"error: {path} is not a run that this version of run.py saved")
-    kinds = {
-        (_conditions(run), result["machine"], *result["runtimes"])
-        for run in runs
-        for result in run["workloads"].values()
-    }
+    kinds = {(_conditions(run), result["machine"]) for run in runs for result in run["workloads"].values()}
     if len(kinds) > 1:
-        sys.exit("error: these runs differ in their machine, options or peers; render each alone")
+        sys.exit("error: these runs differ in their machine or options; render each alone")
     return runs[-1] | {"workloads": {name: each for run in runs for name, each in run["workloads"].items()}}
 
 

@@ -5,6 +5,7 @@ import weakref
 import numpy as np
 import onnx
 import pytest
+from frontends.onnx.models import parsed
 from numpy.testing import assert_allclose, assert_array_equal
 from small_models import (
     classifier,
@@ -50,6 +51,19 @@ def test_no_size_compiles_or_plans_after_the_first_run():
     assert after.bindings == before.bindings + 30
     for name in ("kernels_compiled", "kernels_loaded", "plans"):
         assert getattr(after, name) == getattr(before, name)
+
+
+@pytest.mark.parametrize("weights", [True, False])
+def test_after_warm_no_size_packs_weights(weights):
+    w = np.random.default_rng(int(weights)).standard_normal((144, 144, 3, 3), np.float32)
+    text = "(float[1, 144, h, w] x) => (y) { y = Conv <pads = [1, 1, 1, 1]> (x, kernel) }"
+    model = tallow.load(parsed(text, kernel=w), "cpu", threads=1)
+    model.warm(weights=weights)
+    before, algorithms = tallow.stats().weights_packed, set()
+    for side in (1, 6, 40):
+        report = model.explain({"x": np.ones((1, 144, side, side), np.float32)})
+        algorithms |= {step.algorithm for step in report.steps if step.flops}
+    assert len(algorithms) > 1 and (tallow.stats().weights_packed == before) == weights
 
 
 def test_chosen_outputs_come_in_the_callers_order(pair):

@@ -147,7 +147,7 @@ def _load_warm(
     model = tallow.load(source, device, threads, precision=precision)
     options.check_precision(precision, device)
     named = options.named_shapes(shapes, model.inputs)
-    model.warm()
+    model.warm(weights=False)
     try:
         model.run(feeds := make_feeds(model.inputs, named).feeds, timeout=_WARM_UP_SECONDS)
     except tallow.TallowError as error:

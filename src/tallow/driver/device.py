@@ -115,6 +115,9 @@ class Executable(ABC):
         """For the sizes of the latest new binding, plus `step`."""
         raise NotImplementedError
 
+    def pack_weights(self) -> None:  # noqa: B027
+        """Packs for every algorithm that some size may choose, where binding would only pack for its own."""
+
     def saved_form(self) -> Any:
         """What `Device.restore` takes, for a device that has a `plan_identity`. It must pickle."""
         raise NotImplementedError

@@ -134,9 +134,12 @@ class Model:
 
         return map_model(self, items, outputs, **options)
 
-    def warm(self) -> bool:
-        """Compiles the model's kernels now. False if some can only be known from a run on real inputs."""
-        is_complete = self._opened().function.warm()
+    def warm(self, *, weights: bool = True) -> bool:
+        """Compiles the model's kernels now. False if some can only be known from a run on real inputs.
+
+        With `weights` it also packs those, for every algorithm that an input size may choose.
+        """
+        is_complete = self._opened().function.warm(weights)
         self.device.enqueue(lambda interrupt: None).wait_until(float("inf"))  # The queue has code too.
         return is_complete
 

@@ -100,11 +100,13 @@ class Function:
             cause = f"the system ran out of memory: {error}" if str(error) else "the system ran out of memory"
             raise DeviceError(cause, remedy="use a smaller batch or smaller inputs") from error
 
-    def warm(self) -> bool:
+    def warm(self, weights: bool = False) -> bool:
         """Compiles the known first stages. False if some kernels can only be known from a run."""
         known = self.variants.known
         for variant in known:
-            variant.planned.executable()
+            executable = variant.planned.executable()
+            if weights:
+                executable.pack_weights()
         return bool(known) and all(variant.stage.is_whole for variant in known)
 
     def _run_stages(

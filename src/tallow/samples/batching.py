@@ -35,7 +35,7 @@ class Batcher:
         fixed = [info.shape[0] for info in model.inputs if info.shape and isinstance(info.shape[0], int)]
         self._fixed = max(fixed, default=None)
         # Where data decides a shape, as in a list of detections, a first axis may only look like the batch.
-        self._is_static = model.warm()
+        self._is_static = model.warm(weights=False)
         self._size = size or self._fixed or BATCH_SIZE
         self.size_ignored = ""  # Why batches can't have the size that was asked for.
         if self._fixed and self._size > self._fixed:

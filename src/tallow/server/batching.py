@@ -50,7 +50,7 @@ class Batcher:
                     remedy="leave out --max-batch, or export the model with a dynamic batch axis",
                 )
         self._model, self._max_rows, self._metrics, self._deliver = model, max_rows, metrics, deliver
-        self._is_static, self._is_tried = model.warm(), False
+        self._is_static, self._is_tried = model.warm(weights=False), False
         self._queue: dict[Job, None] = {}
         self._changed = threading.Condition(fork_safe_lock(threading.Lock))
         self._running: list[Job] = []

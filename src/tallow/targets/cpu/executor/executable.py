@@ -131,6 +131,10 @@ class CpuExecutable(Executable):
     def saved_form(self) -> Lowered:
         return self._lowered
 
+    def pack_weights(self) -> None:
+        with self._binding_lock:
+            self.plan.constants.get(self.plan.template.constants.listed, self._threads)
+
     def _place_constants(self, words: np.ndarray, jobs: np.ndarray) -> None:
         uses, addresses = self.plan.template.constants, self._addresses
         absent = np.flatnonzero(uses.needed(jobs) & (addresses == 0))
