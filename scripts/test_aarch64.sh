@@ -37,5 +37,5 @@ if [ "${1:-}" = python ]; then
     shift
     exec "$launcher" "$@"
 fi
-[ $# -gt 0 ] || set -- tests/targets/cpu/kernels tests/targets/cpu/sequence tests/driver tests/support tests/targets/cpu/test_*.py tests/model/test_model.py
+[ $# -gt 0 ] || set -- tests/targets/cpu/kernels tests/targets/cpu/sequence tests/targets/cpu/integer tests/driver tests/support tests/targets/cpu/test_*.py tests/model/test_model.py
 exec "$launcher" -m pytest -p absent_peers "$@"
