@@ -57,7 +57,7 @@ def _listed(*elements: Any) -> tuple[Any, ...]:
     return elements
 
 
-def _has_symbols(op: Op) -> bool:
+def has_symbols(op: Op) -> bool:
     found = False
 
     def look(attribute: Any) -> Any:
@@ -112,7 +112,7 @@ class GraphBuilder:
         """The op's results, of `types`, as constants; or nothing if they are left to run time."""
         if not all(value.is_constant for value in inputs) or isinstance(op, WindowOp) or not op.is_foldable():
             return ()
-        if _has_symbols(op) or not all(is_static(type_.shape) for type_ in types):
+        if has_symbols(op) or not all(is_static(type_.shape) for type_ in types):
             return ()
         size = types[0].size
         given, made = (sum(static(each.size for each in part)) for part in ([v.type for v in inputs], types))

@@ -58,6 +58,8 @@ class ByteTables:
         if (form := activation(x)) and form[1:] == (scale, zero):
             return form.levels
         entries = Quantize().reference(table.entries, np.array([scale]), np.array([zero]))
+        if (entries == _EVERY_BYTE).all():
+            return table.root
         result = self._g.apply(LookUp(), table.root, constant(entries))
         self._known[result] = Table(table.root, entries)
         return result

@@ -141,6 +141,9 @@ class _Rewriter:
             )
         if node and isinstance(node.op, ViewOp | Concat) and _reaches_integers(x, hoists):
             return g.apply(node.op, *(self._levels(part, scale, zero, hoists - 1) for part in node.inputs))
+        if node and isinstance(node.op, Pointwise) and any(map(activation, node.inputs)):
+            # As in every rescaling of integers, a tie may fall otherwise than it would by division.
+            return g.pointwise(lambda x, by, zero: to_byte(x * by, zero), x, constant(1 / scale), zero_point)
         return g.pointwise(lambda x, scale, zero: to_byte(x / scale, zero), x, constant(scale), zero_point)
 
     def _rescaled(self, form: Affine, scale: np.float32, zero: Value) -> Value:

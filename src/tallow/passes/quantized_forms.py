@@ -9,7 +9,7 @@ import numpy as np
 from tallow.ir.graph import Node, Value
 from tallow.ir.sizes import is_static, static
 from tallow.ir.types import FLOAT32
-from tallow.ops.builder import Deferred, GraphBuilder, constant
+from tallow.ops.builder import Deferred, GraphBuilder, constant, has_symbols
 from tallow.ops.conversions import Conversion, Dequantize, Quantize, integer_range
 from tallow.ops.movement import Pad
 from tallow.ops.quantized import INT8, UINT8
@@ -26,7 +26,7 @@ def numbers(value: Value, steps: int = 6) -> np.ndarray | None:
     if value.is_constant:
         return value.data
     node = value.node
-    if node is None or not steps or not isinstance(node.op, Conversion | ViewOp):
+    if node is None or not steps or not isinstance(node.op, Conversion | ViewOp) or has_symbols(node.op):
         return None
     known = []
     for x in node.inputs:
@@ -122,7 +122,7 @@ def weights(g: GraphBuilder, value: Value, depth_axes: tuple[int, ...]) -> Affin
             raise Unsuitable("its weights are padded, and have several zero points")
         if scale.size == 1:
             places = places.reshape((1,) * step.output.rank)
-        elif is_static((*levels.shape, *step.output.shape)):
+        elif is_static((*levels.shape, *step.output.shape)) and not has_symbols(step.op):
             spread = np.broadcast_to(places.astype(np.int32), static(levels.shape))
             places = _without_repeats(np.asarray(step.op.reference(spread, *(np.int32(-1) for _ in fills))))
         else:

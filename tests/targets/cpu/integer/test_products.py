@@ -217,3 +217,11 @@ def test_weights_that_would_saturate_are_split_off(monkeypatch, name, words):
     check = TypedCheck(build, ("u1", 2, "m", 45), ("u1", 1, 60, "m"), isa=name).at(m=1).at(m=11)
     check.on(np.full((2, 9, 45), 255, "u1"), np.full((1, 60, 9), 255, "u1"))
     assert {"integer matmul (pmaddubsw)", "integer implicit GEMM (pmaddubsw)"} <= check.algorithms
+
+
+def test_products_of_one_input_may_take_it_in_different_words(isa):
+    def build(g, a):
+        weights = np.full((7, 20), 100, "i1"), noise(7, 20, dtype="i1") >> 3
+        return [integer_matmul(g, a, constant(each), None, None) for each in weights]
+
+    TypedCheck(build, ("u1", "m", 7), isa=isa).at(m=5)

@@ -149,8 +149,9 @@ def _in_words(context: Context, rows: View, dot: Dot) -> View:
     if steps == 4 and depth % 4 == 0:
         return rows
     type_ = TensorType(UINT8, (*outer, 4 * sizes.ceil_div(depth, steps)))
-    if (rows, ()) not in context.rearrangements:  # Several products may read them.
-        packed = context.rearrangements[rows, ()] = temporary(type_)
+    key = rows, (-steps,)  # No order of axes is negative.
+    if key not in context.rearrangements:
+        packed = context.rearrangements[key] = temporary(type_)
         jobs, units = grid(outer, depth // 8 + 10, context.threads)
         arguments = {
             "depth": depth,
@@ -160,7 +161,7 @@ def _in_words(context: Context, rows: View, dot: Dot) -> View:
         }
         kernel = PackIntegerRows(steps, len(outer))
         context.step("pack integer rows", kernel, arguments, jobs, touches=[rows, packed])
-    return context.rearrangements[rows, ()]
+    return context.rearrangements[key]
 
 
 def integer_block(isa: Isa, dot: Dot, columns: Dim, words_per_sum: int = 1) -> tuple[int, int]:
