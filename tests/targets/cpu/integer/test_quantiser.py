@@ -175,6 +175,7 @@ def test_static(tmp_path, form, activations, weights, per_channel):
         activation_type=quantization.QuantType[activations],
         weight_type=quantization.QuantType[weights],
         per_channel=per_channel,
+        reduce_range=(form, weights) == ("QOperator", "QInt8"),  # Or onnxruntime's sums may saturate.
         extra_options={"ForceQuantizeNoInputCheck": True},  # Or it writes a `Where` whose inputs are gone.
     )
     steps = steps_beside_onnxruntime(path, 3)
