@@ -202,10 +202,11 @@ class FewInputsPlanar(Kernel):
 
         def emit_block(vectors: int) -> None:
             corner, width = band.corner(y.index, x.index), vectors * lanes
-            below = output.row(band.image, band.top + y.index + 1, channel.index)
-            block.prefetch_block(job, output, below, self.rows, band.left + x.index, width)
-            with k.when(channel.index.equals(0)):
-                band.fetch_below(y.index, x.index, 1, width)
+            if lanes == block.LINE:  # With narrower vectors the blocks are too small to repay this.
+                below = output.row(band.image, band.top + y.index + 1, channel.index)
+                block.prefetch_block(job, output, below, self.rows, band.left + x.index, width)
+                with k.when(channel.index.equals(0)):
+                    band.fetch_below(y.index, x.index, 1, width)
 
             def add_taps(start: Operand, stop: Val, state: list[Val]) -> list[Val]:
                 with k.loop(start, stop, 1, state, nonempty=True) as tap:
