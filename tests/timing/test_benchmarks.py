@@ -49,3 +49,8 @@ def test_tallow_and_torch_agree_with_onnxruntime_on_every_network(tmp_path):
 def test_every_forest_agrees_with_onnxruntime_and_is_timed(tmp_path):
     printed = script("forests.py", "--trees", 3, "--rounds", 2, "--seconds", 0.001, "--folder", tmp_path)
     assert printed.count("| 10,000 |") == printed.count("| 1 |") == 4
+
+
+def test_the_operator_sweep_lists_the_cases_that_are_picked():
+    printed = script("operators.py", r"^(Det|Not)\(", "--seconds", 0, "--floor", 0, "--symbolic")
+    assert sorted(line[3:6] for line in printed.splitlines() if "`" in line) == ["Det", "Not"]

@@ -24,6 +24,10 @@ def copied(value: Any) -> Any:
     """A value that shares no memory with `value`."""
     if isinstance(value, np.ndarray | np.generic):
         return pool.copy_of(np.asarray(value))
+    if (
+        type(value) is list and value and type(value[0]) is dict
+    ):  # A classifier's scores, which hold no arrays.
+        return value.copy()
     return [copied(element) for element in value] if isinstance(value, list | tuple) else value
 
 

@@ -112,7 +112,7 @@ def output_action(info: TensorInfo, carried: StageValue, is_nested: bool) -> Act
 
     def deliver(held: Any) -> Any:
         if isinstance(held, SEQUENCES):
-            return list(map(deliver, held))
+            return list(held if held and type(held[0]) is dict else map(deliver, held))
         if held is None or isinstance(held, dict):
             return held
         narrow = info.dtype is not None and is_half(info.dtype)

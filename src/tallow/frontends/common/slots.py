@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -45,7 +45,7 @@ class Rows:
 StageValue: TypeAlias = Slot | Constant | Rows | list["StageValue"] | None
 
 
-class ArrayList(Sequence[Any]):
+class ArrayList:
     """A sequence that a call holds. A longer one shares its list, so that appending takes constant time."""
 
     def __init__(self, items: list[Any]) -> None:

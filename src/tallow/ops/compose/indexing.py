@@ -4,14 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+import numpy as np
+
 from tallow.ir.graph import Value
-from tallow.ir.guards import at_least, equal
+from tallow.ir.guards import SizeFacts, at_least, equal
 from tallow.ir.sizes import Dim, Shape, product
-from tallow.ir.types import INT64
+from tallow.ir.types import INT64, TensorType, replaced
 from tallow.ops.builder import GraphBuilder
 from tallow.ops.compose.arithmetic import along, drop_axes
 from tallow.ops.compose.slicing import arange
-from tallow.ops.movement import Gather
+from tallow.ops.composite import Composite
+from tallow.ops.movement import Gather, check_indices
 from tallow.ops.scans import Combine, Scatter
 
 
@@ -101,9 +104,36 @@ def scatter_rows(
     return g.reshape(g.apply(Scatter(combine), table, indices, g.reshape(updates, (count, width))), x.shape)
 
 
+class GatherElements(Composite):
+    """`numpy.take_along_axis`, with the other axes equal. Indices are read and checked as by `Gather`."""
+
+    axis: int
+
+    def infer(self, facts: SizeFacts, x: TensorType, indices: TensorType) -> TensorType:
+        assert replaced(x.shape, self.axis, 0) == replaced(indices.shape, self.axis, 0)
+        Gather(self.axis).infer(facts, x, indices)
+        return x.with_shape(indices.shape)
+
+    def reference(self, x: np.ndarray, indices: np.ndarray) -> np.ndarray:
+        check_indices(indices, x.shape[self.axis])
+        return np.take_along_axis(x, indices, self.axis) if indices.size else np.empty(indices.shape, x.dtype)
+
+    def decompose(self, g: GraphBuilder, x: Value, indices: Value) -> Value:
+        return gather_rows(g, x, _element_rows(g, x, indices, self.axis), x.rank)
+
+    def flops(self, output: TensorType, *inputs: TensorType) -> Dim:
+        return 0
+
+
 def gather_elements(g: GraphBuilder, x: Value, indices: Value, axis: int) -> Value:
     """`torch.gather`."""
-    return gather_rows(g, x, _element_rows(g, x, indices, axis), x.rank)
+    if x.rank < 2 or x.rank != indices.rank or x.elements is not None:
+        return GatherElements(axis).decompose(g, x, indices)
+    for other, (count, size) in enumerate(zip(indices.shape, x.shape, strict=True)):
+        if other != axis:
+            g.facts.require(at_least(size, count), "the indices {} don't fit {}", indices.shape, x.shape)
+            x = g.slice(x, other, 0, count)
+    return g.apply(GatherElements(axis), x, indices)
 
 
 def scatter_elements(

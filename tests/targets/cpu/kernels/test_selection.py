@@ -7,6 +7,7 @@ from targets.cpu.sequence.checks import TypedCheck, noise
 import tallow
 from tallow.ir.formula import where
 from tallow.ops.builder import constant
+from tallow.ops.compose.indexing import gather_elements
 from tallow.ops.compose.selection import count_nonzero
 from tallow.ops.host import Table
 from tallow.ops.regions import RoiAlign
@@ -42,6 +43,18 @@ def test_top_k_with_ties_and_special_values(dtype, largest, isa):
         if x.dtype.kind == "f":
             x = np.array([np.nan, -np.inf, np.inf, 0.0, -0.0, 1, -1], dtype)[noise(a, n, b, dtype="u1") % 7]
         check.on(np.sort(x, 1), sizes).on(x // 64 if x.dtype.kind != "f" else x, sizes)
+
+
+@pytest.mark.parametrize("axis, dtype, index_dtype", [(2, "f4", "i8"), (1, "u1", "i4"), (0, "f8", "i8")])
+def test_gather_elements(axis, dtype, index_dtype):
+    types = (dtype, 3, "a", "b"), (index_dtype, 2, "c", "d")
+    check = TypedCheck(lambda g, x, at: gather_elements(g, x, at, axis), *types)
+    for a, b, c, d in (1, 1, 1, 1), (4, 3, 2, 0), (5, 7, 5, 3), (301, 131, 300, 131):
+        x, indices = check.inputs(a=a, b=b, c=c, d=d)
+        check.on(x, indices := indices % (2 * x.shape[axis]) - x.shape[axis])
+    indices[-1, -1, -1] = x.shape[axis]
+    with pytest.raises(tallow.InputError, match=f"index {x.shape[axis]} is out of range"):
+        check.run(x, indices)
 
 
 @every_isa

@@ -7,7 +7,7 @@ that Python works on.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -33,7 +33,7 @@ _NOTE = "a host step where the length or position depends on data, and the tenso
 _MAX_PLANNED_PARTS = 1024
 
 
-def _listed(items: Any) -> Sequence[Any]:
+def _listed(items: Any) -> Any:
     if not isinstance(items, SEQUENCES):
         raise InputError("its first input is not a sequence", remedy="give it a list of arrays")
     return items

@@ -85,6 +85,32 @@ class Take(Kernel):
             one_by_one(outer, start, stop)
 
 
+class TakeElements(Kernel):
+    """From a dense [outer, size, inner], by indices that are a dense [outer, count, inner]."""
+
+    item_bytes: int
+    index_bytes: int
+    single: bool  # Whether `inner` is 1.
+
+    def parameters(self) -> Parameters:
+        return Take(self.item_bytes, self.index_bytes, 0).parameters()
+
+    def emit(self, job: Job) -> None:
+        k, a, run = job.k, job.arguments, RUN if self.single else 1
+        size, count, inner = a.size, a.count, 1 if self.single else a.inner
+        with each_unit(job) as (outer, part):
+            first = (outer * count + part * run) * inner
+            line, indices, result = a.source + outer * size * inner, a.indices + first, a.result + first
+            with k.loop(0, k.min(count - part * run, run) * inner) as each:
+                given, column = indices[each.index].to(I64), 0 if self.single else each.index
+                index = k.select(given < 0, given + size, given)
+                k.either(
+                    index.below(size),
+                    lambda: (result + each.index).store(line[index * inner + column]),
+                    lambda: job.report_bad_index(given, size),
+                )
+
+
 class Interpolate(Kernel):
     """Tensors are `Strided` over the axes of the grid, of which the one that is resampled is at `axis`."""
 

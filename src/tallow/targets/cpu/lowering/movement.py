@@ -6,9 +6,10 @@ from collections.abc import Sequence
 
 from tallow.ir import sizes
 from tallow.ir.sizes import Dim
+from tallow.ops.compose.indexing import GatherElements
 from tallow.ops.linear import Resample
 from tallow.ops.movement import Gather
-from tallow.targets.cpu.kernels.lookup import ROWS, RUN, Interpolate, Take
+from tallow.targets.cpu.kernels.lookup import ROWS, RUN, Interpolate, Take, TakeElements
 from tallow.targets.cpu.kernels.summation import MAX_RUN, Summation
 from tallow.targets.cpu.lowering.context import Context, NoKernel, Task, require_dtype, strided
 from tallow.targets.cpu.lowering.elementwise import is_plain_data
@@ -48,6 +49,26 @@ def lower_gather(context: Context, task: Task, op: Gather) -> None:
     )
     touches = [indices, arguments["result"], arguments["result"]]
     context.step("gather", kernel, arguments | {"indices": indices}, jobs, touches=touches)
+
+
+def lower_gather_elements(context: Context, task: Task, op: GatherElements) -> None:
+    if not is_plain_data(task.output.dtype):
+        raise NoKernel(f"there is no kernel for {task.output.dtype}")
+    order = strides.memory_order(context.layout[task.inputs[0]])
+    x, indices = (dense(context, context.layout[value], order) for value in task.inputs)
+    at, count = order.index(op.axis), indices.shape[op.axis]
+    outer, inner = (sizes.product(x.shape[axis] for axis in axes) for axes in (order[:at], order[at + 1 :]))
+    run = RUN if inner == 1 else 1
+    jobs, units = grid([outer, sizes.ceil_div(count, run)], 3 * run * inner, context.threads)
+    arguments: Arguments = {
+        "source": x,
+        "indices": indices,
+        "result": dense_result(context, task.output, order),
+    }
+    arguments |= {"size": x.shape[op.axis], "count": count, "inner": inner, "grid": units}
+    context.step(
+        "gather", TakeElements(x.dtype.itemsize, indices.dtype.itemsize, inner == 1), arguments, jobs
+    )
 
 
 def lower_resample(context: Context, task: Task, op: Resample) -> None:

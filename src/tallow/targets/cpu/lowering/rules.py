@@ -9,6 +9,7 @@ from tallow.ir.graph import Graph, Node, Op, Value
 from tallow.ir.memory import Buffer, View
 from tallow.ir.types import TensorType
 from tallow.ops.attention import Attention
+from tallow.ops.compose.indexing import GatherElements
 from tallow.ops.control import If, Loop
 from tallow.ops.coupling import CouplePairs
 from tallow.ops.kv_cache import CachedAttention, KeepSlots, WriteCache
@@ -64,6 +65,7 @@ from tallow.targets.shared.movement import MOVEMENT_RULES
 RULES: dict[type[Op], Callable[[Context, Task, Any], None]] = {
     **MOVEMENT_RULES,
     Gather: movement.lower_gather,
+    GatherElements: movement.lower_gather_elements,
     Resample: movement.lower_resample,
     Pointwise: elementwise.lower_pointwise,
     MatMul: matmul.lower_matmul,
