@@ -169,6 +169,13 @@ class HostPool(MemoryPool):
         lease.__array_interface__ = {"version": 3, "shape": (size,), "typestr": "|u1", "data": data}
         return np.asarray(lease)
 
+    def drop_spares(self, size: int) -> None:
+        """Frees the blocks of one `size_class` that are not in use."""
+        with self._lock:
+            self._shelve()
+            for block in list(self._free.get((None, size), ())):
+                self._unshelve(block)
+
     def count(self, owner: Any, size: int) -> None:
         """Reports memory from elsewhere as in use, once, for as long as `owner` lives."""
         block = MemoryBlock(None, size, None, size)  # Made now: at exit the module's names may be gone.

@@ -7,7 +7,7 @@ from onnx import helper
 import tallow
 import tallow.onnxruntime
 from frontends.onnx.models import assert_same, floats, ints, load, on_onnxruntime, on_reference, parsed
-from tallow.driver import counters, trace
+from tallow.driver import counters, pool, trace
 from tallow.targets.cpu.executor import executable
 
 
@@ -256,3 +256,16 @@ def test_feeds_are_still_checked_while_sizes_grow(small_plans_grow):
             model.run({"x": floats(n, 3)})
         with pytest.raises(tallow.InputError):
             model.run(bad)
+
+
+def test_the_pool_keeps_no_blocks_that_a_cache_has_outgrown(small_plans_grow):
+    model = load(
+        parsed(
+            "(float[n,4096] past, float[1,4096] new) => (float[t,4096] y) { y = Concat<axis=0>(past, new) }"
+        )
+    )
+    cache = floats(1, 4096)
+    pool.host_pool.clear()
+    for _ in range(200):
+        cache = model.run({"past": cache, "new": cache[:1]})["y"]
+    assert pool.host_pool.memory().cached <= cache.nbytes

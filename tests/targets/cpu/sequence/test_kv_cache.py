@@ -158,7 +158,8 @@ def test_every_float16_is_read_exactly_and_every_tie_is_rounded_to_even(isa):
         zeros,
         zeros + 1,
     )
-    exact = halves[:, 0].astype("f4")
+    with np.errstate(invalid="ignore"):
+        exact = halves[:, 0].astype("f4")
     np.testing.assert_array_equal(OneOp(CachedAttention(1.0), arrays, (), isa)(*arrays), exact)
     write = OneOp(WriteCache(), (halves, exact, table, sequences, zeros), (), isa)
     with np.errstate(all="ignore"):

@@ -72,6 +72,7 @@ class CpuExecutable(Executable):
         self.can_grow = template.word_count >= _MIN_WORDS_TO_GROW and not (self._guarded or template.separate)
         self._growth: Growth | None = None
         self._growing: Growing | None = None
+        self._recent_classes: list[set[int]] = []
 
     def _bind(self, sizes: tuple[int, ...]) -> CpuBinding:
         self._growing = None
@@ -83,6 +84,11 @@ class CpuExecutable(Executable):
 
             self._growth, self._growing = Growth(self.plan, step), None
         layout = (self._growing and self._growing(sizes)) or self._lay_out(sizes, self._growth)
+        # An output that has outgrown its size class leaves two blocks behind: a call's past and present.
+        classes = {pool.size_class(math.prod(shape) * dtype.itemsize) for shape, dtype in set(layout.outputs)}
+        for outgrown in set().union(*self._recent_classes) - classes:
+            pool.host_pool.drop_spares(outgrown)
+        self._recent_classes = [*self._recent_classes[-1:], classes]
         return CpuBinding(self.plan, layout, self._queue)
 
     def _lay_out(self, sizes: tuple[int, ...], growth: Growth | None = None) -> BoundLayout:
