@@ -75,16 +75,3 @@ def test_a_short_prompt_passes_a_long_one():
     long, short = simulation.add(range(900)), simulation.add([7] * 20)
     simulation.step()
     assert short not in simulation.ends and long.computed == 80
-
-
-def test_old_prefixes_take_half_the_memory_until_one_is_asked_for_again():
-    simulation = Simulation(pages=20)
-
-    def cached_tokens(first):
-        sequence = simulation.add([first] * (5 * PAGE_SLOTS + 1))
-        simulation.finish()
-        return sequence.cached_tokens
-
-    assert [cached_tokens(first) for first in range(5)] == [0] * 5
-    assert len({page for page, _ in simulation.slots}) == 10
-    assert [cached_tokens(first) for first in (0, 1, 2) * 2] == [0] * 3 + [5 * PAGE_SLOTS] * 3

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import OrderedDict, deque
+from collections import OrderedDict
 from collections.abc import Sequence
 
 from tallow.ops.compose.kv_cache import PAGE_SLOTS as PAGE_SLOTS
@@ -24,17 +24,11 @@ class Pages:
 
     Whoever holds a page holds all that come before it, and lets go from the end. So no page is evicted
     before those whose keys name it.
-
-    A page takes memory from its first use on. Prefixes that nobody asks for again are not worth that, so
-    until some prefix has come twice, they give way once half the pages have been used.
     """
 
     def __init__(self, count: int) -> None:
         self.count = count
-        self._free: list[int] = []
-        self._used = 0  # The pages from here on never were.
-        self._starts: deque[int] = deque(maxlen=count)  # Hashes of the first pages that were evicted last.
-        self._prefixes_repeat = False
+        self._free = list(reversed(range(count)))  # A stack: memory that was never used stays untouched.
         self._holders = [0] * count
         self._by_key: dict[Key, int] = {}
         self._keys: dict[int, Key] = {}
@@ -42,18 +36,14 @@ class Pages:
 
     @property
     def available(self) -> int:
-        return len(self._free) + len(self._idle) + self.count - self._used
+        return len(self._free) + len(self._idle)
 
     def take(self) -> int:
         if self._free:
             page = self._free.pop()
-        elif self._idle and self._used >= (self.count if self._prefixes_repeat else self.count // 2):
-            page, _ = self._idle.popitem(last=False)
-            del self._by_key[key := self._keys.pop(page)]
-            if key[0] == _START:
-                self._starts.append(hash(key))
         else:
-            page, self._used = self._used, self._used + 1
+            page, _ = self._idle.popitem(last=False)
+            del self._by_key[self._keys.pop(page)]
         self._holders[page] = 1
         return page
 
@@ -69,9 +59,7 @@ class Pages:
 
     def adopt(self, pages: list[int], index: int, tokens: Sequence[int]) -> bool:
         """If some page holds its tokens already, that becomes `pages[index]`, which may be a new end."""
-        known = self._by_key.get(key := _key(pages, index, tokens))
-        if not index and not self._prefixes_repeat:
-            self._prefixes_repeat = known is not None or hash(key) in self._starts
+        known = self._by_key.get(_key(pages, index, tokens))
         if known is None:
             return False
         self._holders[known] += 1
