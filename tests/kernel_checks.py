@@ -15,6 +15,11 @@ from tallow.runtime.graph_runner import GraphRunner
 from tallow.targets.cpu.isa import available_isas
 
 every_isa = pytest.mark.parametrize("isa", [isa.name for isa in available_isas()])
+# For kernels that hardly differ between instruction sets: all but the best wait for a slow run.
+best_isa = pytest.mark.parametrize(
+    "isa",
+    [pytest.param(isa.name, marks=[pytest.mark.slow] * (at > 0)) for at, isa in enumerate(available_isas())],
+)
 
 
 def whole(*shape, seed=0):

@@ -127,7 +127,7 @@ NATIVE = {
 }
 
 
-@pytest.mark.parametrize("guard", ["", "both"])
+@pytest.mark.parametrize("guard", [pytest.param("", marks=pytest.mark.slow), "both"])
 @pytest.mark.parametrize("name", NATIVE)
 def test_no_trip_goes_through_python(name, guard, monkeypatch):
     monkeypatch.setenv("TALLOW_GUARD", guard)

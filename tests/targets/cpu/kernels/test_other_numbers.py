@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from kernel_checks import every_isa
+from kernel_checks import best_isa
 from targets.cpu.sequence.checks import TypedCheck, noise
 
 from tallow.ir.formula import scalar
@@ -12,7 +12,7 @@ from tallow.ops.movement import Gather
 from tallow.ops.reductions import ArgReduce, Softmax
 
 
-@every_isa
+@best_isa
 @pytest.mark.parametrize("dtype, rows", [("f8", "m"), ("i4", "m"), ("i8", 1), ("u1", "m"), ("f4", 1)])
 def test_unpacked_matmul(dtype, rows, isa):
     def build(g, a, b, c):
@@ -25,7 +25,7 @@ def test_unpacked_matmul(dtype, rows, isa):
     assert "unpacked matmul" in check.algorithms
 
 
-@every_isa
+@best_isa
 @pytest.mark.parametrize("name", ["exp", "tanh", "log", "sin", "cos"])
 def test_float64_functions_are_within_a_few_ulps(name, isa):
     special = [0.0, -0.0, np.nan, np.inf, -np.inf, 1e-200, 709.7, -708.2, 1e308, 1, 1 + 2**-52, 1e6]
@@ -38,7 +38,7 @@ def test_float64_functions_are_within_a_few_ulps(name, isa):
     assert (np.signbit(y) == np.signbit(expected))[expected == 0].all()
 
 
-@every_isa
+@best_isa
 @pytest.mark.parametrize(
     "op, dtype", [("fmod", "f4"), ("div", "i4"), ("div", "u4"), ("mod", "i2"), ("pow", "i8")]
 )
@@ -50,7 +50,7 @@ def test_division_and_powers_are_exact(op, dtype, isa):
     check.on(x, y).on(x, (y % 7).astype(dtype)).on(x * y, y).on(x * 999_999 if dtype == "f4" else x, y)
 
 
-@every_isa
+@best_isa
 @pytest.mark.parametrize("length", [2, 3, 5, 11])
 def test_short_lines_and_small_strides(length, isa):
     def build(g, x):

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 from frontends.onnx.models import agree, assert_same, ints, load, one_node, run
-from kernel_checks import every_isa
+from kernel_checks import best_isa
 from targets.cpu.sequence.checks import TypedCheck, noise
 
 import tallow
@@ -21,7 +21,7 @@ def boxes(*shape, extent=30.0):
     return np.concatenate([corners, corners + random.integers(-3, 12, (*shape, 2))], -1).astype("f4")
 
 
-@every_isa
+@best_isa
 @pytest.mark.parametrize(
     "dtype, largest", [("f4", True), ("f4", False), ("f8", True), ("i8", False), ("u1", True), ("i2", True)]
 )
@@ -57,7 +57,7 @@ def test_gather_elements(axis, dtype, index_dtype):
         check.run(x, indices)
 
 
-@every_isa
+@best_isa
 @pytest.mark.parametrize("shape", [("n",), ("a", "b", "n")])
 def test_nonzero(shape, isa):
     def build(g, x, found):
@@ -79,7 +79,7 @@ def test_nonzero(shape, isa):
         check.on(x, np.zeros(np.count_nonzero(x), "f4"))
 
 
-@every_isa
+@best_isa
 @pytest.mark.parametrize("centered, floor", [(False, [constant(0.25, np.float32)]), (True, [])])
 def test_suppression(centered, floor, isa):
     def build(g, corners, scores, most):
@@ -109,7 +109,7 @@ def test_suppression_beside_onnxruntime(fed):
     agree("NonMaxSuppression", *inputs, ints(30), np.float32([0.3]), np.float32([0.1]), fed=fed)
 
 
-@every_isa
+@best_isa
 @pytest.mark.parametrize(
     "kind, ratio, centered", [("avg", 0, True), ("avg", 2, False), ("max", 0, False), ("max", 3, True)]
 )
