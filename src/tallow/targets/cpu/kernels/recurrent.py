@@ -10,7 +10,7 @@ from tallow.targets.cpu.codegen.builder import F32, I32, I64, Val
 from tallow.targets.cpu.codegen.formulas import render
 from tallow.targets.cpu.kernel import Job, Kernel
 from tallow.targets.cpu.kernels import block
-from tallow.targets.cpu.kernels.covering import cover
+from tallow.targets.cpu.kernels.covering import cover, free_registers
 from tallow.targets.cpu.kernels.operands import Strided, grid_parameters, share, unravel
 from tallow.targets.cpu.parameters import SIZE, Address, Parameters, named_sizes
 
@@ -169,6 +169,7 @@ class Passes:
                     self.panels.at(self.direction, gate.index + i) + self.column * self.hidden
                     for i in range(together)
                 ]
+                free_registers(job)
                 with k.loop(0, self.hidden, 1, block.zeros(job, height * together * vectors)) as step:
                     at = step.index * self.width
                     right = [x for start in starts for x in block.side_by_side(job, start + at, vectors)]
