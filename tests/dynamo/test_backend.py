@@ -84,6 +84,7 @@ def test_weights_that_change_on_every_call_stop_costing_plans():
         module.weight.add_(1)
         assert_same(ours(x), module(x))
     assert tallow.stats().plans - before <= 4
+    assert sum(packings(ours, x)[1] for _ in range(backend._FIRST_PATIENCE)) > 0  # Now that they rest.
 
 
 def test_modules_that_share_a_graph_keep_their_own_weights_until_they_die():

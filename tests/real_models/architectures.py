@@ -62,6 +62,7 @@ def floats(name, first, second):
 
 pictures = floats("pixel_values", (2, 3, 64, 64), (3, 3, 96, 128))
 squares = floats("pixel_values", (2, 3, 32, 32), (3, 3, 32, 32))
+large_squares = floats("pixel_values", (2, 3, 64, 64), (3, 3, 64, 64))
 sound = floats("input_values", (2, 800), (3, 1120))
 
 
@@ -178,8 +179,8 @@ ARCHITECTURES = dict(
         hf("CLIPVisionModel", squares, **VIT),
         hf("SiglipVisionModel", squares, **VIT),
         hf("YolosModel", pictures, image_size=[32, 32], patch_size=8),
-        hf("SwinModel", pictures, **SWIN),
-        hf("Swinv2Model", pictures, **SWIN),
+        hf("SwinModel", large_squares, **SWIN),
+        hf("Swinv2Model", large_squares, **SWIN),
         hf("ConvNextV2Model", pictures, **STAGES),
         hf("ResNetModel", pictures, **STAGES),
         hf("PoolFormerModel", pictures, **STAGES),

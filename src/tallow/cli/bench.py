@@ -68,6 +68,8 @@ def command(
     peers, path = _peers(vs), Path(local_source(model))
     refuse_overwriting([path, Path(archive or path)], [json_path] if json_path else [])
     found, threads = describe(path), plan_options(threads, precision=precision).threads
+    if vs is None and not found.metadata.ir_version:  # The peers read only ONNX.
+        peers = []
     options.check_precision(precision, device)
     arrays = feeds.feeds_for(found.inputs, shapes, archive)
     outputs = list(dict.fromkeys(info.name for info in found.outputs))

@@ -29,6 +29,7 @@ from tallow.support import settings
 
 OPTIONS = ("device", "threads", "winograd", "precision")
 _MAX_WASTED_PLANS = 2  # In a row, each used once. Weights that change so often become plain inputs.
+_FIRST_PATIENCE = 64  # Calls after which they are tried as constants again. It grows each time.
 _NEEDS_GRADIENTS = "it needs gradients; call it under torch.no_grad() or torch.inference_mode()"
 _warned: set[str] = set()
 
@@ -157,7 +158,8 @@ class CompiledGraph:
         self._module, self._boundary, self._weights = module, boundary, weights
         self._device, self._options, self._follows_torch = device, options, follows_torch
         self._plans: dict[tuple[int, ...], _Plan] = {}
-        self._wasted, self._is_refused = 0, False
+        self._all_weights, self._wasted, self._patience = weights, 0, _FIRST_PATIENCE
+        self._is_refused = False
         self._leaves_gradients = next(reversed(_gradient_switches(module)), None)
 
     def __call__(self, *arguments: Any) -> Any:
@@ -202,13 +204,16 @@ class CompiledGraph:
         plan = self._plans.get(key)
         if plan is not None:
             changed = plan.watch.changed(weights)
-            if not changed:
+            if changed:
+                self._drop(key, changed)
+            elif plan.calls == self._patience and positions != self._all_weights:
+                self._weights, self._patience = self._all_weights, 4 * self._patience
+            else:
                 return plan
-            self._drop(key, changed)
         elif not all(map(can_watch, weights)):
-            self._weights = [at for at in positions if can_watch(arguments[at])]
+            self._weights = self._all_weights = [at for at in positions if can_watch(arguments[at])]
         if self._weights is not positions:
-            self._plans.clear()
+            self._plans = {}
             return self._plan_for(arguments)
         options = self._options._replace(threads=settings.thread_count(key[0]))
         plan = self._plans[key] = _Plan(
@@ -225,7 +230,7 @@ class CompiledGraph:
         for finalizer in plan.finalizers:
             finalizer.detach()
         self._wasted = self._wasted + 1 if plan.calls == 1 else 0
-        if self._wasted >= _MAX_WASTED_PLANS:
+        if self._wasted >= _MAX_WASTED_PLANS and len(key) == 1 + len(self._weights):
             self._weights = [at for index, at in enumerate(self._weights) if index not in changed]
 
 

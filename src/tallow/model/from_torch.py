@@ -101,36 +101,27 @@ def _most_open(wrapper: Any) -> tuple[Any, dict[str, int]]:
     """An export with as few fixed sizes as the module allows, and the symbols that must not be 1."""
     import torch
 
-    from tallow.model.torch_export import export, input_sizes
+    from tallow.model.torch_export import export, input_sizes, simple_sizes_only
 
     examples, auto = wrapper.examples, torch.export.Dim.AUTO
     batch, batched = _batch_of(examples)
     every = [dict.fromkeys(range(x.ndim), auto) for x in examples.values()]
-    attempts: list[tuple[Tensors, list[Any]]] = [
-        (examples, every),
-        (examples, [{0: auto} if name in batched else None for name in examples]),
-    ]
     # PyTorch takes a size of 1 for a constant.
-    if batch == 1 and _results(wrapper, doubled := _with_batch(examples, 2)):
-        attempts[:0] = [(doubled, shapes) for _, shapes in attempts]
-    for inputs, shapes in attempts:
-        try:
-            program = export(wrapper, inputs, shapes)
-        except ModelError as error:
-            if "DataDependent" in type(error.__cause__).__name__ and shapes is not every:
-                raise
-            continue
-        sizes = dict(zip(examples, input_sizes(program), strict=True))
-        least = {
-            symbol: 2
-            for symbol in _symbols(sizes)
-            if not _holds_at_one(wrapper, program, inputs, sizes, symbol)
-        }
-        firsts = [sizes[name][0] for name in batched]
-        if inputs is examples or all(isinstance(size, str) and size not in least for size in firsts):
-            if firsts and isinstance(firsts[0], int):
-                _warn_of_fixed_batch(wrapper)
-            return program, least
+    is_doubled = batch == 1 and _results(wrapper, doubled := _with_batch(examples, 2))
+    for shapes in (every, [{0: auto} if name in batched else None for name in examples]):
+        for inputs in [doubled, examples] if is_doubled else [examples]:
+            try:
+                with simple_sizes_only():
+                    program = export(wrapper, inputs, shapes)
+            except ModelError:
+                break
+            sizes = dict(zip(examples, input_sizes(program), strict=True))
+            least = {n: 2 for n in _symbols(sizes) if not _holds_at_one(wrapper, program, inputs, sizes, n)}
+            firsts = [sizes[name][0] for name in batched]
+            if inputs is examples or all(isinstance(size, str) and size not in least for size in firsts):
+                if firsts and isinstance(firsts[0], int):
+                    _warn_of_fixed_batch(wrapper)
+                return program, least
     program = export(wrapper, examples, None)
     if batched:
         _warn_of_fixed_batch(wrapper)

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import traceback
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -21,6 +22,7 @@ from tallow.frontends.pytorch.size_conditions import Input
 from tallow.frontends.pytorch.tensors import as_array
 
 Tensors = dict[str, Any]
+MAX_SIZE_PARTS = 48  # PyTorch takes minutes to reason about larger expressions.
 _BRANCHES = "it goes by a tensor's contents: use torch.cond or torch.where there, or else torch.compile"
 _CHECK = "check that the module runs on the example inputs; the error's cause has PyTorch's report"
 
@@ -54,6 +56,28 @@ def export(wrapper: Any, examples: Tensors, shapes: Sequence[Any] | None) -> tor
             return torch.export.export(wrapper, copies(examples), dynamic_shapes=dynamic_shapes, strict=False)
     except Exception as error:
         raise failure(wrapper.module, error) from error
+
+
+@contextlib.contextmanager
+def simple_sizes_only() -> Iterator[None]:
+    """Stops an export whose size expressions keep growing, as they do where images are padded to windows."""
+
+    def check(module: Any, arguments: Any) -> None:
+        sizes = [size for x in arguments if isinstance(x, torch.Tensor) for size in x.shape]
+        if any(isinstance(n, torch.SymInt) and _has_more_parts(n.node.expr, MAX_SIZE_PARTS) for n in sizes):
+            raise OverflowError("its sizes depend on the inputs' in too intricate a way")
+
+    with torch.nn.modules.module.register_module_forward_pre_hook(check):
+        yield
+
+
+def _has_more_parts(expression: Any, limit: int) -> bool:
+    parts = [expression]
+    for part in parts:
+        parts += part.args
+        if len(parts) > limit:
+            return True
+    return False
 
 
 def _placeholders(program: torch.export.ExportedProgram) -> list[tuple[Any, Any]]:

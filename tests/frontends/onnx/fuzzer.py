@@ -2,7 +2,7 @@
 
     PYTHONPATH=tests python -m frontends.onnx.fuzzer --count 50000
     PYTHONPATH=tests python -m frontends.onnx.fuzzer --replay 1234
-    PYTHONPATH=tests python -m frontends.onnx.fuzzer --gguf
+    PYTHONPATH=tests python -m frontends.onnx.fuzzer --gguf   # Or --pt2.
 
 A finding is a crash, an exception other than TallowError, or a load or a call that takes too long.
 Time is the worker's CPU time, so a busy machine finds nothing that an idle one would not.
@@ -29,6 +29,7 @@ from llm import mutations as gguf_mutations
 
 import tallow
 from frontends.onnx import mutations
+from frontends.pytorch import mutations as pt2_mutations
 
 MEMORY_CAP = 2 << 30  # Of the address space. The library is told of a quarter of it.
 TIMEOUT = 0.5
@@ -53,7 +54,7 @@ def kind_of(seeds):
     """How such models are mutated, and loaded."""
     if isinstance(seeds[0], bytes):
         return gguf_mutations.mutated, gguf_mutations.load
-    return mutations.mutated, load_onnx
+    return (pt2_mutations if isinstance(seeds, pt2_mutations.Seeds) else mutations).mutated, load_onnx
 
 
 def attempt(load, encoded, calls, grace):
@@ -140,13 +141,14 @@ def main():
     parser.add_argument("--count", type=int, default=5000)
     parser.add_argument("--replay", type=int, help="print one case, and run it in this process without a cap")
     parser.add_argument("--gguf", action="store_true", help="mutate language models, not ONNX ones")
+    parser.add_argument("--pt2", action="store_true", help="mutate PyTorch's archives")
     arguments = parser.parse_args()
-    seeds = all_seeds(arguments.gguf)
+    seeds = pt2_mutations.make_seeds() if arguments.pt2 else all_seeds(arguments.gguf)
     if arguments.replay is not None:
         mutated, load = kind_of(seeds)
         encoded, calls, story = mutated(arguments.replay, seeds)
         print(story, calls, sep="\n")
-        if "damage_bytes" not in story and not arguments.gguf:
+        if "damage_bytes" not in story and not arguments.gguf and not arguments.pt2:
             print(onnx.printer.to_text(onnx.load_from_string(encoded)))
         print(attempt(load, encoded, calls, 1.0))
         return 0

@@ -9,7 +9,7 @@ from collections import Counter
 from typing import TYPE_CHECKING
 
 from tallow.frontends.onnx.files import ModelSource
-from tallow.frontends.onnx.metadata import Description, Metadata
+from tallow.frontends.onnx.metadata import Description
 
 if TYPE_CHECKING:
     from tallow.frontends.pytorch.program import AtenProgram
@@ -28,7 +28,7 @@ def open_program(source: ModelSource) -> AtenProgram:
     from tallow.frontends.pytorch.archive import read_archive
     from tallow.frontends.pytorch.program import AtenProgram
 
-    return AtenProgram(read_archive(source.data, source.label).model)
+    return AtenProgram(*read_archive(source.data, source.label))
 
 
 def describe(source: ModelSource) -> Description:
@@ -36,17 +36,17 @@ def describe(source: ModelSource) -> Description:
     from tallow.frontends.pytorch.aten import walk
     from tallow.frontends.pytorch.program import lacking
 
-    model, version, opsets = read_archive(source.data, source.label)
+    model, metadata = read_archive(source.data, source.label)
     counts = Counter(node.op for node in walk(model.nodes) if not node.op.startswith("tallow."))
     unsupported: dict[str, list[str]] = {}
     for node in lacking(model):
         unsupported.setdefault(node.op, []).append(str(node.origin))
     return Description(
-        metadata=Metadata("pytorch", version, "", "", "", "", 0, 0, opsets, {}),
+        metadata=metadata,
         inputs=list(model.inputs.values()),
         overridable=[],
         outputs=[info for _, info in model.outputs],
-        opsets=opsets,
+        opsets=metadata.opsets,
         node_count=counts.total(),
         op_counts=dict(counts.most_common()),
         parameter_count=sum(array.size for array in model.weights.values()),

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import json
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -15,6 +15,7 @@ from tallow.formats.mapped_files import Malformed, naturals, shown
 from tallow.formats.zip_members import ZipMembers
 from tallow.frontends.common.limits import MAX_NESTING, MAX_NODES, check_shape
 from tallow.frontends.common.steps import unique_name
+from tallow.frontends.onnx.metadata import Metadata
 from tallow.frontends.pytorch.aten import (
     AtenGraph,
     AtenModel,
@@ -47,13 +48,7 @@ _RESHAPES = ("reshape", "reshape_as", "flatten", "ravel")
 _CONVERSIONS = ("to", "type_as", "contiguous")
 
 
-class Archive(NamedTuple):
-    model: AtenModel
-    torch_version: str
-    opsets: dict[str, int]
-
-
-def read_archive(data: memoryview, label: str) -> Archive:
+def read_archive(data: memoryview, label: str) -> tuple[AtenModel, Metadata]:
     try:
         return _read(ZipMembers(data, "archive_format", "torch.export.save"))
     except Malformed as error:
@@ -84,7 +79,7 @@ def _only(union: dict[str, Any]) -> tuple[str, Any]:
     return pair
 
 
-def _read(parts: ZipMembers) -> Archive:
+def _read(parts: ZipMembers) -> tuple[AtenModel, Metadata]:
     if (version := parts.read("archive_version")[:20].tobytes().decode()) != "0":
         raise ModelError(
             f"tallow does not know .pt2 archives of version {version!r}", remedy="upgrade tallow"
@@ -141,7 +136,9 @@ def _read(parts: ZipMembers) -> Archive:
             cause, remedy="call eval() before the export, or make that tensor an input and an output"
         )
     opsets = {str(key): int(number) for key, number in program["opset_version"].items()}
-    return Archive(model, str(program.get("torch_version", ""))[:100], opsets)
+    return model, Metadata(
+        "pytorch", str(program.get("torch_version", ""))[:100], "", "", "", "", 0, 0, opsets, {}
+    )
 
 
 def _bounds(min_val: int | None, max_val: int | None) -> tuple[int | None, int | None]:

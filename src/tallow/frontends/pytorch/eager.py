@@ -16,7 +16,7 @@ from tallow.frontends.pytorch.tensors import as_array, as_tensor, torch_dtype
 
 
 @functools.cache
-def _overload(op: str) -> Any:
+def overload_named(op: str) -> Any:
     namespace, name, *overload = op.split(".")
     return getattr(getattr(getattr(torch.ops, namespace), name), overload[0] if overload else "default")
 
@@ -41,7 +41,7 @@ def flattened(result: Any) -> list[Any]:
 def call(node: Node, values: Mapping[str, Any]) -> list[Any]:
     """The node's results on tensors and numbers."""
     kwargs = {key: _argument(value, values) for key, value in node.kwargs.items()}
-    return flattened(_overload(node.op)(*_argument(node.args, values), **kwargs))
+    return flattened(overload_named(node.op)(*_argument(node.args, values), **kwargs))
 
 
 def in_pytorch(node: Node, metas: Mapping[str, Meta]) -> OnHost:

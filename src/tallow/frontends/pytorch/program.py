@@ -9,6 +9,7 @@ from tallow.errors import ModelError, Origin
 from tallow.frontends.common.slots import Constant, Slot, StageValue
 from tallow.frontends.common.stages import PendingSteps
 from tallow.frontends.common.steps import alias
+from tallow.frontends.onnx.metadata import Metadata
 from tallow.frontends.pytorch.aten import AtenModel, Node, walk
 from tallow.frontends.pytorch.registry import REWRITE
 from tallow.frontends.pytorch.steps import importer_for, steps_of
@@ -25,7 +26,8 @@ def lacking(model: AtenModel) -> list[Node]:
 class AtenProgram:
     overridable: Sequence[TensorInfo] = ()
 
-    def __init__(self, model: AtenModel) -> None:
+    def __init__(self, model: AtenModel, metadata: Metadata | None = None) -> None:
+        self.metadata = metadata
         if not model.has_torch and (nodes := lacking(model)):
             ops = ", ".join(list(dict.fromkeys(node.op[:100] for node in nodes))[:10])
             raise ModelError(f"tallow can't run {ops}", remedy=REWRITE, origin=nodes[0].origin)

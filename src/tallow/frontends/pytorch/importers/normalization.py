@@ -81,6 +81,8 @@ def batch_norm(
     g: ImportContext, x: Value, weight: Value | None, bias: Value | None, mean: Value | None,
     variance: Value | None, training: bool, momentum: Any, eps: float, cudnn_enabled: Any = False,
 ) -> Value:  # fmt: skip
+    if x.type.size == 0:
+        return x
     if mean is None or variance is None:
         scale, shift = (each and arithmetic.along(g, each, 1, x.rank) for each in (weight, bias))
         return norms.layer_norm(g, x, [0, *range(2, x.rank)], scale, shift, eps)

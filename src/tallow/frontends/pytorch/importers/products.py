@@ -10,6 +10,7 @@ from tallow.frontends.pytorch.importers.elementwise import times
 from tallow.frontends.pytorch.operands import Scalar, unified
 from tallow.frontends.pytorch.registry import importer
 from tallow.ir.graph import Value
+from tallow.ir.types import BOOL
 from tallow.ops.compose import arithmetic
 from tallow.ops.compose.einsum import einsum
 
@@ -33,7 +34,7 @@ def addmm(g: ImportContext, x: Value, a: Value, b: Value, *, beta: Scalar = 1, a
 @importer("outer ger")
 def outer(g: ImportContext, a: Value, b: Value) -> Value:
     a, b = unified(g, a, b)
-    return arithmetic.elementwise(g, "mul", g.reshape(a, (*a.shape, 1)), b)
+    return arithmetic.elementwise(g, "and" if a.dtype == BOOL else "mul", g.reshape(a, (*a.shape, 1)), b)
 
 
 @importer("einsum")
