@@ -165,7 +165,7 @@ def check(op, args, kwargs, device, *, symbolic):
 
 def sample_calls(info, dtype, most):
     torch.manual_seed(0)
-    samples = list(info.sample_inputs("cpu", dtype))
+    samples = list(info.sample_inputs_func(info, "cpu", dtype, False))
     variants = [info.op, info.inplace_variant, *(alias.op for alias in info.aliases)]
     for index, sample in enumerate(samples[:: -(-len(samples) // most) or 1]):
         for variant in filter(None, variants if index < 4 else variants[:1]):

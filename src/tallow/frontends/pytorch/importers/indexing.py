@@ -6,8 +6,9 @@ from typing import Any, Literal
 
 import numpy as np
 
-from tallow.frontends.common.lowering import ImportContext, OnHost, Pattern
+from tallow.frontends.common.lowering import ImportContext, Inline, OnHost, Pattern
 from tallow.frontends.pytorch.importers.elementwise import times
+from tallow.frontends.pytorch.importers.views import unbind
 from tallow.frontends.pytorch.operands import (
     Operand,
     Scalar,
@@ -21,13 +22,15 @@ from tallow.frontends.pytorch.operands import (
 from tallow.frontends.pytorch.registry import importer, unsupported
 from tallow.ir.formula import Term, where
 from tallow.ir.graph import Value
-from tallow.ir.sizes import Dim
+from tallow.ir.sizes import Dim, maximum
 from tallow.ir.types import BOOL, INT64, TensorType, replaced
 from tallow.ops.compose import arithmetic, indexing, slicing
 from tallow.ops.compose.arithmetic import broadcast_to
+from tallow.ops.compose.selection import count_nonzero
 from tallow.ops.movement import Gather
 from tallow.ops.reductions import neutral_element
 from tallow.ops.scans import Accumulate, Combine
+from tallow.ops.selection import NonZero
 
 Indices = list[Value | None]
 _COMBINE: dict[str | None, Combine | None] = {
@@ -244,14 +247,26 @@ def one_hot(g: ImportContext, x: Value, num_classes: Dim = -1) -> Value:
     return g.pointwise(Term.equals, classes, slicing.arange(g, num_classes))
 
 
+def _coordinates(g: ImportContext, mask: Value, totals: Value, count: Value) -> Value:
+    return g.apply(NonZero(maximum(g.dim(count), 0)), mask, totals)
+
+
 @importer("nonzero")
-def nonzero(g: ImportContext, x: Value) -> OnHost:
-    return OnHost(lambda x: np.argwhere(x).astype(INT64, copy=False), [(None, x.rank)], folds=True)
+def nonzero(g: ImportContext, x: Value) -> Inline:
+    rank = x.rank
+
+    def by_element(g: ImportContext, *counted: Value) -> Value:
+        return arithmetic.swap_last(g, g.slice(_coordinates(g, *counted), 0, 0, rank))
+
+    return g.then(by_element, *count_nonzero(g, g.with_rank(x, max(rank, 1))))
 
 
 @importer("nonzero_numpy where")
-def nonzero_by_axis(g: ImportContext, x: Value) -> OnHost:
-    return OnHost(lambda x: np.atleast_1d(x).nonzero(), [("nonzero",)] * max(x.rank, 1), folds=True)
+def nonzero_by_axis(g: ImportContext, x: Value) -> Inline:
+    def by_axis(g: ImportContext, *counted: Value) -> tuple[Value, ...]:
+        return tuple(unbind(g, _coordinates(g, *counted)))
+
+    return g.then(by_axis, *count_nonzero(g, g.with_rank(x, max(x.rank, 1))))
 
 
 @importer("masked_select")

@@ -6,8 +6,6 @@ import math
 from collections.abc import Callable
 from typing import Any, Literal
 
-import numpy as np
-
 from tallow.frontends.common.limits import MAX_PARTS
 from tallow.frontends.common.lowering import ImportContext
 from tallow.frontends.pytorch.operands import (
@@ -24,13 +22,14 @@ from tallow.ir.formula import Term, scalar
 from tallow.ir.graph import Value
 from tallow.ir.guards import at_least
 from tallow.ir.sizes import Dim
-from tallow.ir.types import BOOL, INT64, TensorType, replaced
+from tallow.ir.types import BOOL, INT64
 from tallow.ops.compose import arithmetic
 from tallow.ops.compose.activations import at_least_term, like
 from tallow.ops.compose.arithmetic import reduce
 from tallow.ops.compose.slicing import python_slice
 from tallow.ops.reductions import ArgReduce, ReduceKind
 from tallow.ops.scans import Accumulate, Combine
+from tallow.ops.selection import TopK
 
 Dims = int | list[int] | None
 
@@ -229,22 +228,10 @@ def isin(
     return g.pointwise(lambda hit: hit.equals(int(not invert)), hits)
 
 
-def _sorted(x: np.ndarray, count: int, axis: int, descending: bool) -> tuple[np.ndarray, np.ndarray]:
-    """NaN is the largest, and equal elements keep their order."""
-    if descending:
-        order = x.shape[axis] - 1 - np.flip(np.flip(x, axis).argsort(axis, kind="stable"), axis)
-    else:
-        order = x.argsort(axis, kind="stable")
-    order = order.take(np.arange(count), axis)
-    return np.take_along_axis(x, order, axis), order
-
-
 @importer("topk")
 def topk(g: ImportContext, x: Value, k: Dim, dim: int = -1, largest: bool = True, sorted: bool = True) -> Any:
-    x, axis = with_axis(g, x, dim)
-    g.facts.require(at_least(x.shape[axis], k), "can't take the top {} along axis {} of {}", k, axis, x.shape)
-    shape = replaced(x.shape, axis, k)
-    return g.host(_sorted, [x], [x.type.with_shape(shape), TensorType(INT64, shape)], k, axis, largest)
+    x, axis = with_axis(g, countable(g, x), dim)
+    return g.apply_many(TopK(axis, k, largest), x)
 
 
 @importer("sort sort.stable")
