@@ -11,6 +11,8 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
+import tallow
+
 SENTENCES = [
     "The harbour was quiet after the storm had passed.",
     "Interest rates rose again, and shares fell sharply across most of Europe on Tuesday.",
@@ -76,7 +78,8 @@ def embed(arguments):
     from sentence_transformers import SentenceTransformer
 
     model = SentenceTransformer("sentence-transformers/all-MiniLM-L6-v2", device="cpu")
-    (compiled := copy.deepcopy(model))[0].auto_model.compile(backend="tallow")
+    encoder = (compiled := copy.deepcopy(model))[0].auto_model
+    encoder.forward = torch.compile(encoder.forward, backend="tallow")
     return [
         lambda each=each: each.encode(SENTENCES * 2, convert_to_tensor=True) for each in (model, compiled)
     ]
@@ -114,7 +117,9 @@ def main():
     for name in arguments.names:
         torch.manual_seed(0)
         eager, ours = cases[name](arguments)
-        first, expected = seconds(ours), eager().double()
+        plans, first, expected = tallow.stats().plans, seconds(ours), eager().double()
+        if tallow.stats().plans == plans:
+            raise SystemExit(f"{name} did not reach tallow")
         error = float((ours() - expected).abs().max() / expected.abs().max())
         if not error <= (1e-4 if name != "generate" else 0):
             raise SystemExit(f"{name} differs from eager by {error:.1e}")

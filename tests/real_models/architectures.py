@@ -128,9 +128,9 @@ def flux(second):
     return {name: torch.randn(shape) for name, shape in shapes.items()}
 
 
-def speech(second):
+def speech(second, shape=(80, 60)):
     return {
-        "input_features": torch.randn(2 + second, 80, 60),
+        "input_features": torch.randn(2 + second, *shape),
         "decoder_input_ids": translation(second)["decoder_input_ids"],
     }
 
@@ -185,7 +185,7 @@ ARCHITECTURES = dict(
         hf("ResNetModel", pictures, **STAGES),
         hf("PoolFormerModel", pictures, **STAGES),
         hf("SegformerForSemanticSegmentation", pictures, **STAGES, num_attention_heads=[1, 2, 2, 4]),
-        hf("MobileNetV2Model", pictures, depth_multiplier=0.25),
+        hf("MobileNetV2Model", large_squares, depth_multiplier=0.25),
         hf("MobileViTModel", pictures, hidden_sizes=[16] * 3, neck_hidden_sizes=[8] * 3 + [16] * 4),
         hf("DetrForObjectDetection", pictures, backbone_config=backbone),
         hf("Wav2Vec2ForCTC", sound, **WAVES),
@@ -193,14 +193,14 @@ ARCHITECTURES = dict(
         hf("WavLMModel", sound, **WAVES),
         hf("Wav2Vec2ConformerModel", sound, **WAVES),
         hf("WhisperForConditionalGeneration", speech, max_source_positions=30, begin_suppress_tokens=None),
-        hf("Speech2TextModel", speech, conv_channels=16),
+        hf("Speech2TextModel", lambda second: speech(second, (60 + 20 * second, 80)), conv_channels=16),
         hf("ASTModel", floats("input_values", (2, 48, 32), (3, 48, 32)), max_length=48, num_mel_bins=32),
         hf("SpeechT5HifiGan", floats("spectrogram", (2, 9, 80), (3, 14, 80)), upsample_initial_channel=32),
         *map(timm, CONVOLUTIONAL.split()),
         *map(timm, MOBILE.split()),
         timm("test_vit", 32, 32, img_size=32),
         timm("mixer_s32_224", 64, 64, img_size=64),
-        timm("eva02_tiny_patch14_224", 28, 28, img_size=28, depth=2),
+        timm("eva02_tiny_patch14_224", 28, 28, img_size=28, depth=2, head_init_scale=1),
         timm("xcit_nano_12_p16_224", depth=2),
         diffusion(
             "UNet2DModel", latents(channels=3), **BLOCKS,
@@ -215,7 +215,8 @@ ARCHITECTURES = dict(
         diffusion("AutoencoderKL", images, **CODEC),
         diffusion("VQModel", images, **CODEC),
         diffusion(
-            "PixArtTransformer2DModel", latents("hidden_states", encoder_hidden_states=(7, 16)),
+            "PixArtTransformer2DModel", latents("hidden_states", resizes=False, encoder_hidden_states=(7, 16)),
+           
             **HEADS, sample_size=16, cross_attention_dim=16, caption_channels=16,
         ),
         diffusion(

@@ -9,9 +9,10 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-SAMPLES = 32  # Words of each weight that every call compares.
+# Every call compares so many words of each weight, in runs, as each place costs a cache miss.
+_PLACES, _RUN = 8, 4
 _WORD = 4
-_SPREAD = np.arange(SAMPLES) * 0.6180339887498949 % 1  # It falls in step with no row length.
+_SPREAD = np.sort(np.arange(_PLACES) * 0.6180339887498949 % 1)  # It falls in step with no row length.
 _VERSION = operator.attrgetter("_version")
 
 
@@ -33,12 +34,13 @@ class Watch:
         self._addresses, self._versions = self._stamps(weights)
         # One array over all their addresses, so that a single gather reads every sample.
         first = np.array(self._addresses, np.int64).reshape(-1, 1) // _WORD
-        counts = np.array([x.nbytes // _WORD for x in weights]).reshape(-1, 1)
-        offsets = np.where(
-            counts <= SAMPLES, np.arange(SAMPLES) % np.maximum(counts, 1), np.sort(_SPREAD) * counts
+        counts = np.array([x.nbytes // _WORD for x in weights], np.int64).reshape(-1, 1)
+        runs = np.where(counts <= _PLACES * _RUN, np.arange(_PLACES) * _RUN, _SPREAD * counts).astype(
+            np.int64
         )
+        offsets = (runs.repeat(_RUN, 1) + np.tile(np.arange(_RUN), _PLACES)) % counts
         start = int(first.min()) if weights else 0
-        self._places = first - start + offsets.astype(np.int64)
+        self._places = first - start + offsets
         words = (ctypes.c_uint32 * int(self._places.max(initial=-1) + 1)).from_address(start * _WORD)
         self._words = np.frombuffer(memoryview(words), np.uint32) if weights else np.empty(0, np.uint32)
         self._samples = self._words.take(self._places)

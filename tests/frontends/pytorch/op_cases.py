@@ -99,6 +99,10 @@ def listed():
         "conv2d.padding": [image, tensor(2, 4, 2, 3), None, [1], "same"],
         "conv3d.padding": [volume, tensor(2, 2, 2, 1, 3), None, [1], "valid"],
         "_scaled_dot_product_flash_attention_for_cpu": [image, image, image, 0.0, True],
+        "max_pool2d": [image, [2, 3], [1, 2], [1, 0], [1, 1], True],
+        "max_pool3d": [volume, [2]],
+        "affine_grid_generator": [tensor(2, 2, 3), [2, 1, 3, 4], False],
+        "index.Tensor": [image, [None, rows[:, None], None, torch.tensor([-1, 0, 3])]],
         "channel_shuffle": [image, 2],
     }
     for names, args in cases.items():

@@ -204,7 +204,7 @@ def database_calls(names, dtypes, most):
 
     own = {op.split(".")[1] for op in claimed()}
     for info, dtype in itertools.product(op_db, dtypes):
-        is_relevant = info.name.replace(".", "_") in own or info.name.startswith(("nn.functional", "__r"))
+        is_relevant = info.name.replace(".", "_") in own or info.name.startswith(("nn.functional", "__"))
         if (info.name in names if names else is_relevant) and dtype in info.supported_dtypes("cpu"):
             with contextlib.suppress(
                 RuntimeError, ImportError
@@ -223,9 +223,9 @@ def main():
     arguments = parser.parse_args()
     device = REFERENCE if arguments.device == "reference" else tallow.device(arguments.device)
     dtypes = [getattr(torch, name) for name in arguments.dtypes.split(",")]
+    others, more = check_all(() if arguments.names else seeded_calls(), device)
     outcomes, failures = check_all(database_calls(arguments.names, dtypes, arguments.samples), device)
     covered = [op for op in claimed() if outcomes[op]["agrees"]]
-    others, more = check_all(() if arguments.names else seeded_calls(), device)
     print(
         sum(outcomes.values(), collections.Counter()),
         f"of OpInfo's calls, on {len(covered)} of {len(claimed())} ops",

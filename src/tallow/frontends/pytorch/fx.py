@@ -35,8 +35,7 @@ from tallow.frontends.pytorch.steps import importer_for
 from tallow.frontends.pytorch.tensors import as_array, numpy_dtype
 from tallow.ir.types import BOOL, FLOAT64, INT64
 
-_MODULE_PREFIX = re.compile(r"^(L|G)\['\w+'\](\[\d+\])?\.?")
-_MODULE_ITEM = re.compile(r"_modules\['([^']*)'\]")
+_ROOT = re.compile(r"^[LG]\[[^]]*\]")
 _NUMBERS = (((bool, torch.SymBool), BOOL), ((int, torch.SymInt), INT64), ((float, torch.SymFloat), FLOAT64))
 _CONTEXTS = (torch._C._set_grad_enabled, torch.amp._enter_autocast, torch.amp._exit_autocast)
 # Their schemas don't say that they update their running statistics, which are followed by a flag.
@@ -91,8 +90,10 @@ def _name_of(target: Any) -> str:
 
 
 def _origin(node: torch.fx.Node, op: str, root: str) -> Origin:
+    # Dynamo writes a path as the expression that reaches the module.
     stack = node.meta.get("nn_module_stack")
-    path = _MODULE_ITEM.sub(r"\1", _MODULE_PREFIX.sub("", next(reversed(stack.values()))[0])) if stack else ""
+    parts = re.findall(r"\w+", _ROOT.sub("", next(reversed(stack.values()))[0])) if stack else []
+    path = ".".join(part for part in parts if part not in ("_modules", "__dict__"))
     path = path.removeprefix(root).removeprefix(".") if root else path
     return origin_of(op, path, node.meta.get("stack_trace") or "")
 

@@ -115,7 +115,6 @@ _OF_NUMBERS: dict[str, Function] = {
     **{name: _rounding(_op(name)) for name in ("floor", "ceil", "round")},
 }
 _OF_TWO_NUMBERS: dict[str, Function] = {
-    "mul.Tensor mul.Scalar multiply.Tensor multiply.Scalar": operator.mul,
     "floor_divide floor_divide.Scalar": arithmetic.floor_divide_term,
     "remainder.Tensor remainder.Scalar remainder.Scalar_Tensor": _op("mod"),
     "fmod.Tensor fmod.Scalar": _op("fmod"),
@@ -189,6 +188,12 @@ def times(g: ImportContext, x: Value, factor: Scalar) -> Value:
     return x if factor == 1 else arithmetic.elementwise(g, "mul", x, tensor(g, factor, x.dtype))
 
 
+@importer("mul.Tensor mul.Scalar multiply.Tensor multiply.Scalar")
+def mul(g: ImportContext, a: Operand, b: Operand) -> Value:
+    x, y = _numbers(g, a, b)
+    return x if b == 1 else arithmetic.elementwise(g, "mul", x, y)
+
+
 @importer("add.Tensor add.Scalar")
 def add(g: ImportContext, a: Operand, b: Operand, alpha: Scalar = 1) -> Value:
     x, y = _numbers(g, a, b)
@@ -211,7 +216,8 @@ def div(
     g: ImportContext, a: Operand, b: Operand, *, rounding_mode: Literal["floor", "trunc"] | None = None
 ) -> Value:
     if rounding_mode is None:
-        return g.pointwise(operator.truediv, *floating(g, a, b))
+        x, y = floating(g, a, b)
+        return x if b == 1 else g.pointwise(operator.truediv, x, y)
     if rounding_mode == "floor":
         return g.pointwise(arithmetic.floor_divide_term, *_numbers(g, a, b))
     return g.pointwise(lambda a, b: _rounding(trunc_term)(a / b), *_numbers(g, a, b))
