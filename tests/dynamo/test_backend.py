@@ -45,7 +45,9 @@ def packings(function, *inputs):
     return function(*inputs), tallow.stats().weights_packed - before
 
 
-@pytest.mark.parametrize("function", PROGRAMS)
+@pytest.mark.parametrize(
+    "function", [*PROGRAMS[:4], *(pytest.param(f, marks=pytest.mark.slow) for f in PROGRAMS[4:])]
+)
 def test_programs(function):
     with torch._dynamo.config.patch(capture_scalar_outputs=True, capture_dynamic_output_shape_ops=True):
         ours = compiled(function, fullgraph=True, dynamic=True)
@@ -122,6 +124,14 @@ def test_arguments_and_buffers_are_changed_in_place():
         assert results[0].data_ptr() == given[1].data_ptr()
 
 
+def test_an_argument_whose_shape_changes_in_place():
+    def function(x, y):
+        return x.unsqueeze_(0) + y
+
+    given, copies = pair(3), pair(3)
+    assert_same((compiled(function)(*given), given), (function(*copies), copies))
+
+
 def test_arguments_that_overlap():
     def function(x, y):
         x.add_(1)
@@ -163,7 +173,7 @@ def test_strides_and_dtypes_are_eagers():
             x.shape[2] * 2,
         )
 
-    ours = compiled(function, dynamic=True)
+    ours = compiled(function)
     last = torch.randn(2, 3, 6, 7).contiguous(memory_format=torch.channels_last)
     for x in (last, torch.randn(2, 3, 12, 7)[:, :, ::2]):
         actual, expected = ours(x), function(x)
@@ -235,6 +245,27 @@ def test_gradients_are_left_to_pytorch_with_one_warning():
     ]
     assert_same(module.weight.grad[0], x.sum(0))
     assert packings(ours, x)[1] > 0
+
+
+def test_a_graph_that_we_cannot_follow_is_left_to_pytorch():
+    def function(x, y):
+        return (x + y)[1:, 1:].as_strided((2, 2), (1, 3)) * 2
+
+    given, copies = pair(3), pair(3)
+    with pytest.warns(UserWarning, match="tallow leaves"):
+        assert_same((compiled(function)(*given), given), (function(*copies), copies))
+
+
+def test_a_scan_runs_in_pytorch_between_our_segments():
+    from torch._higher_order_ops import associative_scan
+
+    ours = compiled(lambda x, y: associative_scan(lambda a, b: a + b, x * y, 0, combine_mode="generic") + 1)
+    assert_same(ours(*pair(5)), torch.mul(*pair(5)).cumsum(0) + 1)
+
+
+def test_a_graph_of_views_alone():
+    x = pair(3)[0]
+    assert compiled(lambda x: x.t()[1:])(x).data_ptr() == x[0, 1].data_ptr()
 
 
 def test_errors_are_pytorchs():

@@ -158,3 +158,9 @@ def test_a_branch_on_data_is_traced_to_its_module_and_line():
     line = Gate.forward.__code__.co_firstlineno + 1
     with pytest.raises(tallow.ModelError, match=rf"(?s)Gate in 1 at .*from_torch.py:{line}:.*torch.cond"):
         tallow.from_torch(nn.Sequential(nn.ReLU(), Gate()), torch.ones(2, 2))
+
+
+@pytest.mark.parametrize("kind", [nn.LSTM, pytest.param(nn.GRU, marks=pytest.mark.slow)])
+def test_a_recurrent_layer_takes_any_length(kind):
+    module, x = kind(4, 3, batch_first=True), torch.randn(3, 9, 4)
+    assert_same(tallow.from_torch(module, torch.randn(1, 5, 4))(x)[0], module(x)[0])

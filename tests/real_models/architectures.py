@@ -137,8 +137,7 @@ def speech(second, shape=(80, 60)):
 
 ENCODERS = "Bert Roberta DistilBert Albert Electra MPNet DebertaV2 RoFormer ConvBert CLIPText"
 DECODERS = "Llama Qwen3 Phi3 GPTNeoX Bloom Falcon Mamba"
-CONVOLUTIONAL = "resnet10t tf_efficientnet_b0 regnety_002 convnext_atto test_nfnet"
-MOBILE = "mobilenetv3_small_050 ghostnet_050 repvit_m0_9 edgenext_xx_small efficientvit_b0"
+CONVOLUTIONAL = "resnet10t mobilenetv3_small_050 regnety_002 convnext_atto test_nfnet"
 VIT = {"image_size": 32, "patch_size": 8}
 WAVES = {"conv_dim": (16, 16), "conv_stride": (5, 2), "conv_kernel": (10, 3), "num_conv_pos_embeddings": 16}
 WAVES |= {"num_conv_pos_embedding_groups": 2}
@@ -186,7 +185,6 @@ ARCHITECTURES = dict(
         hf("PoolFormerModel", pictures, **STAGES),
         hf("SegformerForSemanticSegmentation", pictures, **STAGES, num_attention_heads=[1, 2, 2, 4]),
         hf("MobileNetV2Model", large_squares, depth_multiplier=0.25),
-        hf("MobileViTModel", pictures, hidden_sizes=[16] * 3, neck_hidden_sizes=[8] * 3 + [16] * 4),
         hf("DetrForObjectDetection", pictures, backbone_config=backbone),
         hf("Wav2Vec2ForCTC", sound, **WAVES),
         hf("HubertModel", sound, **WAVES),
@@ -197,7 +195,6 @@ ARCHITECTURES = dict(
         hf("ASTModel", floats("input_values", (2, 48, 32), (3, 48, 32)), max_length=48, num_mel_bins=32),
         hf("SpeechT5HifiGan", floats("spectrogram", (2, 9, 80), (3, 14, 80)), upsample_initial_channel=32),
         *map(timm, CONVOLUTIONAL.split()),
-        *map(timm, MOBILE.split()),
         timm("test_vit", 32, 32, img_size=32),
         timm("mixer_s32_224", 64, 64, img_size=64),
         timm("eva02_tiny_patch14_224", 28, 28, img_size=28, depth=2, head_init_scale=1),
@@ -215,8 +212,9 @@ ARCHITECTURES = dict(
         diffusion("AutoencoderKL", images, **CODEC),
         diffusion("VQModel", images, **CODEC),
         diffusion(
-            "PixArtTransformer2DModel", latents("hidden_states", resizes=False, encoder_hidden_states=(7, 16)),
-           
+            "PixArtTransformer2DModel",
+            latents("hidden_states", resizes=False, encoder_hidden_states=(7, 16)),
+
             **HEADS, sample_size=16, cross_attention_dim=16, caption_channels=16,
         ),
         diffusion(

@@ -21,7 +21,6 @@ from tallow.dynamo.weights import Watch, can_watch
 from tallow.errors import InputError, ModelError
 from tallow.frontends.pytorch.fx import Unreadable, traced
 from tallow.frontends.pytorch.program import AtenProgram
-from tallow.frontends.pytorch.registry import as_view
 from tallow.frontends.pytorch.tensors import as_array
 from tallow.runtime.function import Function
 from tallow.runtime.planned import plan_options
@@ -85,10 +84,14 @@ def _is_weight(node: torch.fx.Node, x: Any) -> bool:
     return isinstance(x, torch.Tensor) and bool(is_static or isinstance(x, torch.nn.Parameter))
 
 
-def _in_pytorch(module: torch.fx.GraphModule, reason: str) -> Callable[..., Any]:
+def _warn(reason: str) -> None:
     if reason not in _warned:
         _warned.add(reason)
         warnings.warn(f"tallow leaves a compiled graph to PyTorch: {reason}", stacklevel=2)
+
+
+def _in_pytorch(module: torch.fx.GraphModule, reason: str) -> Callable[..., Any]:
+    _warn(reason)
     forward: Callable[..., Any] = module.forward
     return forward
 
@@ -96,13 +99,6 @@ def _in_pytorch(module: torch.fx.GraphModule, reason: str) -> Callable[..., Any]
 def _read(module: torch.fx.GraphModule) -> Boundary:
     """Before dispatch, attention and `interpolate` are still whole. After it, `vmap` is gone."""
     fakes = [node.meta["example_value"] for node in module.graph.find_nodes(op="placeholder")]
-    if any(
-        node.op == "call_method" and as_view(f"aten.{node.target}") and _is_input(node)
-        for node in module.graph.nodes
-    ):
-        raise Unreadable(
-            "it changes the shape of an argument in place", remedy="use the op without an underscore"
-        )
 
     def run(*arguments: Any) -> Any:
         with torch.fx.traceback.preserve_node_meta():
@@ -119,10 +115,6 @@ def _read(module: torch.fx.GraphModule) -> Boundary:
     with contextlib.suppress(Unreadable):
         return boundary(pre_dispatch=True)
     return boundary(pre_dispatch=False)
-
-
-def _is_input(node: Any) -> bool:
-    return bool(node.args[0].op == "placeholder")
 
 
 class _Plan:
@@ -168,11 +160,16 @@ class CompiledGraph:
         try:
             plan = self._plan_for(arguments)
             arrays = plan.run(arguments)
-        except InputError:  # Nothing has been changed, so PyTorch can raise its own error.
-            return self._module(*arguments)
-        except ModelError as error:
-            self._is_refused = True
-            return _in_pytorch(self._module, str(error))(*arguments)
+        except (InputError, ModelError) as error:
+            reason = str(error)
+        else:
+            return self._returned(arguments, arrays)
+        results = self._module(*arguments)  # Nothing has been changed, so PyTorch can raise its own error.
+        self._is_refused = True
+        _warn(reason)
+        return results
+
+    def _returned(self, arguments: Sequence[Any], arrays: dict[str, Any]) -> list[Any]:
         had_gradients = torch.is_grad_enabled()
         try:
             torch._C._set_grad_enabled(False)

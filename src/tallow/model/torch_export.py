@@ -48,9 +48,21 @@ def failure(module: Any, error: Exception) -> ModelError:
     )
 
 
+@contextlib.contextmanager
+def _open_recurrences(module: Any) -> Iterator[None]:
+    """Left to itself, PyTorch unrolls an LSTM or a GRU to infer its sizes, which fixes its length."""
+    with contextlib.ExitStack() as stack:
+        if any(isinstance(part, torch.nn.LSTM | torch.nn.GRU) for part in module.modules()):
+            from torch.export import _patches
+
+            stack.enter_context(_patches.register_lstm_while_loop_decomposition())
+            stack.enter_context(_patches.register_gru_while_loop_decomposition())
+        yield
+
+
 def export(wrapper: Any, examples: Tensors, shapes: Sequence[Any] | None) -> torch.export.ExportedProgram:
     try:
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), _open_recurrences(wrapper):
             warnings.simplefilter("ignore")  # They speak of the wrapper and of PyTorch's own insides.
             dynamic_shapes = (tuple(shapes),) if shapes else None
             return torch.export.export(wrapper, copies(examples), dynamic_shapes=dynamic_shapes, strict=False)

@@ -20,6 +20,8 @@ def of_tensors_and_numbers():
         kinds = [str(each.type) for each in op._schema.arguments if not each.has_default_value()]
         if "Scalar" in name and set(kinds) <= {"Tensor", "number"}:
             args = [tensor(2, 3, dtype=dtype) if kind == "Tensor" else 2 for kind in kinds]
+            if "masked" in name:
+                args[1] = args[1] > 2
             yield op, tuple([args[0] > 2, *args[1:]] if "where" in name else args), {}
 
 

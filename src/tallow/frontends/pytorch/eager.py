@@ -18,7 +18,8 @@ from tallow.frontends.pytorch.tensors import as_array, as_tensor, torch_dtype
 @functools.cache
 def overload_named(op: str) -> Any:
     namespace, name, *overload = op.split(".")
-    return getattr(getattr(getattr(torch.ops, namespace), name), overload[0] if overload else "default")
+    found = getattr(getattr(torch.ops, namespace), name)
+    return found if namespace == "higher_order" else getattr(found, overload[0] if overload else "default")
 
 
 def _argument(given: Any, values: Mapping[str, Any]) -> Any:

@@ -41,6 +41,8 @@ _CONTEXTS = (torch._C._set_grad_enabled, torch.amp._enter_autocast, torch.amp._e
 # Their schemas don't say that they update their running statistics, which are followed by a flag.
 _UPDATE_STATISTICS = ("aten.batch_norm", "aten.native_batch_norm", "aten.instance_norm")
 _DROPOUTS = ("dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout")
+# PyTorch runs these, on subgraphs that stay as they are.
+_OPAQUE = ("associative_scan", "scan", "map_impl", "flex_attention")
 _INLINED = ("wrap_with_set_grad_enabled", "wrap_with_autocast", "invoke_subgraph")
 
 
@@ -131,7 +133,7 @@ class FxReader:
                     values[node] = values[node.args[0]][node.args[1]]  # type: ignore[index]
                 elif node.target not in _CONTEXTS:
                     values[node] = self._call(node, op, values, where, graph.nodes, is_final=bool(origin))
-            except (TypeError, KeyError) as error:
+            except (TypeError, KeyError, NotImplementedError) as error:
                 remedy = "use dense tensors and PyTorch's ordinary ops there"
                 raise Unreadable(f"tallow can't take {error}", remedy=remedy, origin=where) from error
         return graph
@@ -172,13 +174,18 @@ class FxReader:
         *, is_final: bool,
     ) -> Any:  # fmt: skip
         """Adds the node, or its decomposition, to `nodes`, and returns its results."""
+        if is_opaque := op.removeprefix("higher_order.") in _OPAQUE:
+            values = {
+                each: functools.partial(x) if isinstance(x := values[each], torch.fx.GraphModule) else x
+                for each in fx.all_input_nodes
+            }
         args, kwargs = (
             self._argument(fx.args, values),
             {k: self._argument(x, values) for k, x in fx.kwargs.items()},
         )
         schema, value = getattr(fx.target, "_schema", None), fx.meta.get("val")
         if schema is None:
-            if not find_importer(op) and op.partition(".")[2] not in _INLINED:
+            if not is_opaque and not find_importer(op) and op.partition(".")[2] not in _INLINED:
                 raise TypeError(op.partition(".")[2])
             results = self._new(fx.name, value)
             nodes.append(Node(op, args, kwargs, _names(results), origin))

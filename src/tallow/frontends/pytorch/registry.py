@@ -44,7 +44,7 @@ FAMILIES = (
 )
 # What `**placement` stands for. The dtype is known from the result's.
 _PLACEMENT = ("dtype", "layout", "device", "pin_memory", "memory_format")
-REWRITE = "rewrite that line with other ops, or use torch.compile or from_torch, which let PyTorch run it"
+REWRITE = "rewrite that line with other ops, or use torch.compile, which lets PyTorch run it"
 
 
 @dataclass(frozen=True)

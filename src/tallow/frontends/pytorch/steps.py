@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -14,6 +15,11 @@ from tallow.frontends.pytorch.registry import REWRITE, AtenImporter, Number, fin
 from tallow.ir.graph import Value
 from tallow.ir.sizes import TooIntricate
 from tallow.ir.types import FLOAT32, is_half
+
+# Our own ops, and those that see memory, which we lay out differently.
+_NOT_FOR_PYTORCH = re.compile(
+    r"^(tallow|operator)\.|\.(cond|while_loop)$|as_strided|sym_stride|storage_offset"
+)
 
 
 def importer_for(node: Node, metas: Mapping[str, Meta]) -> AtenImporter | None:
@@ -43,8 +49,7 @@ def _import(
     try:
         return _import_natively(g, dict(zip(g.step.inputs, inputs, strict=True)), node, metas)
     except TallowError as error:
-        is_pytorchs = node.op.partition(".")[0] not in ("tallow", "operator", "higher_order")
-        if not has_torch or not is_pytorchs or not _is_limitation(error):
+        if not has_torch or _NOT_FOR_PYTORCH.search(node.op) or not _is_limitation(error):
             raise
     from tallow.frontends.pytorch.eager import in_pytorch
 
