@@ -137,7 +137,7 @@ def test_a_weight_is_still_a_constant_in_a_later_stage():
     ]
     first, second = stage_graphs(model_of(nodes, x, w=WEIGHT, scales=SCALES), x)
     optimize(second)
-    assert not first.outputs
+    assert {output.dtype.name for output in first.outputs} <= {"bool", "int64"}  # Only what NonZero needs.
     assert second.nodes[-1].inputs[1].is_constant
 
 

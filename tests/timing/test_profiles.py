@@ -8,7 +8,7 @@ import time
 import numpy as np
 import onnx
 import pytest
-from small_models import image, positives
+from small_models import declared, image, model_of
 from user_files import classifier, cli
 
 import tallow
@@ -48,9 +48,10 @@ def test_steps_say_what_they_are(model_file):
 
 
 def test_host_steps_are_shown():
-    report = tallow.load(positives(), threads=1).explain({"x": np.float32([1, -1, 2])})
+    model = model_of([("Unique", "x", "y", {})], [declared("x", ["n"])], [declared("y", [None])])
+    report = tallow.load(model, threads=1).explain({"x": np.float32([1, -1, 2])})
     assert report.phases["host steps"] > 0
-    assert "NonZero" in json.dumps(report.to_dict()["steps"]) and "NonZero" in str(report)
+    assert "Unique" in json.dumps(report.to_dict()["steps"]) and "Unique" in str(report)
 
 
 def test_explain_leaves_out_other_threads(model_file):

@@ -152,8 +152,8 @@ def test_a_model_whose_sizes_depend_on_its_data(gpu):
 
 def test_explain_shows_the_phases_and_a_crossing(gpu):
     nodes = [("Relu", "x", "a", {}), ("Det", "a", "b", {}), ("Neg", "b", "y", {})]
-    source = model_of(nodes, [declared("x", ["n", 2, 2])], [declared("y", ["n"])]).SerializeToString()
-    report = tallow.load(source, gpu).explain({"x": np.ones((3, 2, 2), np.float32)})
+    source = model_of(nodes, [declared("x", ["n", 4, 4])], [declared("y", ["n"])]).SerializeToString()
+    report = tallow.load(source, gpu).explain({"x": np.ones((3, 4, 4), np.float32)})
     assert [step.device for step in report.steps] == [gpu.name, "cpu", "cpu", gpu.name]
     assert report.steps[1].algorithm == "crossing to the CPU"
     assert all(report.phases[name] > 0 for name in ("upload", "kernels", "readback", "queue wait"))

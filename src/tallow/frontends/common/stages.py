@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import weakref
 from collections import ChainMap
 from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass
@@ -130,7 +131,8 @@ class _StageImport:
     def __init__(
         self, todo: PendingSteps, values: Mapping[str, Any], facts: SizeFacts, static: Collection[str]
     ) -> None:
-        self.todo, self.g = todo, ImportContext(facts, values, self._read)
+        own = weakref.proxy(self)  # A cycle would keep the weights until the next garbage collection.
+        self.todo, self.g = todo, ImportContext(facts, values, lambda name: own._read(name))
         self.opener = SlotOpener(self.g, values, todo.number, static)
         self.known = extended(todo.known)  # From before this stage.
         self.items: dict[str, Any] = {}  # Computed or opened in it.

@@ -32,7 +32,9 @@ def test_matmul(depth, columns):
     "layer", [{"stride": 2}, {"window": (1, 1)}, {"window": (1, 1), "groups": 3}], ids=str
 )
 def test_convolution(layer):
-    check = Check(lambda g, x: conv(g, x, 57, **layer), images(39), precision="bf16").on_images(IMAGES[:8])
+    check = Check(
+        lambda g, x: conv(g, x, 57, **layer), images(111 if "groups" in layer else 39), precision="bf16"
+    ).on_images(IMAGES[:8])
     assert any(algorithm.endswith(", bfloat16") for algorithm in check.algorithms)
 
 

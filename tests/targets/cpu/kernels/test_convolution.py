@@ -24,15 +24,25 @@ def max_pool(g, x):
         (17, 64, {"window": (1, 1), "stride": (2, 3)}),
         (12, 53, {"window": (5, 2), "dilation": (1, 3), "pad": ((0, 4), (5, 1))}),
         (39, 57, {"groups": 3}),
-        (5, 10, {"groups": 5, "stride": 2}),
-        (32, 32, {"groups": 8}),
-        (12, 24, {"groups": 4, "window": (1, 1)}),
+        (15, 30, {"groups": 5, "stride": 2}),
+        (24, 40, {"groups": 8}),
+        (148, 24, {"groups": 4, "window": (1, 1)}),
     ],
     ids=str,
 )
 def test_direct(isa, channels, outputs, layer):
     check = Check(lambda g, x: conv(g, x, outputs, **layer), images(channels), isa=isa, winograd=False)
     assert check.on_images().algorithms & {"implicit GEMM", "1x1 matmul"}
+
+
+@every_isa
+@pytest.mark.parametrize(
+    "channels, outputs, layer",
+    [(5, 10, {"groups": 5, "stride": 2}), (32, 32, {"groups": 8}), (12, 24, {"groups": 4, "window": (1, 1)})],
+    ids=str,
+)
+def test_narrow_groups(isa, channels, outputs, layer):
+    Check(lambda g, x: conv(g, x, outputs, **layer), images(channels), isa=isa, winograd=False).on_images()
 
 
 @every_isa

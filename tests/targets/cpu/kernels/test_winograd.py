@@ -18,7 +18,7 @@ def test_tiles_of_every_remainder(isa, channels, outputs):
 
 
 @every_isa
-@pytest.mark.parametrize("channels, outputs, groups", [(32, 32, 8), (39, 57, 3), (18, 12, 6), (16, 32, 16)])
+@pytest.mark.parametrize("channels, outputs, groups", [(32, 64, 8), (39, 57, 3), (18, 12, 6), (32, 64, 16)])
 def test_groups(isa, channels, outputs, groups):
     def build(g, x):
         return conv(g, x, outputs, groups=groups)
