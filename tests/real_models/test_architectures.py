@@ -5,7 +5,7 @@ pytest.importorskip("torch")
 from real_models.architectures import ARCHITECTURES, TOLERANCE, compare
 
 pytestmark = pytest.mark.slow
-LEAVE_OPS_TO_PYTORCH = {"MixtralForCausalLM", "MambaForCausalLM"}  # A custom op, and a scan.
+LEAVE_OPS_TO_PYTORCH = {"MixtralForCausalLM"}  # Its experts are a custom op.
 
 
 @pytest.mark.parametrize("name", ARCHITECTURES)
