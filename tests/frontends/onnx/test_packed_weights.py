@@ -213,6 +213,17 @@ def test_dequantised_weights(dtype, attributes, parameters, has_zeros, reader, a
     assert steps[-1].startswith(algorithm)
 
 
+@pytest.mark.parametrize(("attributes", "scale_type"), [("", "f2"), (", output_dtype=10", "f4")])
+def test_dequantised_weights_of_a_float16_model_stay_packed(attributes, scale_type):
+    codes, scales = noise(64, 40, dtype="u1").astype(ml_dtypes.int4), floats(2, 40).astype(scale_type)
+    text = f"""(float16[m, 64] x) => (float16[m, 40] y) {{
+        w = DequantizeLinear<axis=0, block_size=32{attributes}>(codes, scales)  y = MatMul(x, w) }}"""
+    x = floats(5, 64).astype("f2")
+    (actual,), steps = results_and_steps(parsed(text, 23, codes=codes, scales=scales), {"x": x})
+    assert actual.dtype == x.dtype and any(step.startswith("int4 matmul") for step in steps)
+    assert_close(actual.astype("f4"), x.astype("f4") @ (codes.astype("f4") * scales.repeat(32, 0)), 1e-3)
+
+
 @pytest.mark.parametrize(("name", "dtype"), [("float16", np.float16), ("bfloat16", ml_dtypes.bfloat16)])
 def test_sixteen_bit_weights_stay_so(name, dtype):
     first, second, x = (

@@ -95,6 +95,8 @@ def dequantize_linear(
         zero and spread(g, zero, x, axis, block_size),
     )
     y = quantized.convert(g, Dequantize(*_blocks(x, axis, block_size)), x, scale, zero)
+    if x.is_constant and is_half(dtype):  # Rounding weights here would keep them from staying packed.
+        return g.narrow(y, dtype)
     return g.convert(y, dtype if is_half(dtype) else FLOAT32)
 
 
