@@ -148,6 +148,16 @@ def test_sentencepiece(tmp_path, adds_space):
     assert "".join(answer(ours, ours.encode("The end"), len(theirs))) == " " * adds_space + "The end"
 
 
+def test_a_folder_that_was_edited_on_windows(tmp_path):
+    save_tokenizer(tmp_path)
+    (tmp_path / "chat_template.jinja").write_text("<|im_start|>user\n{{ messages[0].content }}\n\n")
+    messages = [{"role": "user", "content": "The"}]
+    expected = Tokenizer.from_folder(tmp_path).encode_chat(messages)
+    for path in tmp_path.iterdir():
+        path.write_text(path.read_text("utf-8"), "utf-8-sig", newline="\r\n")
+    assert Tokenizer.from_folder(tmp_path).encode_chat(messages) == expected
+
+
 def test_turn_marks_that_a_gguf_file_does_not_flag(tmp_path):
     metadata = metadata_of(tmp_path / "t.gguf", add_tokenizer)
     unflagged = Tokenizer.from_gguf(metadata | {"tokenizer.ggml.token_type": np.ones(VOCABULARY_SIZE)})

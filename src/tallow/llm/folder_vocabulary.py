@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from codecs import BOM_UTF8
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +21,10 @@ def read(folder: Path) -> Vocabulary:
             remedy="write one: transformers.AutoTokenizer.from_pretrained(MODEL).save_pretrained(FOLDER)",
         )
     with reporting_damage():
-        return _vocabulary(folder, library().Tokenizer.from_file(str(folder / "tokenizer.json")))
+        encoder = library().Tokenizer.from_buffer(
+            (folder / "tokenizer.json").read_bytes().removeprefix(BOM_UTF8)
+        )
+        return _vocabulary(folder, encoder)
 
 
 def _vocabulary(folder: Path, encoder: Any) -> Vocabulary:
@@ -29,7 +33,7 @@ def _vocabulary(folder: Path, encoder: Any) -> Vocabulary:
     config = _settings(folder / "special_tokens_map.json") | _settings(folder / "tokenizer_config.json")
     named = {name: _text(config[name]) for name in _NAMED if config.get(name)}
     for token, entry in sorted(
-        (int(key), entry) for key, entry in config.get("added_tokens_decoder", {}).items()
+        (int(key), entry) for key, entry in (config.get("added_tokens_decoder") or {}).items()
     ):
         if token == encoder.get_vocab_size() and encoder.token_to_id(entry["content"]) is None:
             encoder.add_tokens([library().AddedToken(**entry)])
@@ -79,7 +83,7 @@ def _text(token: Any) -> str:
 
 def _template(folder: Path, configured: Any) -> str | None:
     if (path := folder / "chat_template.jinja").is_file():
-        return path.read_text("utf-8")
+        return path.read_text("utf-8-sig")
     configured = configured or _settings(folder / "chat_template.json").get("chat_template")
     if isinstance(configured, list):
         configured = {each["name"]: each["template"] for each in configured}.get("default")
