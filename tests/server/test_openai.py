@@ -222,7 +222,12 @@ def test_values_that_ask_for_nothing(server):
         "response_format": {"type": "text"},
         "user": "u",
         "audio": None,
+        "functions": [],
+        "service_tier": "auto",
+        "stream_options": {"include_usage": True, "include_obfuscation": False},
     }
+    status, reply = server.ask("/v1/completions", {"prompt": "a", "logprobs": False, **GREEDY})
+    assert (status, reply["choices"][0]["logprobs"]) == (200, None)
     assert server.ask("/v1/chat/completions", {"messages": HELLO, **GREEDY, **idle})[0] == 200
 
 

@@ -6,13 +6,15 @@ import asyncio
 import contextlib
 import json
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 
 MAX_BODY_PAUSE = 60  # Seconds.
+
+Idle = Mapping[str, tuple[Any, ...]]  # For fields that are not implemented, the values that ask for nothing.
 
 
 class HttpError(Exception):
@@ -34,11 +36,11 @@ def unsupported(parameter: str) -> HttpError:
     )
 
 
-def fields(value: Any, name: str, known: tuple[str, ...]) -> dict[str, Any]:
-    """A JSON object's fields, less those that are null. `name` is empty for the request itself."""
+def fields(value: Any, name: str, known: tuple[str, ...], idle: Idle | None = None) -> dict[str, Any]:
+    """A JSON object's fields, less those that are null or `idle`. `name` is empty for the request itself."""
     if not isinstance(value, dict):
         raise invalid(name or "the request", value, "an object")
-    given = {key: each for key, each in value.items() if each is not None}
+    given = {key: each for key, each in value.items() if each not in (None, *(idle or {}).get(key, ()))}
     for key in given:
         if key not in known:
             raise unsupported(f"{name}.{key}" if name else key)

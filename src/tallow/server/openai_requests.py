@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from tallow.llm.completion import OPTIONS
 from tallow.llm.sampling import MAX_LOGPROBS, check_number
-from tallow.server.http import HttpError, fields, flag, invalid, unsupported
+from tallow.server.http import HttpError, Idle, fields, flag, invalid
 
 MAX_CHOICES = 128
 MAX_BIASES = 300_000  # Counted for each choice. They are checked while other requests wait.
@@ -15,18 +15,23 @@ _TEXT_MAX_TOKENS = 16  # OpenAI's default.
 # These change nothing in an answer. The server has one model, whatever a client calls it.
 _LABELS = ("model", "user", "metadata", "safety_identifier", "prompt_cache_key")
 # Clients send these unasked, with values that ask for nothing.
-_IDLE: dict[str, tuple[Any, ...]] = {
+_IDLE: Idle = {
     "best_of": (1,),
     "echo": (False,),
+    "function_call": ("none", "auto"),
+    "functions": ([],),
     "modalities": (["text"],),
     "parallel_tool_calls": (False, True),
     "response_format": ({"type": "text"},),
+    "service_tier": ("auto", "default"),
     "store": (False,),
     "suffix": ("",),
     "tool_choice": ("none", "auto"),
     "tools": ([],),
 }
-_SHARED = (*OPTIONS, *_LABELS, *_IDLE, "max_tokens", "n", "stream", "stream_options")
+_IDLE_STREAMING = {"continuous_usage_stats": (False,), "include_obfuscation": (False,)}
+_IDLE_MESSAGE: Idle = {"annotations": ([],), "tool_calls": ([],)}  # In an answer that a client sends back.
+_SHARED = (*OPTIONS, *_LABELS, "max_tokens", "n", "stream", "stream_options")
 _CHAT = (*_SHARED, "messages", "max_completion_tokens", "top_logprobs", "chat_template_kwargs")
 _TEXT = (*_SHARED, "prompt")
 
@@ -43,10 +48,7 @@ class Order(NamedTuple):
 
 
 def read(body: Any, is_chat: bool) -> Order:
-    given = fields(body, "", _CHAT if is_chat else _TEXT)
-    for name in given:
-        if name in _IDLE and given[name] not in _IDLE[name]:
-            raise unsupported(name)
+    given = fields(body, "", _CHAT if is_chat else _TEXT, _IDLE)
     prompts = [_messages(given.get("messages"))] if is_chat else _prompts(given.get("prompt"))
     check_number("n", choices := given.get("n", 1), 1, MAX_CHOICES // len(prompts), whole=True)
     limits = [name for name in ("max_tokens", "max_completion_tokens") if name in given]
@@ -64,9 +66,11 @@ def read(body: Any, is_chat: bool) -> Order:
         options["logprobs"] = count if flag(given, "logprobs") else None
         if count and options["logprobs"] is None:
             raise HttpError(400, "top_logprobs needs logprobs to be true", "top_logprobs")
+    elif options.get("logprobs") is False:  # Some clients send the chat route's form to both.
+        del options["logprobs"]
     if not isinstance(variables := given.get("chat_template_kwargs", {}), dict):
         raise invalid("chat_template_kwargs", variables, "an object")
-    streaming = fields(given.get("stream_options", {}), "stream_options", ("include_usage",))
+    streaming = fields(given.get("stream_options", {}), "stream_options", ("include_usage",), _IDLE_STREAMING)
     return Order(
         is_chat,
         prompts,
@@ -97,9 +101,7 @@ def _messages(messages: Any) -> list[dict[str, Any]]:
 
 
 def _message(message: Any, where: str) -> dict[str, Any]:
-    if isinstance(message, dict):  # An answer that a client sends back has empty tool_calls and annotations.
-        message = {key: value for key, value in message.items() if value != []}
-    given = fields(message, where, ("role", "content", "name", "reasoning_content"))
+    given = fields(message, where, ("role", "content", "name", "reasoning_content"), _IDLE_MESSAGE)
     if isinstance(parts := given.get("content"), list):
         given["content"] = "\n".join(_text(part, f"{where}.content[{at}]") for at, part in enumerate(parts))
     return given | {"role": "system"} if given.get("role") == "developer" else given
