@@ -77,6 +77,7 @@ def lower_cached_attention(context: Context, task: Task, op: CachedAttention) ->
     biases = [strides.broadcast(bias, (tokens, query_heads, bias.shape[2])) for bias in biases]
     inputs = q, _unturned(keys, op.turned), values, starts, stops, *biases
     pages, output = state.Pages(table, sequences, count, slots), context.output(task, range(3))
-    context.step("cached attention", state.cached_attention(op, inputs, pages, sums, norms, context.faults))
+    kernel = state.cached_attention(op, inputs, pages, sums, norms, context.faults)
+    context.step("cached attention", kernel, touches=[q, sums])  # How much of the cache it reads is data.
     kernel = context.built(state.merge_parts, sums, norms, output)
     context.step("merge attention", kernel, touches=[sums, *output.views])
