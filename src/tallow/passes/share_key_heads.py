@@ -14,6 +14,8 @@ def _unmerged(x: Value) -> Value | None:
     source = x.node.inputs[0] if x.node and isinstance(x.node.op, Reshape) else None
     if not (source and source.node and isinstance(source.node.op, Expand) and source.rank == x.rank + 1 > 3):
         return None
+    if x.shape[-3] == 1:  # It is no run of groups, but is broadcast over the queries' heads.
+        return None
     return source if (source.shape[:-4], source.shape[-2:]) == (x.shape[:-3], x.shape[-2:]) else None
 
 
