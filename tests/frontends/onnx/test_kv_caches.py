@@ -162,6 +162,17 @@ def test_a_static_cache_is_written_in_place_and_its_unused_slots_are_not_read(dt
     assert max(step.traffic for step in steps if step.algorithm == "copy" or "write" in step.algorithm) < 2000
 
 
+def test_a_static_caches_mask_of_open_sizes_is_broadcast_where_they_are_one():
+    text = """(float[2,4,3,8] q, float[2,2,3,8] k, float[2,2,9,8] past, float[b,h,3,9] mask)
+        => (float[2,4,3,8] y) { cache = TensorScatter(past, k)  y = Attention(q, cache, cache, mask) }"""
+    model = parsed(text, 24)
+    feeds = {"q": floats(2, 4, 3, 8), "k": floats(2, 2, 3, 8, seed=1), "past": floats(2, 2, 9, 8, seed=2)}
+    loaded = load(model)
+    for sizes in (2, 1), (1, 4), (1, 1):
+        feeds["mask"] = floats(*sizes, 3, 9, seed=3)
+        assert_same(list(loaded.run(feeds).values()), on_reference(model, feeds))
+
+
 def test_a_cache_that_is_also_read_as_it_was_is_updated_after_that():
     text = """(int8[2,6] past, int8[2,2] new, int64[2] at) => (int8[2,6] present, int8[2,6] change) {
         present = TensorScatter<axis=1, mode="circular">(past, new, at)
@@ -199,6 +210,15 @@ def test_a_joined_cache_with_repeated_heads_is_copied_once(attention):
     assert_same(list(loaded.run(feeds).values()), expected)
     copies = [step.traffic for step in steps_of(lambda: loaded.run(feeds)) if "copy" in step.algorithm]
     assert sum(copies) == 2 * (expected[1].nbytes + expected[2].nbytes)
+
+
+def test_a_single_key_head_that_is_expanded_over_the_batch_serves_every_query_head():
+    text = """(float[2,4,5,8] q, float[1,1,1,5,8] k) => (float[2,4,5,8] y) {
+        e = Expand(k, repeats)  kr = Reshape(e, merged)
+        t = Transpose<perm=[0,1,3,2]>(kr)  s = MatMul(q, t)  w = Softmax(s)  y = MatMul(w, kr) }"""
+    model = parsed(text, repeats=ints(2, 1, 1, 1, 1), merged=ints(2, 1, 5, 8))
+    feeds = {"q": floats(2, 4, 5, 8), "k": floats(1, 1, 1, 5, 8, seed=1)}
+    assert_same(list(load(model).run(feeds).values()), on_reference(model, feeds))
 
 
 @pytest.fixture

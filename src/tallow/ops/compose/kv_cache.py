@@ -116,7 +116,8 @@ def attend_batch(
     inputs = [rows, with_sizes(keys, heads, depth), with_sizes(values, heads, width), table, sequences]
     inputs += [_by_token(g, starts, q), _by_token(g, stops, q)]
     if bias is not None:
-        _, bias_heads, _, reach = g.aligned([bias.shape, (1, query_heads, 1, 1)])[0]
+        bias = g.reshape(bias, g.aligned([bias.shape, (1, query_heads, 1, 1)])[0])
+        _, bias_heads, _, reach = bias.shape
         inputs.append(_as_step(g, broadcast_to(g, bias, (batch, bias_heads, length, reach)))[0])
     y = g.apply(
         CachedAttention(1 / math.sqrt(max(depth, 1)) if scale is None else scale, False, softcap), *inputs
