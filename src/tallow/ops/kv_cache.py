@@ -152,8 +152,7 @@ class CachedAttention(Op):
     q is [tokens, query heads, depth], and each head of the caches serves a run of query heads. `turned` is
     about the keys; values never are. A score is `scale` times the product, then `softcap * tanh(x / softcap)`
     unless that is zero, plus a `bias`, if given, of [tokens, query heads or 1, positions]. A token that sees
-    nothing, or only scores of -inf, gives zeros. A value that is not finite may also spoil tokens of the same
-    step and sequence that don't see it, as it would under a mask.
+    nothing, or only scores of -inf, gives zeros.
     """
 
     scale: float

@@ -101,6 +101,23 @@ def test_attention_matches_its_reference_and_gives_a_token_the_same_bits_in_any_
 
 
 @every_isa
+@pytest.mark.parametrize("layer", ["odd", "rows"])
+def test_a_value_that_is_not_finite_reaches_only_the_tokens_that_see_it(isa, layer):
+    arrays = attention_inputs(MIXED, **LAYERS[layer])
+    op = CachedAttention(0.2, LAYERS[layer].get("turned", True))
+    attend, (values, table) = OneOp(op, arrays, (0, 4, 5, 6), isa), arrays[2:4]
+    clean = attend(*arrays)
+    for sequence, position, value in (0, 257, np.inf), (1, 10, np.nan), (1, 494, -np.inf):
+        column, slot = divmod(position, values.shape[2])
+        values[table[sequence, column], :, slot, ::3] = value
+    expected, actual = op.reference(*arrays), attend(*arrays)
+    np.testing.assert_allclose(actual, expected, rtol=0, atol=4e-6)
+    is_spared = np.isfinite(expected)
+    assert 0 < is_spared.sum() < is_spared.size
+    assert actual[is_spared].tobytes() == clean[is_spared].tobytes()
+
+
+@every_isa
 def test_capped_scores_and_a_bias_that_hides_some_rows_or_is_nan(isa):
     arrays = attention_inputs(MIXED, turned=False, dtype="f4", depth=8, width=8, slots=601)
     bias = np.random.default_rng(1).standard_normal((len(MIXED), 6, 601), "f4")

@@ -13,7 +13,7 @@ import math
 from collections.abc import Callable, Sequence
 
 from tallow.targets.cpu.codegen import halves
-from tallow.targets.cpu.codegen.builder import F32, I32, I64, PTR, Operand, Val
+from tallow.targets.cpu.codegen.builder import F32, I32, I64, PTR, Operand, Type, Val
 from tallow.targets.cpu.codegen.formulas import elementary
 from tallow.targets.cpu.codegen.vector_math import exp
 from tallow.targets.cpu.isa import Isa
@@ -336,12 +336,28 @@ class _Emitter:
         self._by_height(top, functools.partial(self._gather, top, first, last))
         with k.loop(0, count, nonempty=True) as row:
             latest, partials = self._partial("latest", row.index), Strided(self.job.arguments.partials)
+            self._mend(top + row.index, latest, first, last)
             kept = Partial(self.job, partials.at(*self._indices(top + row.index), segment), self.spec.width)
             k.either(
                 self.is_whole,
                 lambda: self._partial("merged", top + row.index).absorb(latest),
                 lambda: kept.copy(latest),
             )
+
+    def _mend(self, row: Val, partial: Partial, first: Val, last: Val) -> None:
+        """A weight of zero makes NaN of an infinity that only other rows see. Such sums are done again."""
+        k, lanes, step = self.k, self.lanes, self.job.arguments.values.strides[2]
+        start, stop = self._within(self.starts[row]), self._within(self.stops[row])
+        with k.when((first < start) | (stop < last)), k.loop(0, self.spec.width, lanes) as column:
+            total = (partial.start + column.index).load(lanes)
+            with k.when(total.differs(total).bits_as(Type("u", lanes)).differs(0)):
+                mask = k.first_lanes(self.spec.width - column.index, lanes)
+                with k.loop(start, stop, 1, block.zeros(self.job, 1)) as at:
+                    line = self._strip(at.index, self.strip_count) + at.index % STRIP * step + column.index
+                    weight, value = k.splat(self._scores(row)[at.index], lanes), line.load(lanes, mask)
+                    value = halves.widen(value, self.job.isa) if self.spec.is_half else value
+                    at.carried = [k.fma(weight, value, at.carried[0])]
+                (partial.start + column.index).store(at.carried[0])
 
     def _weigh(self, row: Val, partial: Partial, first: Val, last: Val) -> None:
         """Turns a row's scores into weights. Those that only other rows of its block see become zeros."""
