@@ -55,7 +55,8 @@ def image_of(code: bytes, entry: str) -> tuple[bytearray, int] | None:
 
 def load(code: bytes, entry: str) -> int | None:
     """The address of `entry`, for the rest of the process's life."""
-    if sys.platform != "linux" or not (linked := image_of(code, entry)):
+    linked = image_of(code, entry) if sys.platform == "linux" else None
+    if linked is None:
         return None
     address = system.map_code(linked[0])
     return address and address + linked[1]
