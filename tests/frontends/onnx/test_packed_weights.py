@@ -68,7 +68,8 @@ def test_n_bit_weights_stay_packed(bits, block_size, zeros, dtype):
     inputs, attributes, expected = n_bits(bits, block_size, zeros, dtype=dtype)
     (actual,), steps = results_and_steps(*microsoft("MatMulNBits", inputs, **attributes))
     assert_close(actual.astype("f4"), expected.astype("f4"), 2 * float(ml_dtypes.finfo(dtype).eps) + 1e-6)
-    assert sum(step.startswith(f"int{bits} matmul, 24-bit") for step in steps) == 1
+    exact = f"int{bits} matmul, 24-bit", f"int{bits} matmul, float32"  # Which of them depends on the CPU.
+    assert sum(step.startswith(exact) for step in steps) == 1
 
 
 def test_rounded_activations_are_no_further_off_than_onnxruntimes():

@@ -13,7 +13,7 @@ from tallow.ops.builder import constant
 from tallow.ops.interpreter import interpret
 from tallow.ops.packed import PackedGather, PackedMatMul
 from tallow.targets.cpu.executor import compiler, jit
-from tallow.targets.cpu.isa import ISAS, available_isas
+from tallow.targets.cpu.isa import ISAS, available_isas, chosen_isa
 from tallow.targets.cpu.kernels import bfloat
 from tallow.targets.cpu.kernels.operands import Epilogue
 from tallow.targets.cpu.kernels.packed_gemm import PackedGemm
@@ -160,7 +160,7 @@ def test_a_symbolic_depth_is_checked_against_the_weights():
         check.at(m=2, k=65)
 
 
-@pytest.mark.skipif(not bfloat.is_available(ISAS[BEST]), reason="needs a dot product of bfloat16")
+@pytest.mark.skipif(not bfloat.is_available(chosen_isa()), reason="needs a dot product of bfloat16")
 def test_sixteen_bit_weights_follow_the_precision():
     check = product(FORMATS["bfloat16"], 37, 65, False, precision="bf16", tolerance=1e-6).at(m=9)
     assert check.algorithms == {"bfloat16 matmul, bfloat16"}
