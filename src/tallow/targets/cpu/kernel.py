@@ -14,20 +14,23 @@ from tallow.targets.cpu.parameters import Address, Arguments, Fields, Parameters
 
 # The first words of a call's `bases` table. The base addresses of its buffers follow.
 FAULT, FAULT_INDEX, FAULT_LIMIT, JUMP, NO_BASE, FIRST_BASE = range(6)
+NO_JOB = -1
 
 
 class Job:
-    """Inside `void kernel(i64 *arguments, ptr *bases, i64 job, ptr scratch)`.
+    """Inside `void kernel(i64 *arguments, ptr *bases, i64 job, ptr scratch, i64 previous)`.
 
     An argument is one word for a size, and two for an address: a position in `bases` and a byte
     offset. A bound plan thus holds no pointer to a call's memory, and calls can share it. `scratch`
-    is the running thread's own, aligned to 64 bytes and of unspecified content.
+    is the running thread's own, and aligned to 64 bytes. It holds what the job `previous` of the same
+    step left there, or anything if that is NO_JOB. So small jobs, which share out evenly among cores
+    of unequal speed, need not each repeat their preparations.
     """
 
     def __init__(self, symbol: str, isa: Isa, parameters: Parameters) -> None:
-        self.k = Builder(symbol, [PTR, PTR, I64, PTR])
+        self.k = Builder(symbol, [PTR, PTR, I64, PTR, I64])
         self.isa, self.k.has_avx512 = isa, isa.name == "avx512"
-        words, bases, self.index, self.scratch = self.k.parameters
+        words, bases, self.index, self.scratch, self.previous = self.k.parameters
         self._words, self._bases = words.pointing_to(I64), bases.pointing_to(I64)
         self._word_count = 0
         self.arguments = Fields(parameters, self._loader)
@@ -59,7 +62,7 @@ class InnerJob(Job):
 
     def __init__(self, outer: Job, kernel: Kernel, arguments: Arguments) -> None:
         self.k, self.isa, self.scratch, self._bases = outer.k, outer.isa, outer.scratch, outer._bases
-        self.index, parameters = outer.k.lift(0), kernel.parameters()
+        self.index, self.previous, parameters = outer.k.lift(0), outer.k.lift(NO_JOB), kernel.parameters()
         self._given = iter(flattened(kernel.name, parameters, arguments, _fits))
         self.arguments = Fields(parameters, self._loader)
 

@@ -31,7 +31,7 @@ from tallow.targets.cpu.executor.records import (
     trace_row_size,
 )
 from tallow.targets.cpu.executor.routine import Native, Routine, record
-from tallow.targets.cpu.kernel import FAULT, JUMP, NO_BASE
+from tallow.targets.cpu.kernel import FAULT, JUMP, NO_BASE, NO_JOB
 
 _LOW_HALF = (1 << 32) - 1
 # Nanoseconds of spinning before sleep. The leader never gives way: beside a busy process, that would
@@ -83,19 +83,21 @@ def _work(k: Native, team: Val, worker: Val, must_pause: Callable[[], Val] | Non
             k.exit_if(visit.index > visit.carried[0] + EMPTY_VISITS, tired)
         seat = _seat(team, (worker + visit.index * _VISIT_STEP) % width)
         is_own, drained = visit.index.equals(0), k.new_label()
-        with k.forever([k.lift(0)]) as claims:
-            (ran,) = claims.carried
+        # The step can't end before this thread counts these jobs as finished, so they are all of one step.
+        with k.forever([k.lift(0), k.lift(NO_JOB)]) as claims:
+            ran, previous = claims.carried
             jobs = k.read(seat + JobRange.RANGE)
             k.exit_if(~_has_jobs(jobs), drained)
             rest = k.select(is_own, jobs + 1, jobs - (1 << 32))
-            with k.when(k.replace(seat + JobRange.RANGE, jobs, rest), [ran]) as claimed:
+            with k.when(k.replace(seat + JobRange.RANGE, jobs, rest), claims.carried) as claimed:
                 with k.when(_has_jobs(rest)):  # The owner's parent in the tree may never have come.
                     k.wake(seat + JobRange.SLEEPER)
-                _run_job(k, seat, own, worker, k.select(is_own, jobs & _LOW_HALF, rest >> 32))
+                job = k.select(is_own, jobs & _LOW_HALF, rest >> 32)
+                _run_job(k, seat, own, worker, job, previous)
                 if must_pause:
                     with k.when(must_pause()):
                         _withdraw(k, team, width)
-                claimed.carried = [ran + 1]
+                claimed.carried = [ran + 1, job]
             claims.carried = claimed.carried
         k.line("unreachable")
         k.place(drained)
@@ -109,16 +111,15 @@ def _work(k: Native, team: Val, worker: Val, must_pause: Callable[[], Val] | Non
     return visit.carried[0]
 
 
-def _run_job(k: Native, seat: Val, own: Val, worker: Val, job: Val) -> None:
+def _run_job(k: Native, seat: Val, own: Val, worker: Val, job: Val, previous: Val) -> None:
     row = seat[JobRange.TRACE_ROW]
     # A helper that is late from a wider step has no place in the row.
     traced, times = row.differs(0) & (worker < seat[JobRange.WIDTH]), record(row) + trace_row_size(worker)
     with k.when(traced):
         with k.when(times[0].equals(0)):
             times[0] = k.now()
-    k.invoke(
-        seat[JobRange.FUNCTION], seat[JobRange.ARGUMENTS], seat[JobRange.BASES], job, own[JobRange.SCRATCH]
-    )
+    function, arguments, bases = seat[JobRange.FUNCTION], seat[JobRange.ARGUMENTS], seat[JobRange.BASES]
+    k.invoke(function, arguments, bases, job, own[JobRange.SCRATCH], previous)
     with k.when(traced):
         times[1] = k.now()
 
@@ -138,8 +139,9 @@ def _run_step(
 
     def alone() -> None:
         end, done = step[StepRecord.JOBS], k.new_label()
-        with k.loop(end - jobs, end, nonempty=True) as job:
-            k.invoke(function, arguments, bases, job.index, own[JobRange.SCRATCH])
+        with k.loop(end - jobs, end, 1, [k.lift(NO_JOB)], nonempty=True) as job:
+            k.invoke(function, arguments, bases, job.index, own[JobRange.SCRATCH], *job.carried)
+            job.carried = [job.index]
             left = end - job.index - 1
             k.exit_if(left.equals(0), done)
             paused = must_pause()
