@@ -34,8 +34,8 @@ ROWS, VECTORS = 8, 2  # Of the register block. Its totals take half the register
 # Weights count as dense if few are this far below the rest. Of normal ones 1.2% are.
 TINY, MAX_TINY_SHARE = 1 / 64, 0.125
 # A sum of pairs may be this many times the root of the depth. More means two outliers side by side, whose
-# product would swamp the sum.
-MAX_PAIRS = 4
+# product would swamp the sum. Of normal weights, at most one column in millions comes so far by chance.
+MAX_PAIRS = 6
 _SAFE_SQUARES = 2.0**-80, 2.0**80
 _Size = TypeVar("_Size", int, Val)
 

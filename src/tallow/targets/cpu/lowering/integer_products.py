@@ -206,7 +206,7 @@ def lower_integer_matmul(context: Context, task: Task, op: IntegerMatMul) -> Non
     shape, rank = task.output.shape, task.output.rank
     a, b, _, *b_zero = (context.layout[value] for value in task.inputs)
     a = strides.broadcast(a, (*shape[:-1], a.shape[-1]))
-    axes, zeros = ProductAxes.of(context, task, b, a), None
+    axes, zeros = ProductAxes.of(context, task, a, b), None
     left, matrix = arranged_input(context, a, range(rank), axes.as_left), axes.as_right(b)
     assert matrix is not None
     for zero in b_zero:

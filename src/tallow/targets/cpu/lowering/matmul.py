@@ -33,6 +33,7 @@ from tallow.targets.shared.lowering import copy
 from tallow.targets.shared.steps import is_packable
 
 BLOCK_ROWS = 64, 256  # The range of a job's tallest block.
+MIN_COPIED_SIDE = 64  # Of weights. Reading these again for every few rows costs more than copying the rows.
 
 
 def chunk_size(depth: int, taps: int = 1) -> tuple[int, int]:
@@ -162,17 +163,22 @@ def gemm_arguments(
 
 
 class ProductAxes(NamedTuple):
-    """Batch axes that the right side does not have are just more `rows`, where strides allow."""
+    """Batch axes that the right side does not have are just more `rows`, where strides allow or a copy pays."""
 
     batch: list[list[int]]
     rows: list[int]
 
     @staticmethod
-    def of(context: Context, task: Task, right: View, *by_row: View) -> ProductAxes:
-        """`by_row` are the left side and what else has its rows, broadcast to the result's batch."""
+    def of(context: Context, task: Task, left: View, right: View) -> ProductAxes:
+        """`left` is broadcast to the result's batch."""
         shape, rows = task.output.shape, [task.output.rank - 2]
-        views = [*by_row, *(strides.broadcast(context.layout[value], shape) for value in task.operands)]
-        while rows[0] and right.shape[rows[0] - 1] == 1 and strides.regrouped(views, [[rows[0] - 1, *rows]]):
+        views = [left, *(strides.broadcast(context.layout[value], shape) for value in task.operands)]
+        is_heavy = all(isinstance(size, int) and size >= MIN_COPIED_SIDE for size in right.shape[-2:])
+        while rows[0] and right.shape[rows[0] - 1] == 1:
+            height = sizes.product(shape[rows[0] : -1])
+            may_be_few = not isinstance(height, int) or height < BLOCK_ROWS[0]
+            if not (is_heavy and may_be_few) and not strides.regrouped(views, [[rows[0] - 1, *rows]]):
+                break
             rows.insert(0, rows[0] - 1)
         return ProductAxes([[axis] for axis in range(rows[0]) if shape[axis] != 1], rows)
 
@@ -191,7 +197,7 @@ def lower_matmul(context: Context, task: Task, op: MatMul) -> None:
     if sides := matrix_and_vector(context, a, b):
         return lower_matrix_by_vector(context, task, *sides)
     a = strides.broadcast(a, (*shape[:-1], a.shape[-1]))
-    axes = ProductAxes.of(context, task, b, a)
+    axes = ProductAxes.of(context, task, a, b)
     left, right = arranged_input(context, a, range(rank), axes.as_left), axes.as_right(b)
     assert right is not None
     is_bfloat16, declined = uses_bfloat(context, right)
