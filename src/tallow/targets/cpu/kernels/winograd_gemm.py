@@ -13,15 +13,13 @@ multiplied plainly.
 
 from __future__ import annotations
 
-import functools
 import itertools
-import operator
 from collections.abc import Iterator, Sequence
 from typing import TypeVar
 
 import numpy as np
 
-from tallow.targets.cpu.codegen.builder import F32, I32, U8, Val
+from tallow.targets.cpu.codegen.builder import F32, I32, U8, Type, Val
 from tallow.targets.cpu.kernel import Job
 from tallow.targets.cpu.kernels import block
 from tallow.targets.cpu.kernels.block import LINE, LINE_BYTES
@@ -45,12 +43,12 @@ def padded_depth(depth: _Size) -> _Size:
 
 
 def row_floats(depth: _Size) -> _Size:
-    """Of scratch, for a scaled row and its two numbers. An odd count of lines spares the cache's sets."""
+    """Of scratch, for a scaled row and a spare line. An odd count of lines spares the cache's sets."""
     return ((padded_depth(depth) + (2 * LINE - 1)) // LINE | 1) * LINE
 
 
 def packed_floats(depth: int, columns: int, width: int) -> int:
-    """The panels; each column's scale and scaled sum of pairs; whether they are dense; each step's scale."""
+    """The panels; each column's scale and sum of pairs; whether they are dense; each step's scale."""
     return -(-columns // width) * width * (padded_depth(depth) + 2) + LINE + row_floats(depth)
 
 
@@ -102,11 +100,11 @@ def _pack(matrix: np.ndarray, packed: np.ndarray, depth: int, width: int, *, is_
         sizes = np.sqrt(np.einsum("kj,kj->j", panel, panel) / depth)
         panel *= 1 / _power_of_two(sizes)
         scales *= _power_of_two(sizes) * (sizes != 0)
-        pairs[:] = scales * np.einsum("kj,kj->j", panel[0::TRIPLE], panel[1::TRIPLE], dtype=np.float64)
+        pairs[:] = np.einsum("kj,kj->j", panel[0::TRIPLE], panel[1::TRIPLE], dtype=np.float64)
         large += int(np.count_nonzero(np.abs(panel) >= TINY))
         live += int(np.count_nonzero(sizes))
     is_finite = np.isfinite(step_sizes).all() and np.isfinite(by_column).all()
-    is_even = (np.abs(by_column[:, 1]) <= by_column[:, 0] * (MAX_PAIRS * depth**0.5)).all()
+    is_even = (np.abs(by_column[:, 1]) <= MAX_PAIRS * depth**0.5).all()
     return bool(is_finite and is_even and large >= (1 - MAX_TINY_SHARE) * live * np.count_nonzero(step_sizes))
 
 
@@ -142,10 +140,10 @@ class _Driver(Driver):
     def _scaled_row(self, row: Val) -> Val:
         return self.scaled + row * self.pitch
 
-    def _numbers(self, row: Val) -> tuple[Val, Val]:
-        """Where a row has its sum of pairs (NaN if it must be multiplied plainly) and its inverse scale."""
-        end = self._scaled_row(row + 1)
-        return end + -2, end + -1
+    def _numbers(self, tile: Val) -> tuple[Val, Val]:
+        """Where a tile's rows have their sums of pairs (NaN if multiplied plainly) and their inverse scales."""
+        spare = self._scaled_row(tile + 1) + -LINE
+        return spare, spare + ROWS
 
     def _prepare(self, row: Val, count: Val) -> None:
         k, together = self.k, 4
@@ -157,7 +155,7 @@ class _Driver(Driver):
                 sources = self._gathered(self.left, first.index, together)
             else:
                 sources = [self._row(k.min(first.index + i, self.height - 1)) for i in range(together)]
-            self._scale(sources, first.index)
+            self._scale(sources, row, first.index - row)
 
     def _gathered(self, table: TapTable, first: Val, count: int) -> list[Val]:
         k, targets = self.k, [self._scaled_row(first + i) for i in range(count)]
@@ -170,19 +168,17 @@ class _Driver(Driver):
                     (target + (tap.index * self.row_floats + at.index)).store(value, mask)
         return targets
 
-    def _scale(self, sources: list[Val], first: Val) -> None:
+    def _scale(self, sources: list[Val], tile: Val, first: Val) -> None:
         k, lanes, count = self.k, self.lanes, len(sources)
-        words = I32.times(lanes)
-
-        def loaded(at: Val) -> list[Val]:
-            mask, steps = k.first_lanes(self.length_of_row - at, lanes), (self.by_step + at).load(lanes)
-            return [(source + at).load(lanes, mask) * steps for source in sources]
-
+        words, targets = I32.times(lanes), [self._scaled_row(tile + first + i) for i in range(count)]
         phases = k.vector([lane % TRIPLE for lane in range(lanes)], I32)
         with k.loop(0, self.depth, lanes, [phases, *block.zeros(self.job, 4 * count)], nonempty=True) as at:
             phases, *state = at.carried
             at.carried = [k.select(phases.equals(TRIPLE - 1), 0, phases + lanes % TRIPLE)]
-            for i, x in enumerate(loaded(at.index)):
+            mask = k.first_lanes(self.length_of_row - at.index, lanes)
+            steps = (self.by_step + at.index).load(lanes)
+            for i, x in enumerate([(source + at.index).load(lanes, mask) * steps for source in sources]):
+                (targets[i] + at.index).store(x)
                 earlier, squares, pairs, bits = state[4 * i : 4 * i + 4]
                 neighbours = k.shuffle(earlier, x, range(lanes - 1, 2 * lanes - 1))
                 pairs = k.select(phases.equals(1), k.fma(x, neighbours, pairs), pairs)
@@ -201,40 +197,39 @@ class _Driver(Driver):
         is_safe &= pairs * pairs <= self.length_of_row.to(F32) * MAX_PAIRS**2
         pairs = k.select((is_safe | is_zero) & self.is_dense, pairs, float("nan"))
         inverses = k.select(is_zero & self.is_dense, 0.0, inverses)
+        factors = [k.splat(scales[i], lanes) for i in range(count)]
         with k.loop(0, self.depth, lanes, nonempty=True) as at:
-            for i, x in enumerate(loaded(at.index)):
-                (self._scaled_row(first + i) + at.index).store(x * scales[i])
-        for i in range(count):
-            for place, numbers in zip(self._numbers(first + i), (pairs, inverses), strict=True):
-                place.store(numbers[i])
+            for target, factor in zip(targets, factors, strict=True):
+                (target + at.index).store((target + at.index).load(lanes) * factor)
+        for place, numbers in zip(self._numbers(tile), (pairs, inverses), strict=True):
+            (place + first).store(numbers)
+
+    def _of_columns(self, part: int) -> list[Val]:
+        start = self.by_column + 2 * self.column + part * self.width
+        return [x.load(self.lanes) for x in block.side_by_side(self.job, start, self.spec.vectors)]
 
     def _sums(self, row: Val, height: int, partial: Val, cursor: Val) -> list[Val]:
-        k, vectors = self.k, self.spec.vectors
-        with k.when(self.is_last, super()._sums(row, height, partial, cursor)) as sums:
-            by_column = block.side_by_side(self.job, self.by_column + 2 * self.column, 2 * vectors)
-            scales, column_pairs = (
-                [x.load(self.lanes) for x in by_column[at : at + vectors]] for at in (0, vectors)
-            )
-            for i in range(height):
-                pairs, inverse = (place.load() for place in self._numbers(row + i))
-                is_plain = k.splat(pairs, self.lanes).differs(pairs)
-                pairs = k.select(is_plain, 0.0, pairs)
-                for j, at in enumerate(range(i * vectors, (i + 1) * vectors)):
-                    less = k.select(is_plain, 0.0, column_pairs[j])
-                    sums.carried[at] = k.fma(sums.carried[at] - pairs, scales[j], -less) * inverse
+        with self.k.when(self.is_last, super()._sums(row, height, partial, cursor)) as sums:
+            inverses = self._numbers(row)[1]
+            factors = itertools.product([inverses[i] for i in range(height)], self._of_columns(0))
+            sums.carried = [
+                x * scale * inverse for x, (inverse, scale) in zip(sums.carried, factors, strict=True)
+            ]
         return sums.carried
 
     def _chunk_sums(self, row: Val, height: int, cursor: Val) -> list[Val]:
         """A row's result does not depend on which others share its tile."""
-        k, vectors = self.k, self.spec.vectors
-        lines, stop = [self._scaled_row(row + i) for i in range(height)], self.start + self.length
-        plain = [pairs.differs(pairs) for i in range(height) for pairs in [self._numbers(row + i)[0].load()]]
-        with k.when(
-            ~functools.reduce(operator.and_, plain), block.zeros(self.job, height * vectors)
-        ) as paired:
-            paired.carried = self._triples(lines, row, stop)
-        with k.when(functools.reduce(operator.or_, plain), paired.carried) as mended:
-            masks = [mask for flag in plain for mask in [k.splat(flag, self.lanes)] * vectors]
+        k, vectors, pairs = self.k, self.spec.vectors, self._numbers(row)[0]
+        is_plain = pairs.load(height).differs(pairs.load(height))
+        plain_rows = is_plain.bits_as(Type("u", height))
+        with k.when(plain_rows.differs(-1), block.zeros(self.job, height * vectors)) as paired:
+            with k.when(self.is_first, paired.carried) as first:
+                by_column = [-x for x in self._of_columns(1)]
+                first.carried = [x - pairs[i] for i in range(height) for x in by_column]
+            paired.carried = self._triples(row, first.carried)
+        with k.when(plain_rows.differs(0), paired.carried) as mended:
+            lines, stop = [self._scaled_row(row + i) for i in range(height)], self.start + self.length
+            masks = [k.splat(is_plain[i], self.lanes) for i in range(height) for _ in range(vectors)]
             totals = [k.select(mask, 0.0, total) for mask, total in zip(masks, mended.carried, strict=True)]
             with k.loop(self.start, stop, 1, [self.chunk, cursor, *totals], nonempty=True) as step:
                 start, cursor, *totals = step.carried
@@ -245,27 +240,20 @@ class _Driver(Driver):
             mended.carried = step.carried[2:]
         return mended.carried
 
-    def _triples(self, lines: list[Val], row: Val, stop: Val) -> list[Val]:
-        k, count = self.k, len(lines) * self.spec.vectors
-        following, fetch = (
-            (self.chunk + self.length * self.width).pointing_to(U8),
-            self.row_fetch * len(lines),
-        )
-        changed = [self.chunk, following + self.length // TRIPLE * self.row_fetch * row, self.start - stop]
-        given = [k.max((fetch + (LINE_BYTES - 1)) // LINE_BYTES, 1), k.min(fetch, LINE_BYTES)]
-        given += [line + stop for line in lines]
-        vector = F32.times(self.lanes)
-        constraints = ["=&r"] * len(changed) + [f"=&{{zmm{n}}}" for n in range(count)] + ["0", "1", "2"]
+    def _triples(self, row: Val, totals: list[Val]) -> list[Val]:
+        k, count, height = self.k, len(totals), len(totals) // self.spec.vectors
+        end, fetch = (self.chunk + self.length * self.width).pointing_to(U8), self.row_fetch * height
+        cursor = end + self.length // TRIPLE * self.row_fetch * row
+        changed = [*totals, self.chunk, cursor, self._scaled_row(row) + self.start]
+        given = [end, k.max((fetch + (LINE_BYTES - 1)) // LINE_BYTES, 1), k.min(fetch, LINE_BYTES)]
+        given += [self.pitch * (4 * odd) for odd in range(1, height, 2)]
+        constraints = [f"=&{{zmm{n}}}" for n in range(count)] + ["=&r"] * 3 + [*map(str, range(len(changed)))]
         constraints += ["r"] * len(given) + [f"~{{zmm{n}}}" for n in range(count, 32)]
         constraints += ["~{rax}", "~{memory}", "~{flags}"]
-        results = "{" + ", ".join(map(str, [x.type for x in changed] + [vector] * count)) + "}"
-        code, operands = ";".join(_loop(len(lines), self.spec.vectors)), ", ".join(map(str, changed + given))
-        call = k.emit(
-            vector, f'call {results} asm sideeffect "{code}", "{",".join(constraints)}"({operands})'
-        )
-        return [
-            k.emit(vector, f"extractvalue {results} {call.name}, {len(changed) + n}") for n in range(count)
-        ]
+        results = "{" + ", ".join(str(x.type) for x in changed) + "}"
+        code, operands = ";".join(_loop(height, self.spec.vectors)), ", ".join(map(str, changed + given))
+        call = k.emit(F32, f'call {results} asm sideeffect "{code}", "{",".join(constraints)}"({operands})')
+        return [k.emit(x.type, f"extractvalue {results} {call.name}, {n}") for n, x in enumerate(totals)]
 
 
 def _loop(rows: int, vectors: int) -> Iterator[str]:
@@ -274,16 +262,18 @@ def _loop(rows: int, vectors: int) -> Iterator[str]:
     LLVM would choose `vbroadcastss`, which takes an adder's turn where `vpbroadcastd` is only a load. Loads
     run a row ahead, which keeps all four pipes fed beside another thread. So it reads one triple too many.
     """
-    registers, first_given = (f"%zmm{n}" for n in range(32)), 6 + rows * vectors
+    registers, count = (f"%zmm{n}" for n in range(32)), rows * vectors
     totals = [list(itertools.islice(registers, vectors)) for _ in range(rows)]
     w0, w1, w2, lefts, rights = (list(itertools.islice(registers, vectors)) for _ in range(5))
     xs = [list(itertools.islice(registers, TRIPLE)) for _ in range(2)]
-    weights, cursor, at = "$0", "$1", "$2"
-    fetches, fetch_stride, *lines = (f"${first_given + n}" for n in range(2 + rows))
+    weights, cursor, line = (f"${count + n}" for n in range(3))
+    end, fetches, fetch_stride, *odd_pitches = (f"${2 * (count + 3) + n}" for n in range(3 + rows // 2))
 
     def load_row(i: int) -> Iterator[str]:
+        power = i % rows & -(i % rows)  # An address may scale its index by a power of two.
+        index = f",{odd_pitches[i // power // 2]},{power}" if power else ""
         for step, x in enumerate(xs[i % 2], TRIPLE * (i // rows)):
-            yield f"vpbroadcastd {4 * step}({lines[i % rows]},{at},4), {x}"
+            yield f"vpbroadcastd {4 * step}({line}{index}), {x}"
 
     def load_weights(step: int, targets: list[str]) -> Iterator[str]:
         return (f"vmovups {64 * n}({weights}), {w}" for n, w in enumerate(targets, step * vectors))
@@ -291,7 +281,6 @@ def _loop(rows: int, vectors: int) -> Iterator[str]:
     def multiply_add(firsts: list[str], seconds: list[str], row: list[str]) -> Iterator[str]:
         return (f"vfmadd231ps {', '.join(operands)}" for operands in zip(firsts, seconds, row, strict=True))
 
-    yield from (f"vpxord {total}, {total}, {total}" for row in totals for total in row)
     yield from (*load_row(0), *load_weights(0, w0 + w1 + w2), ".p2align 5", "1:")
     for i, row in enumerate(totals):
         (x0, x1, x2), is_last = xs[i % 2], i == rows - 1
@@ -304,4 +293,5 @@ def _loop(rows: int, vectors: int) -> Iterator[str]:
         yield from multiply_add(lefts, rights, row)
     yield f"movq {fetches}, %rax"
     yield from ("2:", f"prefetcht1 ({cursor})", f"addq {fetch_stride}, {cursor}", "decq %rax", "jnz 2b")
-    yield from (f"addq $${64 * TRIPLE * vectors}, {weights}", f"addq $${TRIPLE}, {at}", "jnz 1b")
+    yield from (f"addq $${64 * TRIPLE * vectors}, {weights}", f"addq $${4 * TRIPLE}, {line}")
+    yield from (f"cmpq {end}, {weights}", "jb 1b")
