@@ -57,7 +57,6 @@ class Gemm(Kernel):
         return {
             "batch": [SIZE] * self.batch,  # A convolution's is its groups.
             **named_sizes("rows", "columns", "depth", "row_blocks", "panel_blocks"),
-            "by_panels": SIZE,  # Whether neighbouring jobs share panels, and not rows.
             **named_sizes("chunk_taps", "chunk_depth"),
             "panels": Strided.parameters(self.batch, self.weights),
             "left": TapTable.parameters(self.space) if self.space else Strided.parameters(self.batch + 1),
@@ -76,23 +75,21 @@ class Driver:
         self.width = spec.vectors * job.isa.lanes
         k, a = job.k, job.arguments
         batch_sizes, rows, self.columns, self.depth = a.batch, a.rows, a.columns, a.depth
-        row_blocks, panel_blocks, by_panels = a.row_blocks, a.panel_blocks, a.by_panels
+        row_blocks, panel_blocks = a.row_blocks, a.panel_blocks
         self.pairs_rows, self.row_floats = spec.is_bfloat16 and not spec.space, self.depth
         if self.pairs_rows:
             self.depth = (self.depth + 1) >> 1
         self.chunk_taps, self.chunk_depth, weights = a.chunk_taps, a.chunk_depth, Strided(a.panels)
         self.left = TapTable(job, a.left) if spec.space else Strided(a.left)
 
-        by_panels = by_panels.differs(0)
-        grid = [k.select(by_panels, panel_blocks, row_blocks), k.select(by_panels, row_blocks, panel_blocks)]
-        *self.batch, slow, fast = unravel(job.index, [*batch_sizes, *grid])
-        first, stop = share(
-            job, (rows + (spec.rows - 1)) // spec.rows, row_blocks, k.select(by_panels, fast, slow)
-        )
+        *self.batch, down, across = unravel(job.index, [*batch_sizes, row_blocks, panel_blocks])
+        # Unless the thread's previous job had the same rows, and has left them prepared.
+        self.has_new_rows = ~(job.previous - (job.index - across)).below(panel_blocks)
+        first, stop = share(job, (rows + (spec.rows - 1)) // spec.rows, row_blocks, down)
         self.tiles, self.top = stop - first, first * spec.rows
         self.height = k.min(stop * spec.rows, rows) - self.top
         panels = (self.columns + (self.width - 1)) // self.width
-        self.panels = share(job, panels, panel_blocks, k.select(by_panels, slow, fast))
+        self.panels = share(job, panels, panel_blocks, across)
         self.weights = weights.at(*self.batch)
         self.taps = self.left.taps if isinstance(self.left, TapTable) else k.lift(1)
         self.results = self.tiles * (spec.rows * self.width)
@@ -102,7 +99,9 @@ class Driver:
         k, spec, width = self.k, self.spec, self.width
         if isinstance(self.left, TapTable):
             group_start = self.batch[0] * self.row_floats if self.batch else 0
-            self.left.build(self.past_partials, self.top, self.height, group_start)
+            self.left.build(
+                self.past_partials, self.top, self.height, group_start, is_needed=self.has_new_rows
+            )
         # All the tiles together fetch the next chunk of weights.
         self.fetch_step = (k.lift(spec.weights.bits // 8 * width) + self.tiles - 1) // self.tiles
         heights = self._heights()
@@ -111,7 +110,8 @@ class Driver:
             k.loop(0, self.taps, self.chunk_taps, [k.lift(0)], nonempty=True) as tap,
         ):
             with k.loop(0, k.max(self.depth, 1), self.chunk_depth, tap.carried, nonempty=True) as deep:
-                self.column, self.is_first_panel = panel.index * width, panel.index.equals(self.panels[0])
+                self.column = panel.index * width
+                self.is_first_panel = panel.index.equals(self.panels[0]) & self.has_new_rows
                 self.tap_range = tap.index, k.min(tap.index + self.chunk_taps, self.taps)
                 self.start, self.length = deep.index, k.min(self.chunk_depth, self.depth - deep.index)
                 self.is_first = (tap.index | deep.index).equals(0)

@@ -78,7 +78,8 @@ class _Driver(Driver):
         if isinstance(self.left, TapTable):
             self._build_table(self.left)
         if spec.has_zero_points:
-            self._sum_rows()
+            with k.when(self.has_new_rows):
+                self._sum_rows()
         steps = self.taps * self.depth
         self.fetch_step = (k.lift(4 * width) + self.tiles - 1) // self.tiles
         with k.loop(*self.panels) as panel:
@@ -111,7 +112,8 @@ class _Driver(Driver):
         (padding.pointing_to(part) + self.job.arguments.steps).pointing_to(I32).store(0)
         table.zeros = padding
         memory = padding + ((self.depth + block.LINE) & -block.LINE)
-        table.build(memory, self.top, self.height, self.batch[0] * self.depth * 4 if self.batch else 0)
+        group_start = self.batch[0] * self.depth * 4 if self.batch else 0
+        table.build(memory, self.top, self.height, group_start, is_needed=self.has_new_rows)
 
     def _sum_rows(self) -> None:
         k, lanes = self.k, self.job.isa.lanes

@@ -69,7 +69,7 @@ class _Stage:
         """`tensors` are the left side, the result and each operand, over the pixels."""
         left, result, *operands = tensors
         arguments: Arguments = {"batch": [], "rows": pixels, "columns": columns, "depth": depth}
-        arguments |= {"row_blocks": 1, "panel_blocks": 1, "by_panels": 0}
+        arguments |= {"row_blocks": 1, "panel_blocks": 1}
         arguments |= {"chunk_taps": 1, "chunk_depth": self.chunk_depth, "panels": _tensor(self.weights)}
         arguments |= {"left": left, "output": {"result": result, "operands": operands}}
         self.kernel.emit(InnerJob(self.job, self.kernel, arguments))

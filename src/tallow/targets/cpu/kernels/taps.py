@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from tallow.targets.cpu.codegen.builder import F32, I64, PTR, Type, Val
+from tallow.targets.cpu.codegen.builder import BIT, F32, I64, PTR, Type, Val
 from tallow.targets.cpu.kernel import Job
 from tallow.targets.cpu.kernels.operands import Strided, advance, unravel
 from tallow.targets.cpu.parameters import SIZE, Address, Fields, Parameters
@@ -39,11 +39,17 @@ class TapTable:
         for size in self.kernel_size:
             self.taps = self.taps * size
 
-    def build(self, memory: Val, first: Val, count: Val, channel: Val | int = 0) -> None:
-        """Fills the table for `count` pixels, counted through the whole batch."""
-        k = self.job.k
+    def build(
+        self, memory: Val, first: Val, count: Val, channel: Val | int = 0, *, is_needed: Val | int = 1
+    ) -> None:
+        """Fills the table for `count` pixels, counted through the whole batch, unless `memory` holds it."""
         self.pitch = (count + (3 * GROUP - 1)) & -GROUP
         self.entries = memory.pointing_to(I64)
+        with self.job.k.when(self.job.k.lift(is_needed, BIT)):
+            self._fill(first, count, channel)
+
+    def _fill(self, first: Val, count: Val, channel: Val | int) -> None:
+        k = self.job.k
         corners, *places = [self.entries + (self.taps + i) * self.pitch for i in range(self.rank + 1)]
         grid = [self.taps, *self.space]  # The batch size is never compared with.
         with k.loop(0, self.pitch, 1, unravel(first, grid)) as pixel:

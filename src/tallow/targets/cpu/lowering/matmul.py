@@ -12,19 +12,16 @@ from tallow.ir.memory import View, dense_strides
 from tallow.ir.sizes import Dim
 from tallow.ir.types import FLOAT32, TensorType
 from tallow.ops.linear import MatMul
-from tallow.support import system
 from tallow.targets.cpu.kernels import bfloat
-from tallow.targets.cpu.kernels.block import LINE
-from tallow.targets.cpu.kernels.gemm import PARTIAL_FLOATS, Gemm, pack_paired_panels, pack_panels
+from tallow.targets.cpu.kernels.gemm import Gemm, pack_paired_panels, pack_panels
 from tallow.targets.cpu.kernels.operands import Epilogue
-from tallow.targets.cpu.kernels.summation import MAX_FLOAT32_RUNS, MAX_RUN
-from tallow.targets.cpu.kernels.taps import table_bytes
 from tallow.targets.cpu.kernels.winograd_gemm import ROWS, VECTORS, WinogradGemm
 from tallow.targets.cpu.lowering import unpacked_matmul, winograd_gemm
 from tallow.targets.cpu.lowering.context import Context, Task, strided
 from tallow.targets.cpu.lowering.epilogues import arranged_input, destination
 from tallow.targets.cpu.lowering.few_outputs import lower_matrix_by_vector, matrix_and_vector
-from tallow.targets.cpu.lowering.splits import MEMORY_BYTES_PER_CYCLE, ceil_div, decide, job_count, round_up
+from tallow.targets.cpu.lowering.gemm_split import BLOCK_ROWS, split
+from tallow.targets.cpu.lowering.splits import ceil_div, decide, round_up
 from tallow.targets.cpu.parameters import Arguments
 from tallow.targets.cpu.steps import Packed
 from tallow.targets.shared import strides
@@ -32,16 +29,7 @@ from tallow.targets.shared.layout import temporary
 from tallow.targets.shared.lowering import copy
 from tallow.targets.shared.steps import is_packable
 
-BLOCK_ROWS = 64, 256  # The range of a job's tallest block.
 MIN_COPIED_SIDE = 64  # Of weights. Reading these again for every few rows costs more than copying the rows.
-
-
-def chunk_size(depth: int, taps: int = 1) -> tuple[int, int]:
-    """The taps and the depth that `Gemm` sums in one run. So much of a panel, and the next, stay in L2."""
-    depth = max(depth, 1)
-    # Where float64 takes part, shorter runs leave room for the errors of what a model does with the sum.
-    run = MAX_RUN if taps * depth <= MAX_RUN * MAX_FLOAT32_RUNS else MAX_RUN // 2
-    return ceil_div(taps, ceil_div(taps, max(run // depth, 1))), ceil_div(depth, ceil_div(depth, run))
 
 
 def best_block(blocks: Sequence[tuple[int, int]], columns: Dim, lanes: int) -> tuple[int, int]:
@@ -112,53 +100,16 @@ def variant(kernel: Gemm) -> str:
     return ", Winograd pairs" if isinstance(kernel, WinogradGemm) else ", bfloat16" * kernel.is_bfloat16
 
 
-def _split(
-    batch: int, rows: int, columns: int, depth: int, taps: int, kernel: Gemm, lanes: int, threads: int
-) -> tuple[int, ...]:
-    """Jobs, scratch bytes, row blocks, panel blocks, `by_panels`, and a chunk's taps and depth."""
-    if not batch * rows * columns:
-        return 0, 0, 1, 1, 0, 1, 1
-    block_rows, width, pairs_rows = (
-        kernel.rows,
-        kernel.vectors * lanes,
-        kernel.is_bfloat16 and not kernel.space,
-    )
-    depth = ceil_div(depth, 2) if pairs_rows else depth
-    tiles, panel_count = ceil_div(rows, block_rows), ceil_div(columns, width)
-    per_row = panel_count * width * (taps * depth + 8)
-    cycles = batch * per_row * (rows * MEMORY_BYTES_PER_CYCLE + 4 * lanes) // (lanes * MEMORY_BYTES_PER_CYCLE)
-    wanted = ceil_div(job_count(cycles, threads), batch)
-    fitting = system.cache_sizes().l2 // (10 * depth + 1)  # Every panel reads a job's rows again, from L2.
-    fewest_row_blocks = ceil_div(rows, min(max(fitting, BLOCK_ROWS[0]), BLOCK_ROWS[1]))
-    # Threads divide the weights or the activations, whichever is larger: only one then fetches each part.
-    by_panels = columns * taps * depth > rows * (depth + columns)
-    if by_panels:
-        panel_blocks = min(panel_count, wanted)
-        row_blocks = min(tiles, max(fewest_row_blocks, wanted // panel_blocks))
-        if row_blocks * panel_blocks % threads and wanted > 1:
-            row_blocks = min(tiles, round_up(row_blocks, threads))
-    else:
-        row_blocks = max(fewest_row_blocks, min(wanted, max(tiles // 8, threads)))
-        row_blocks = min(tiles, round_up(row_blocks, threads) if row_blocks > 1 else 1)
-        panel_blocks = min(panel_count, ceil_div(wanted, row_blocks))
-    height = ceil_div(tiles, row_blocks) * block_rows
-    scratch = 4 * height * (PARTIAL_FLOATS * width + pairs_rows * round_up(depth, LINE))
-    scratch += table_bytes(height, taps, kernel.space) if kernel.space else 0
-    jobs = batch * row_blocks * panel_blocks
-    return jobs, scratch, row_blocks, panel_blocks, int(by_panels), *chunk_size(depth, taps)
-
-
 def gemm_arguments(
     context: Context, kernel: Gemm, batch: Sequence[Dim], rows: Dim, columns: Dim, depth: Dim, taps: int = 1
 ) -> tuple[Dim, Dim, Arguments]:
     """Jobs, scratch bytes, and the kernel's arguments other than its tensors."""
     shape = sizes.product(batch), rows, columns, depth, taps
     plain = replace(kernel, epilogue=Epilogue(identity(FLOAT32)))  # Equal splits are then worked out once.
-    splitter = winograd_gemm.split if isinstance(kernel, WinogradGemm) else _split
-    jobs, scratch, *split = decide(splitter, 7, *shape, plain, context.isa.lanes, context.threads)
-    row_blocks, panel_blocks, by_panels, chunk_taps, chunk_depth = split
+    jobs, scratch, *grid = decide(split, 6, *shape, plain, context.isa.lanes, context.threads)
+    row_blocks, panel_blocks, chunk_taps, chunk_depth = grid
     arguments = {"batch": batch, "rows": rows, "columns": columns, "depth": depth}
-    arguments |= {"row_blocks": row_blocks, "panel_blocks": panel_blocks, "by_panels": by_panels}
+    arguments |= {"row_blocks": row_blocks, "panel_blocks": panel_blocks}
     return jobs, scratch, arguments | {"chunk_taps": chunk_taps, "chunk_depth": chunk_depth}
 
 

@@ -23,8 +23,8 @@ from tallow.targets.cpu.lowering import channelwise, few_inputs, winograd_gemm
 from tallow.targets.cpu.lowering.context import Context, Draft, Task, core_of, strided
 from tallow.targets.cpu.lowering.convolution import has_few_outputs, is_matmul
 from tallow.targets.cpu.lowering.epilogues import fits
+from tallow.targets.cpu.lowering.gemm_split import chunk_size
 from tallow.targets.cpu.lowering.images import is_by_channel, picture, pixel_rows
-from tallow.targets.cpu.lowering.matmul import chunk_size
 from tallow.targets.cpu.lowering.splits import JOBS_PER_THREAD, ceil_div, decide, round_up
 from tallow.targets.cpu.parameters import Arguments
 from tallow.targets.cpu.steps import Packed, Work
