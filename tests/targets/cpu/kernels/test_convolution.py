@@ -6,7 +6,7 @@ from tallow.ops.builder import constant
 from tallow.ops.compose import activations, windows
 from tallow.ops.compose.arithmetic import add
 from tallow.ops.windows import Pool
-from tallow.targets.cpu.lowering import matmul
+from tallow.targets.cpu.lowering import gemm_split
 
 LARGER = [(n, h + 6, w + 6) for n, h, w in IMAGES]
 
@@ -53,7 +53,7 @@ def test_every_count_of_output_channels(isa):
 
 @every_isa
 def test_sums_go_on_across_chunks_of_depth(isa, monkeypatch):
-    monkeypatch.setattr(matmul, "MAX_RUN", 8)
+    monkeypatch.setattr(gemm_split, "MAX_RUN", 8)
     for channels in (13, 151):
         Check(lambda g, x: conv(g, x, 67, stride=2), images(channels), isa=isa).on_images(IMAGES[:5])
 

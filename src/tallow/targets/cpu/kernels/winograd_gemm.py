@@ -141,7 +141,7 @@ class _Driver(Driver):
         return self.scaled + row * self.pitch
 
     def _numbers(self, tile: Val) -> tuple[Val, Val]:
-        """Where a tile's rows have their sums of pairs (NaN if multiplied plainly) and their inverse scales."""
+        """Where a tile's rows have their sums of pairs (NaN if multiplied plainly) and inverse scales."""
         spare = self._scaled_row(tile + 1) + -LINE
         return spare, spare + ROWS
 

@@ -1,7 +1,7 @@
 """How a matrix product is cut into jobs: blocks of rows, each of which goes through ranges of panels.
 
-A thread prepares a block once, however many of its jobs it takes. So blocks are few, and jobs are small enough
-to even out cores of unequal speed.
+A thread prepares a block once, however many of its jobs it takes. So blocks are few, and jobs are small
+enough to even out cores of unequal speed.
 """
 
 from __future__ import annotations

@@ -114,7 +114,7 @@ def gemm_arguments(
 
 
 class ProductAxes(NamedTuple):
-    """Batch axes that the right side does not have are just more `rows`, where strides allow or a copy pays."""
+    """Batch axes that the right side lacks are just more `rows`, where strides allow or a copy pays."""
 
     batch: list[list[int]]
     rows: list[int]
