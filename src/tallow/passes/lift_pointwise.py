@@ -6,12 +6,13 @@ import numpy as np
 
 from tallow.ir.graph import Graph, Node, Op, Value
 from tallow.ir.sizes import Dim, Shape, is_static, product, static
+from tallow.ir.types import replaced
 from tallow.ops.builder import MAX_EAGER_ELEMENTS, Deferred, constant
 from tallow.ops.pointwise import Pointwise
 from tallow.ops.views import Reshape, Transpose
 from tallow.passes.fuse_epilogues import has_fitting_dtypes, takes_epilogue
 from tallow.passes.fuse_pointwise import fuse_pointwise
-from tallow.passes.rewriting import Readers, rewrite
+from tallow.passes.rewriting import Readers, axis_before, rewrite
 
 
 def lift_pointwise(graph: Graph) -> None:
@@ -79,7 +80,7 @@ def _lift(node: Node, views: list[Node]) -> list[Node]:
             elif isinstance(view.op, Transpose):
                 back = tuple(view.op.order.index(axis) for axis in range(x.rank))
                 operands[index] = moved(x, Transpose(back), tuple(x.shape[axis] for axis in back))
-            elif found := _before_reshape(x, view.output.shape, source.shape):
+            elif found := _before_reshape(x, view):
                 operands[index] = moved(found[0], Reshape(found[1]), found[1])
             else:
                 return []
@@ -95,8 +96,14 @@ def _lift(node: Node, views: list[Node]) -> list[Node]:
     return added
 
 
-def _before_reshape(x: Value, after: Shape, before: Shape) -> tuple[Value, Shape] | None:
-    """An operand that broadcasts to `after`, and the shape in which it does the same to `before`."""
+def _before_reshape(x: Value, view: Node) -> tuple[Value, Shape] | None:
+    """An operand that broadcasts to the view's result, and the shape in which it does so to its input."""
+    after, before = view.output.shape, view.inputs[0].shape
+    long = [axis for axis, size in enumerate(x.shape) if size != 1]
+    if x.shape == after and len(long) > 1:
+        return x, before
+    if len(long) == 1 and (axis := axis_before(view, long[0])) is not None:
+        return x, replaced((1,) * len(before), axis, before[axis])
     ends = {product(before[:axis]): axis for axis in range(len(before) + 1)}
     if product(after) not in ends:
         ends[product(after)] = len(before)  # Equal, though the symbols don't show it.

@@ -9,6 +9,7 @@ from tallow.passes.fuse_gelu import fuse_gelu
 from tallow.passes.fuse_norms import fuse_norms
 from tallow.passes.fuse_pointwise import fuse_pointwise
 from tallow.passes.fuse_quantized import fuse_quantized
+from tallow.passes.hoist_products import hoist_products
 from tallow.passes.keep_packed import keep_packed
 from tallow.passes.lift_pointwise import lift_pointwise
 from tallow.passes.note_missed_work import note_float_layers, note_repeated_work
@@ -28,6 +29,7 @@ PASSES = (
     share_key_heads,
     fold_padding,
     fold_scales,
+    hoist_products,
     fuse_pointwise,
     lift_pointwise,
     fuse_epilogues,

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 
 from tallow.ir.graph import Graph, Node, Op, Value
+from tallow.ir.sizes import product
+from tallow.ops.views import Transpose
 
 
 class Readers:
@@ -37,3 +39,16 @@ def decline(node: Node, reason: str) -> None:
 def repeats_nothing(part: Value, whole: Value) -> bool:
     """Whether `part`, an operand of the pointwise op that gives `whole`, is not broadcast by it."""
     return all(a != 1 or b == 1 for a, b in zip(part.shape, whole.shape, strict=True))
+
+
+def axis_before(node: Node, axis: int) -> int | None:
+    """Where the result's `axis` is in the input of a view, if it is there whole."""
+    if isinstance(node.op, Transpose):
+        return node.op.order[axis]
+    old, new = node.inputs[0].shape, node.output.shape
+    for at, size in enumerate(old):
+        # Either side proves it, and one of them is often spelt differently.
+        sides = (old[:at], new[:axis]), (old[at + 1 :], new[axis + 1 :])
+        if size == new[axis] and any(product(a) == product(b) for a, b in sides):
+            return at
+    return None
