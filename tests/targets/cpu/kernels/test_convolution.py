@@ -87,7 +87,40 @@ def test_few_inputs(isa, channels, outputs, layer):
         return inside(g, activations.relu(g, conv(g, x, outputs, **layer)))
 
     sizes = [*IMAGES, (1, 2, 1100)]
-    assert "few input channels" in Check(build, images(channels), isa=isa).on_images(sizes).algorithms
+    check = Check(build, images(channels), isa=isa, winograd=False).on_images(sizes)
+    assert "few input channels" in check.algorithms
+
+
+@every_isa
+@pytest.mark.parametrize(
+    "channels, outputs, layer, is_planar, tile",
+    [
+        (3, 19, {}, True, 4),
+        (3, 35, {"window": (7, 7), "stride": 2}, False, 5),
+        (4, 16, {"window": (5, 2), "dilation": (1, 3), "pad": ((7, 0), (1, 4))}, False, 4),
+        (5, 17, {"window": (6, 3), "stride": (3, 1), "pad": ((3, 1), (2, 1))}, True, 5),
+    ],
+    ids=str,
+)
+def test_few_inputs_take_winograds_method_along_y(isa, channels, outputs, layer, is_planar, tile):
+    def build(g, x):
+        y = activations.relu(g, conv(g, x, outputs, **layer))
+        return y if is_planar else inside(g, y)
+
+    sizes = [*IMAGES, (1, 11, 1100), (2, 67, 33)]
+    check = Check(build, images(channels), tolerance=2e-6, isa=isa).on_images(sizes)
+    assert check.algorithms == {f"few input channels, winograd {tile}x1" + ", planar" * is_planar}
+
+
+@pytest.mark.parametrize("is_planar", [False, True])
+def test_winograd_on_few_inputs_with_a_residual(is_planar):
+    def build(g, x, residual):
+        y = conv(g, g.transpose(x, (0, 3, 1, 2)), 24)
+        return add(g, y, residual) if is_planar else inside(g, add(g, y, g.transpose(residual, (0, 3, 1, 2))))
+
+    residual = images(24) if is_planar else ("n", "h", "w", 24)
+    check = Check(build, ("n", "h", "w", 3), residual, tolerance=2e-6).on_images()
+    assert any("winograd 4x1" in algorithm for algorithm in check.algorithms)
 
 
 @every_isa
@@ -102,7 +135,7 @@ def test_few_inputs_read_channels_last_in_place(isa):
 @pytest.mark.parametrize("outputs", [3, 19])
 def test_few_inputs_write_planes_in_place(isa, outputs):
     sizes = [*IMAGES, *((1, 2, w) for w in (16, 31, 32, 47, 48, 49, 64, 97, 1100))]
-    check = Check(lambda g, x: conv(g, x, outputs), images(3), isa=isa).on_images(sizes)
+    check = Check(lambda g, x: conv(g, x, outputs), images(3), isa=isa, winograd=False).on_images(sizes)
     assert check.algorithms == {"few input channels, planar"}
 
 

@@ -14,7 +14,7 @@ def with_l2(monkeypatch, size):
 
 def block(expands, projects, residual=False, activation=activations.relu, **depthwise):
     def build(g, x):
-        x = y = conv(g, x, 13 if expands else 51)
+        x = y = conv(g, x, 13 if expands else 51, (1, 3))
         if expands:
             y = activation(g, conv(g, y, 51, (1, 1)))
         y = activation(g, conv(g, y, 51, groups=51, **depthwise))

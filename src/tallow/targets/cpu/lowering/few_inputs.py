@@ -8,19 +8,26 @@ from tallow.ir import sizes
 from tallow.ir.memory import View
 from tallow.ir.sizes import Dim
 from tallow.ops.windows import Conv
-from tallow.targets.cpu.kernels.few_inputs import SPILL_FLOATS, FewInputs, FewInputsPlanar
+from tallow.targets.cpu.isa import Isa
+from tallow.targets.cpu.kernels.bands import DIRECT, scratch_floats
+from tallow.targets.cpu.kernels.few_inputs import FewInputs, FewInputsPlanar, pack_tiled_panels
 from tallow.targets.cpu.kernels.summation import Summation
 from tallow.targets.cpu.lowering.context import Context, Task, strided
 from tallow.targets.cpu.lowering.epilogues import destination, with_dense_rows
 from tallow.targets.cpu.lowering.images import pair, picture
 from tallow.targets.cpu.lowering.matmul import best_block, panels
 from tallow.targets.cpu.lowering.splits import ceil_div, decide, job_count, round_up
-from tallow.targets.cpu.lowering.winograd import MIN_INPUTS
+from tallow.targets.cpu.lowering.winograd import MIN_INPUTS, WIDEST_WINDOW
+from tallow.targets.cpu.steps import Packed
 from tallow.targets.shared import strides
+from tallow.targets.shared.steps import is_packable
+from tallow.targets.shared.winograd import Tiling
 
 BAND_BYTES = 24 << 10  # A staged band stays in L1.
 MAX_STRIP_PIXELS = 512
 MAX_REACH = 512  # Of a window or a stride. Beyond it a band would be mostly pixels that nobody reads.
+MIN_TILED_OUTPUTS = 16  # Fewer channels don't repay the input's transform.
+MAX_TILED_TOTALS = 16  # The stores of a larger block are too many to finish under the next one's sums.
 
 
 def suits(task: Task, op: Conv) -> bool:
@@ -31,8 +38,47 @@ def suits(task: Task, op: Conv) -> bool:
     return op.groups == 1 and 0 < depth < MIN_INPUTS and len(kernel_size) <= 2 and max(reaches) <= MAX_REACH
 
 
+def _tiling(context: Context, task: Task, op: Conv) -> Tiling:
+    """Winograd's method along y, where it saves a fifth. A stride makes several shorter windows of one."""
+    outputs, channels, *kernel_size = sizes.static(task.inputs[1].shape)
+    (height, width), stride = pair(kernel_size, 1), pair(op.strides, 1)[0]
+    is_allowed = context.winograd and is_packable(context.layout[task.inputs[1]]) and op.dilations[0] == 1
+    size = ceil_div(height, stride)
+    if not is_allowed or outputs < MIN_TILED_OUTPUTS or not 1 < size <= WIDEST_WINDOW:
+        return DIRECT
+    tiling = Tiling(6 if size < 4 else 8, size)
+    cycles = tiling.points * (stride * channels * (width + 4 / outputs) + 2) / tiling.outputs
+    fits_pooling = not task.pooled or tiling.outputs % 2 == 0
+    return tiling if fits_pooling and cycles < 0.8 * height * width * channels else DIRECT
+
+
+def _planar_block(isa: Isa, tiling: Tiling) -> tuple[int, int, int]:
+    """Lines or points, channels, and vectors of pixels."""
+    if isa.registers > 16 and isa.lanes > 4:
+        return (1, 8, 3) if tiling == DIRECT else (2, 8, 1)
+    return 1, 4, 3 if isa.lanes > 4 and tiling == DIRECT else 2
+
+
+def _block(isa: Isa, tiling: Tiling, outputs: int, pooled: bool) -> tuple[int, int, int]:
+    """Lines or points, pixels, and vectors of channels."""
+    together = 2 if pooled or tiling != DIRECT else 1
+    quantum = together * (1 + pooled)
+    rows, vectors = best_block(
+        [block for block in isa.packed_blocks if block[0] >= quantum], outputs, isa.lanes
+    )
+    if tiling != DIRECT:
+        rows = min(rows, MAX_TILED_TOTALS // min(vectors, 2))
+    return together, rows // quantum * quantum // together, vectors
+
+
 def _split(
-    images: int, height: int, width: int, shape: tuple[int, ...], geometry: tuple[int, ...], threads: int
+    images: int,
+    height: int,
+    width: int,
+    shape: tuple[int, ...],
+    geometry: tuple[int, ...],
+    tiling: Tiling,
+    threads: int,
 ) -> tuple[int, ...]:
     """Jobs, scratch bytes, a block's size, the blocks along y and x, the staged rows and their pitch."""
     planes, pixel, depth, pixel_cycles, lines, run = shape
@@ -40,17 +86,16 @@ def _split(
     if not images * height * width * pixel_cycles:
         return (0,) * 8
     wanted = ceil_div(job_count(images * height * width * pixel_cycles, threads), images)
-    strips = max(ceil_div(width, MAX_STRIP_PIXELS), wanted // height)
+    strips = max(ceil_div(width, MAX_STRIP_PIXELS), wanted // ceil_div(height, lines))
     columns = round_up(ceil_div(width, strips), run)
     pitch = round_up(((columns - 1) * stride_x + span_x) * pixel, 16)
-    fitting = (BAND_BYTES // (4 * planes * pitch) - span_y) // stride_y + 1
-    rows = round_up(min(max(fitting, 4), ceil_div(height, wanted)), lines)
-    down, across, staged_rows = (
-        ceil_div(height, rows),
-        ceil_div(width, columns),
-        (rows - 1) * stride_y + span_y,
+    fitting = (
+        ((BAND_BYTES // (4 * planes * pitch) - span_y) // stride_y + 1) // tiling.points * tiling.outputs
     )
-    scratch = 4 * (SPILL_FLOATS + 2 * depth + planes * staged_rows * pitch + 48)
+    rows = round_up(min(max(fitting, 4), ceil_div(height, wanted)), lines)
+    down, across = ceil_div(height, rows), ceil_div(width, columns)
+    staged_rows = (rows // tiling.outputs * tiling.points - 1) * stride_y + span_y
+    scratch = 4 * scratch_floats(depth, planes * staged_rows, pitch)
     return images * down * across, scratch, rows, columns, down, across, staged_rows, pitch
 
 
@@ -74,33 +119,30 @@ def lower_few_inputs(context: Context, task: Task, op: Conv) -> None:
     planar = task.output in context.readers.outputs and op.strides[-1] == 1 and not task.pooled
     source = _planes(context, context.layout[x], planar)
     pixel = channels if source.shape[-1] != 1 else 1
-    spatial = range(2, rank)
-    matrix = context.layout[weight].permuted([*spatial, 1, 0] if pixel > 1 else [1, *spatial, 0])
-    summation = Summation.of(channels * math.prod(kernel_size))
+    tiling, steps, dilations = _tiling(context, task, op), pair(op.strides, 1), pair(op.dilations, 1)
+    taps = pair(kernel_size, 1) if tiling == DIRECT else (steps[0], kernel_size[-1])
+    depth = channels * math.prod(taps)
+    summation = Summation.of(depth)
     kernel: FewInputs | FewInputsPlanar
     if planar:
-        block_rows, vectors = (8, 3) if isa.registers > 16 and isa.lanes > 4 else (4, 2 + (isa.lanes > 4))
+        together, block_rows, vectors = _planar_block(isa, tiling)
         groups = [[0], range(2, rank - 1), [1], [rank - 1]]
         output = destination(context, task, range(rank), lambda view: strides.grouped(view, groups))
-        kernel = FewInputsPlanar(min(block_rows, max(outputs, 1)), vectors, output.epilogue, summation)
-        panel, lines, run = kernel.rows, 1, vectors * isa.lanes
+        block_rows = min(block_rows, max(outputs, 1))
+        kernel = FewInputsPlanar(together, block_rows, vectors, tiling, output.epilogue, summation)
+        panel, block_pixels = block_rows, vectors * isa.lanes
     else:
-        lines, quantum = (2, 4) if task.pooled else (1, 1)
-        blocks = [(rows - rows % quantum, wide) for rows, wide in isa.packed_blocks if rows >= quantum]
-        block_rows, vectors = best_block(blocks, outputs, isa.lanes)
+        together, block_rows, vectors = block = _block(isa, tiling, outputs, task.pooled)
         output = destination(context, task, strides.channels_last(rank), picture)
-        kernel = FewInputs(
-            block_rows, vectors, op.strides[-1] * pixel, output.epilogue, summation, task.pooled
-        )
-        panel, run = vectors * isa.lanes, block_rows // lines
+        kernel = FewInputs(*block, tiling, output.epilogue, summation, steps[1] * pixel, task.pooled)
+        panel, block_pixels = vectors * isa.lanes, block_rows
 
     size: tuple[Dim, Dim] = pair(task.output.shape[2:], 1)
-    size = size[0] * lines, size[1] * lines
-    taps, steps, dilations = pair(kernel_size, 1), pair(op.strides, 1), pair(op.dilations, 1)
-    depth = channels * taps[0] * taps[1]
-    shape = channels // pixel, pixel, depth, (depth + 4) * ceil_div(outputs, isa.lanes), lines, run
+    size = size[0] * (1 + task.pooled), size[1] * (1 + task.pooled)
+    cycles = (depth * tiling.points // tiling.outputs + 4) * ceil_div(outputs, isa.lanes)
+    shape = channels // pixel, pixel, depth, cycles, kernel.lines, block_pixels
     geometry = (*((n - 1) * d + 1 for n, d in zip(taps, dilations, strict=True)), *steps)
-    jobs, scratch, *split = decide(_split, 8, x.shape[0], *size, shape, geometry, context.threads)
+    jobs, scratch, *split = decide(_split, 8, x.shape[0], *size, shape, geometry, tiling, context.threads)
     rows, columns, down, across, staged_rows, pitch = split
     band = {
         "source": strided(source, 3),
@@ -117,7 +159,17 @@ def lower_few_inputs(context: Context, task: Task, op: Conv) -> None:
         "staged_rows": staged_rows,
         "pitch": pitch,
     }
-    packed = panels(context, matrix, rank - 1, panel)["start"]
+    along_y, along_x = range(2, rank - 1), [rank - 1]
+    matrix = strides.grouped(
+        context.layout[weight],
+        [[], along_y, along_x, [1], [0]] if pixel > 1 else [[1], along_y, along_x, [], [0]],
+    )
+    assert matrix is not None
+    if tiling == DIRECT:
+        packed = panels(context, matrix, 4, panel)["start"]
+    else:
+        packed = Packed(matrix, pack_tiled_panels, (tiling, steps[0], together, panel))
     arguments = {"band": band, "channels": outputs, "panels": packed, "output": output.arguments}
-    algorithm = "few input channels" + (", planar" if planar else " + max pool" if task.pooled else "")
+    algorithm = "few input channels" + f", winograd {tiling.outputs}x1" * (tiling != DIRECT)
+    algorithm += ", planar" if planar else " + max pool" * task.pooled
     context.step(algorithm, kernel, arguments, jobs, scratch=scratch)
