@@ -24,7 +24,7 @@ def test_parts_are_written_where_the_join_wants_them():
         parts = [activations.relu(g, conv(g, x, outputs)) for outputs in (5, 16, 7)]
         return inside(g, g.concat(parts, 1))
 
-    assert Check(build, images(3)).on_images().algorithms == {"few input channels"}
+    assert Check(build, images(3), winograd=False).on_images().algorithms == {"few input channels"}
 
 
 def test_spreading_channels_over_pixels_keeps_them_last():
@@ -34,7 +34,7 @@ def test_spreading_channels_over_pixels_keeps_them_last():
         spread = g.reshape(g.transpose(phases, (0, 3, 4, 1, 5, 2)), (n, 17, 2 * h, 2 * w))
         return inside(g, conv(g, spread, 9, (1, 1)))
 
-    assert Check(build, images(3)).on_images().algorithms == {"few input channels", "copy", "1x1 matmul"}
+    assert Check(build, images(3), winograd=False).on_images().algorithms == {"few input channels", "copy", "1x1 matmul"}
 
 
 def test_readers_share_one_rearranged_copy():
