@@ -172,13 +172,15 @@ def _check(chain: list[Node], softmax: Node, last: Node, readers: Readers) -> No
         raise Declined("its weights are broadcast over the values")
 
 
-def _finest_batch(sides: list[Side]) -> tuple[Shape, list[Shape]]:
+def _finest_batch(sides: list[Side], nodes: list[Node]) -> tuple[Shape, list[Shape]]:
     """The batch of the fused op, and each side's shape in it."""
     candidates = [side.whole for side in sides] + [side.source.shape[:-2] for side in sides[:3]]
     for batch in sorted(candidates, key=len, reverse=True):
         shapes = [own for side in sides if (own := _divided(side.batch, side.whole, batch)) is not None]
         if len(shapes) == len(sides) and _divided(sides[0].whole, sides[0].whole, batch) is not None:
             return batch, shapes
+    if not any(isinstance(node.op, Reshape) for node in nodes):  # The same sizes, spelt differently.
+        return nodes[-1].output.shape[:-2], [side.batch for side in sides]
     raise Declined("its batch axes are reshaped in a way that masks can't follow")
 
 
@@ -196,7 +198,7 @@ def _fuse(chain: list[Node], softmax: Node, readers: Readers) -> tuple[Node, lis
         sides += [
             Side(x, x.shape[:-2], node.output.shape[:-2]) for x in node.inputs if x is not earlier.output
         ]
-    batch, shapes = _finest_batch(sides)
+    batch, shapes = _finest_batch(sides, [*chain, *links])
     added: list[Node] = []
 
     def add(op: Op, inputs: Sequence[Value], shape: Shape) -> Value:

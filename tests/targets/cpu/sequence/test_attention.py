@@ -71,6 +71,17 @@ def test_every_length_with_masks_of_every_kind(isa):
     assert tallow.stats().kernels_compiled == compiled
 
 
+@every_isa
+def test_groups_of_blocks_over_several_chunks_with_a_query_left_over(isa):
+    def build(g, q, k, v, *masks):
+        return attention(g, q, k, v, masks, scale=0.4, diagonal=k.shape[2] - q.shape[2])
+
+    masks = ("?", "b", 1, 1, "k"), ("f4", 4, "q", "k"), ("f4", "q", 1)
+    check = TypedCheck(build, *qkv(4, 2), *masks, tolerance=3e-6, isa=isa)
+    for queries, keys, width in [(49, 49, 32), (50, 146, 10), (401, 292, 12), (290, 450, 1)]:
+        check.at(b=1, q=queries, k=keys, d=5, w=width)
+
+
 def test_heads_are_split_and_joined_without_copies():
     def build(g, x):
         q, k, v = (split_heads(g, g.slice(x, 2, 24 * i, 24), 3) for i in range(3))

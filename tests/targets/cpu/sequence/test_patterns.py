@@ -13,7 +13,7 @@ from tallow.ops.compose.arithmetic import elementwise, matmul, power, reduce, sw
 from tallow.ops.interpreter import interpret
 from tallow.ops.reductions import Softmax
 from tallow.passes import optimize
-from targets.cpu.sequence.checks import assert_close, graph_of, noise
+from targets.cpu.sequence.checks import TypedCheck, assert_close, graph_of, noise
 
 SIZES = {"b": 2, "q": 5, "k": 7}
 
@@ -163,6 +163,14 @@ def test_attention_becomes_one_op(spelling):
         assert [x.node.op.name for x in node.inputs[1:3]] == ["Expand"] * 2
     else:
         assert list(node.inputs[:3]) == graph.inputs[:3]
+
+
+def test_attention_is_fused_where_each_side_spells_the_batch_its_own_way():
+    def build(g, q, k, v):
+        return matmul(g, g.apply(Softmax(3), matmul(g, q, g.transpose(k, (0, 1, 3, 2)))), v)
+
+    check = TypedCheck(build, *(("f4", batch, 2, 20, 8) for batch in "abc"), tolerance=2e-6)
+    assert check.at(a=3, b=3, c=3).algorithms == {"attention by blocks"}
 
 
 def weights_are_an_output(s, q, k, v, mask):

@@ -5,7 +5,8 @@ from __future__ import annotations
 import functools
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import Any
 
 from tallow.ir.sizes import Dim
 from tallow.ops.attention import ZeroRows
@@ -16,13 +17,14 @@ from tallow.targets.cpu.kernel import Job, Kernel
 from tallow.targets.cpu.kernels import block
 from tallow.targets.cpu.kernels.covering import cover
 from tallow.targets.cpu.kernels.elementwise import transpose_square
-from tallow.targets.cpu.kernels.operands import Epilogue, Strided, each_unit, grid_parameters
+from tallow.targets.cpu.kernels.operands import Epilogue, Strided, each_unit, grid_parameters, share
 from tallow.targets.cpu.kernels.summation import MAX_FLOAT32_RUNS, Summation
-from tallow.targets.cpu.parameters import Parameters, named_sizes
+from tallow.targets.cpu.parameters import SIZE, Parameters, named_sizes
 
 AHEAD = 16  # Rows of k and v that a single query asks for early: one head of a cache is no dense stream.
 KEY_CHUNK = 144  # Keys whose scores stay in cache; a multiple of every block height and vector length.
 OVER_KEYS = Summation(KEY_CHUNK, wide=True)
+_SPARE = 16  # Rows past the last feature, which a register block or a transpose may touch.
 
 
 class AttentionKernel(Kernel):
@@ -37,10 +39,11 @@ class AttentionKernel(Kernel):
     def parameters(self) -> Parameters:
         tensor = Strided.parameters(self.batch + 1)
         return {
-            **named_sizes("queries", "keys", "depth", "width", "diagonal"),
+            **named_sizes("keys", "depth", "width", "diagonal"),
+            "in_blocks": SIZE,  # So many queries are for `AttendBlocks`, and the rest for `AttendRows`.
             **dict.fromkeys(("q", "k", "v", "result"), tensor),
             "operands": [tensor] * len(self.scores.modes),
-            "grid": grid_parameters(self.batch + 1),  # The batch, and queries or their blocks.
+            "grid": grid_parameters(self.batch + 1),  # The batch, and queries or groups of their blocks.
         }
 
 
@@ -48,7 +51,7 @@ class _Emitter:
     def __init__(self, spec: AttentionKernel, job: Job) -> None:
         self.spec, self.job, self.k, self.lanes = spec, job, job.k, job.isa.lanes
         a = job.arguments
-        self.queries, self.keys, self.depth, self.width = a.queries, a.keys, a.depth, a.width
+        self.in_blocks, self.keys, self.depth, self.width = a.in_blocks, a.keys, a.depth, a.width
         self.diagonal = a.diagonal
         self.q, self.key, self.v, self.result = map(Strided, (a.q, a.k, a.v, a.result))
         self.operands = list(map(Strided, a.operands))
@@ -76,9 +79,10 @@ class _Emitter:
 
 
 class AttendBlocks(AttentionKernel):
-    """Each lane is a query, so the softmax needs no sum across lanes and k and v are read in place.
+    """Each lane is a query, so the softmax needs no sum across lanes and k is read in place.
 
     Keys pass in chunks; what has been summed is scaled down whenever a chunk raises the maximum.
+    A group of blocks takes each chunk in turn, so that only the first waits for memory.
     """
 
     rows: int  # Of the register block.
@@ -87,49 +91,91 @@ class AttendBlocks(AttentionKernel):
     def emit(self, job: Job) -> None:
         _BlockEmitter(self, job).emit()
 
-    def scratch_rows(self, depth: Dim, width: Dim) -> Dim:
-        """A row holds a float32 for each query of the block."""
-        return 96 + KEY_CHUNK * (1 + self.scores.modes.count("full")) + depth + 3 * width
+    def scratch_floats(self, depth: Dim, width: Dim, lanes: int, blocks: Dim) -> Dim:
+        side = self.vectors * lanes
+        shared = (width + self.rows) * KEY_CHUNK + 2 * side + KEY_CHUNK * side * (1 + len(self.staged))
+        return shared + blocks * side * _state_rows(depth, width)
+
+    @property
+    def staged(self) -> list[int]:
+        """The operands that are transposed into scratch."""
+        return [position for position, mode in enumerate(self.scores.modes) if mode == "full"]
+
+
+def _state_rows(depth: Any, width: Any) -> Any:
+    """What a block keeps from chunk to chunk. A row holds a float32 for each query."""
+    return 5 + 2 * _SPARE + depth + 3 * width
 
 
 class _BlockEmitter(_Emitter):
+    spec: AttendBlocks
+
     def __init__(self, spec: AttendBlocks, job: Job) -> None:
         super().__init__(spec, job)
         self.rows, self.side = spec.rows, spec.vectors * self.lanes
-        self.peaks, self.carried_peaks, self.decays = (job.scratch + i * self.side for i in range(3))
-        self.scores = job.scratch + 3 * self.side
-        self.staged: dict[int, Val] = {}
-        for position, mode in enumerate(spec.scores.modes):
-            if mode == "full":
-                self.staged[position] = self.scores + (1 + len(self.staged)) * KEY_CHUNK * self.side
-        self.turned_q = self.scores + (1 + len(self.staged)) * KEY_CHUNK * self.side
-        self.totals = self.turned_q + (self.depth + self.lanes) * self.side
-        self.sums = self.totals + self.side
-        # Past the last feature, a register block writes up to `rows` more and a transpose reads `lanes`.
-        spare = max(self.rows, self.lanes)
-        self.carried = (self.sums + (self.width + spare) * self.side).pointing_to(F64)
+        self.raised, self.decays, self.scores = (job.scratch + i * self.side for i in range(3))
+        chunk = KEY_CHUNK * self.side
+        self.staged = {position: self.scores + i * chunk for i, position in enumerate(spec.staged, 1)}
+        self.panels = self.scores + (1 + len(self.staged)) * chunk
+        self.states = self.panels + (self.width + self.rows) * KEY_CHUNK
 
     def emit(self) -> None:
         k, side = self.k, self.side
         with each_unit(self.job) as (*self.batch, part):
-            self.top = part * side
-            self.count = k.min(self.queries - self.top, side)
+            blocks = (self.in_blocks + (side - 1)) // side
+            start, stop = share(self.job, blocks, self.job.arguments.grid.sizes[-1], part)
+            most = self.seen_by(k.min(stop * side, self.in_blocks) - 1)
+            with k.loop(
+                0, most, KEY_CHUNK, nonempty=True
+            ) as chunk:  # Without keys, results are still stored.
+                with k.loop(0, stop - start, nonempty=True) as each:
+                    # Backwards, so that the block which packs the values is the one that sees most of them.
+                    self._choose(stop - 1 - each.index, k.select(most > KEY_CHUNK, each.index, 0))
+                    self._attend(
+                        chunk.index, leads=each.index.equals(0), ends=chunk.index + KEY_CHUNK >= most
+                    )
+
+    def _choose(self, index: Val, slot: Val) -> None:
+        side = self.side
+        self.top = index * side
+        self.count = self.k.min(self.in_blocks - self.top, side)
+        self.peaks = self.states + slot * _state_rows(self.depth, self.width) * side
+        self.carried_peaks, self.turned_q = self.peaks + side, self.peaks + 2 * side
+        self.totals = self.turned_q + (self.depth + _SPARE) * side
+        self.sums = self.totals + side
+        self.carried = (self.sums + (self.width + _SPARE) * side).pointing_to(F64)
+
+    def _attend(self, first: Val, *, leads: Val, ends: Val) -> None:
+        k, side, seen = self.k, self.side, self.seen_by(self.top + self.count - 1)
+        with k.when(first.equals(0)):
             self._turn_in(self.q, 0, self.depth, self.turned_q)
             self.peaks.store(k.lift(-math.inf, F32.times(side)))
-            self.totals.store(k.lift(0, F32.times(side)))
-            with k.loop(0, self.width + self.rows) as feature:
-                (self.sums + feature.index * side).store(k.lift(0, F32.times(side)))
-            seen = self.seen_by(self.top + self.count - 1)
-            with k.loop(0, seen, KEY_CHUNK) as chunk:
-                first, length = chunk.index, k.min(seen - chunk.index, KEY_CHUNK)
-                self._carry_in_float64(first // KEY_CHUNK, (first + length).equals(seen))
-                self._by_vectors(self._score, first, length)
-                for position, target in self.staged.items():
-                    self._turn_in(self.operands[position], first, length, target)
-                with k.loop(0, self.count, self.lanes, nonempty=True) as group:
-                    self._weigh(group.index, first, length)
-                self._by_vectors(self._gather, first, length)
+            # The first chunk stores its sums without reading them.
+            with k.loop(0, k.select(seen > 0, 1, self.width + 1), nonempty=True) as line:
+                (self.totals + line.index * side).store(k.lift(0, F32.times(side)))
+        with k.when(first < seen):
+            length = k.min(seen - first, KEY_CHUNK)
+            self._carry_in_float64(first // KEY_CHUNK, (first + length).equals(seen))
+            for position, target in self.staged.items():
+                self._turn_in(self.operands[position], first, length, target)
+            vectors, widths = (self.count + (self.lanes - 1)) // self.lanes, range(self.spec.vectors, 0, -1)
+            block.by_height(k, vectors, widths, lambda n: self._score(n, first, length, leads))
+            with k.when(leads):
+                self._pack_values(first, length)
+            block.by_height(k, vectors, widths, lambda n: self._gather(n, first, length))
+        with k.when(ends):
             self._turn_out()
+
+    def _pack_values(self, first: Val, length: Val) -> None:
+        """As [panels, keys, rows]. In place, a column of v would crowd into a few sets of the cache."""
+        k, rows, whole = self.k, self.rows, self.width - self.width % self.rows
+        mask = k.first_lanes(self.width - whole, rows)
+        with k.loop(0, length, nonempty=True) as key:
+            source, target = self.v.at(*self.batch, first + key.index), self.panels + key.index * rows
+            with k.loop(0, whole, rows) as at:
+                (target + at.index * KEY_CHUNK).store((source + at.index).load(rows))
+            with k.when(whole < self.width):
+                (target + whole * KEY_CHUNK).store((source + whole).load(rows, mask))
 
     def _carry_in_float64(self, chunks_done: Val, is_last: Val) -> None:
         """Moves the totals and the sums into float64 every so many chunks, and back before the last."""
@@ -147,12 +193,6 @@ class _BlockEmitter(_Emitter):
                 total = k.select(is_first, 0.0, wide.load(lanes) * decay) + narrow.load(lanes).to(F64)
                 wide.store(total)
                 narrow.store(k.select(is_last, total.to(F32), 0.0))
-
-    def _by_vectors(self, emit: Callable[[int, Val, Val], None], first: Val, length: Val) -> None:
-        vectors = (self.count + (self.lanes - 1)) // self.lanes
-        block.by_height(
-            self.k, vectors, range(self.side // self.lanes, 0, -1), lambda n: emit(n, first, length)
-        )
 
     def _query_rows(self, tensor: Strided, group: Val) -> list[Val]:
         """Lanes past the last query repeat it."""
@@ -187,34 +227,55 @@ class _BlockEmitter(_Emitter):
             cover(self.job, self.width, self.lanes, square)
 
     def _product(
-        self, vectors: int, lines: list[Val], step: Operand, steps: Val, panel: Val, summation: Summation
-    ) -> list[Val]:
+        self, vectors: int, lines: list[Val], step: int, steps: Val, panel: Val, summation: Summation
+    ) -> list[list[Val]]:
+        """A row of `vectors` for each of the `lines`."""
+
         def add_steps(start: Operand, stop: Val, state: list[Val]) -> list[Val]:
             with self.k.loop(start, stop, 1, state) as each:
-                offset, row, *totals = each.carried
-                scalars, right = [line + offset for line in lines], block.side_by_side(self.job, row, vectors)
-                totals = block.accumulate(self.job, totals, scalars, right)
-                if isinstance(step, Val):
-                    (lines[0] + step * self.rows + offset).prefetch()
-                each.carried = [offset + step, row + self.side, *totals]
+                row, *totals = each.carried
+                scalars = [line + each.index * step for line in lines]
+                totals = block.accumulate(
+                    self.job, totals, scalars, block.side_by_side(self.job, row, vectors)
+                )
+                each.carried = [row + self.side, *totals]
             return each.carried
 
-        zeros = block.zeros(self.job, self.rows * vectors)
-        return summation.add_up(steps, add_steps, zeros, [self.k.lift(0), panel])[2:]
+        totals = summation.add_up(steps, add_steps, block.zeros(self.job, len(lines) * vectors), [panel])[1:]
+        return [totals[at : at + vectors] for at in range(0, len(totals), vectors)]
 
-    def _block(self, corner: Val, vectors: int) -> list[Val]:
-        return [corner + (i * self.side + j * self.lanes) for i in range(self.rows) for j in range(vectors)]
+    def _by_rows(self, vectors: int, count: Val, emit: Callable[[Val, int], None]) -> None:
+        """Covers `count` with register blocks. Only the widest kind, which does most, has lower ones."""
+        heights = sorted({self.rows, 4, 2}, reverse=True) if vectors == self.spec.vectors else [self.rows]
+        with self.k.loop(0, count, self.rows) as each:
+            block.by_height(self.k, count - each.index, heights, functools.partial(emit, each.index))
 
-    def _score(self, vectors: int, first: Val, length: Val) -> None:
+    def _load(self, row: Val, vectors: int) -> list[Val]:
+        return [x.load(self.lanes) for x in block.side_by_side(self.job, row, vectors)]
+
+    def _score(self, vectors: int, first: Val, length: Val, leads: Val) -> None:
         k, keys, step = self.k, self.key.at(*self.batch, first), self.key.strides[-1]
-        with k.loop(0, length, self.rows, nonempty=True) as key:
-            self._fetch(self.key, first + key.index + self.rows, self.depth, level=1)
-            self._fetch(self.v, first + key.index, self.width, level=2)
-            lines = [keys + k.min(key.index + i, length - 1) * step for i in range(self.rows)]
-            totals = self._product(vectors, lines, 1, self.depth, self.turned_q, self.spec.over_depth)
-            targets = self._block(self.scores + key.index * self.side, vectors)
-            for target, total in zip(targets, totals, strict=True):
-                target.store(total)
+        is_light = self.spec.scores.is_light
+        block.spill(self.job, self._load(self.peaks, vectors), self.raised)
+
+        def multiply(key: Val, height: int) -> None:
+            self._fetch(self.key, first + key + self.rows, self.depth, level=1)
+            self._fetch(self.v, first + key, k.select(leads, self.width, 0), level=2)
+            places = [k.min(key + i, length - 1) for i in range(height)]
+            lines = [keys + place * step for place in places]
+            rows = self._product(vectors, lines, 1, self.depth, self.turned_q, self.spec.over_depth)
+            if is_light:
+                self._finish_scores(first, places, rows)
+            else:
+                for place, row in zip(places, rows, strict=True):
+                    block.spill(self.job, row, self.scores + place * self.side)
+
+        self._by_rows(vectors, length, multiply)
+        if not is_light:
+            with k.loop(0, length, nonempty=True) as key:
+                self._finish_scores(
+                    first, [key.index], [self._load(self.scores + key.index * self.side, vectors)]
+                )
 
     def _fetch(self, tensor: Strided, first: Val, size: Val, level: int) -> None:
         """One head's rows are far apart, and the CPU does not foresee them."""
@@ -223,45 +284,63 @@ class _BlockEmitter(_Emitter):
             for i in range(self.rows):
                 (start + (tensor.strides[-1] * i + at.index)).prefetch(level=level)
 
-    def _weigh(self, group: Val, first: Val, length: Val) -> None:
-        """Turns the scores of a vector of queries into weights."""
+    def _finish_scores(self, first: Val, keys: Sequence[Val], products: list[list[Val]]) -> None:
+        """Stores the scores of some keys, and in `raised` the highest so far."""
         k, lanes, modes = self.k, self.lanes, self.spec.scores.modes
-        scores, peaks, totals = self.scores + group, self.peaks + group, self.totals + group
         starts = [operand.at(*self.batch) for operand in self.operands]
-        scalars = {i: k.splat(starts[i].load(), lanes) for i, mode in enumerate(modes) if mode == "scalar"}
-        reach = k.max(k.min(self.top + group + self.diagonal - first, KEY_CHUNK), -KEY_CHUNK)
-        last_seen, earlier = k.vector(range(lanes), I32) + reach.to(I32), peaks.load(lanes)
-        with k.loop(0, length, 1, [earlier], nonempty=True) as key:
-            at, operands = key.index * self.side, dict(scalars)
-            for i, mode in enumerate(modes):
-                if mode == "full":
-                    operands[i] = (self.staged[i] + (at + group)).load(lanes)
-                elif mode == "column":
-                    operands[i] = k.splat(starts[i][first + key.index], lanes)
-            inputs = [(scores + at).load(lanes), *(operands[i] for i in range(len(modes)))]
-            score = render(k, self.spec.scores.formula, inputs)
-            if self.spec.causal:
-                score = k.select(key.index.to(I32) <= last_seen, score, -math.inf)
-            (scores + at).store(score)
-            key.carried = [k.max(score, key.carried[0])]
-        shift = self.shift(key.carried[0])
-        decay = exp(earlier - shift)
-        peaks.store(key.carried[0])
-        (self.decays + group).store(self.guarded(decay))
-        with k.loop(0, length, 1, block.zeros(self.job, 1), nonempty=True) as key:
-            place = scores + (key.index * self.side)
-            place.store(self.guarded(weight := exp_of_negative(place.load(lanes) - shift)))
-            key.carried = [key.carried[0] + weight]
-        totals.store(k.fma(totals.load(lanes), decay, key.carried[0]))
+        operands = {i: k.splat(starts[i].load(), lanes) for i, mode in enumerate(modes) if mode == "scalar"}
+        for j, column in enumerate(zip(*products, strict=True)):
+            peak = (self.raised + j * lanes).load(lanes)
+            reach = k.max(k.min(self.top + j * lanes + self.diagonal - first, KEY_CHUNK), -KEY_CHUNK)
+            for key, product in zip(keys, column, strict=True):
+                at = key * self.side + j * lanes
+                for i, mode in enumerate(modes):
+                    if mode == "full":
+                        operands[i] = (self.staged[i] + at).load(lanes)
+                    elif mode == "column":
+                        operands[i] = k.splat(starts[i][first + key], lanes)
+                score = render(
+                    k, self.spec.scores.formula, [product, *(operands[i] for i in range(len(modes)))]
+                )
+                if self.spec.causal:
+                    score = k.select((key - reach).to(I32) <= k.vector(range(lanes), I32), score, -math.inf)
+                (self.scores + at).store(score)
+                peak = k.max(score, peak)
+            (self.raised + j * lanes).store(peak)
+
+    def _weigh(self, vectors: int, length: Val) -> None:
+        """Turns scores into weights."""
+        k, job, peaks = self.k, self.job, self._load(self.raised, vectors)
+        shifts = list(map(self.shift, peaks))
+        with k.loop(0, length, 1, block.zeros(job, vectors), nonempty=True) as key:
+            row = self.scores + key.index * self.side
+            weights = [
+                exp_of_negative(x - shift) for x, shift in zip(self._load(row, vectors), shifts, strict=True)
+            ]
+            block.spill(job, list(map(self.guarded, weights)), row)
+            key.carried = list(map(operator.add, key.carried, weights))
+        decays = [exp(x - shift) for x, shift in zip(self._load(self.peaks, vectors), shifts, strict=True)]
+        block.spill(job, list(map(k.fma, self._load(self.totals, vectors), decays, key.carried)), self.totals)
+        block.spill(job, list(map(self.guarded, decays)), self.decays)
+        block.spill(job, peaks, self.peaks)
 
     def _gather(self, vectors: int, first: Val, length: Val) -> None:
-        k, values = self.k, self.v.at(*self.batch, first)
-        with k.loop(0, self.width, self.rows) as feature:
-            lines = [values + k.min(feature.index + i, self.width - 1) for i in range(self.rows)]
-            totals = self._product(vectors, lines, self.v.strides[-1], length, self.scores, Summation())
-            decays = [x.load(self.lanes) for x in block.side_by_side(self.job, self.decays, vectors)]
-            for i, target in enumerate(self._block(self.sums + feature.index * self.side, vectors)):
-                target.store(k.fma(target.load(self.lanes), decays[i % vectors], totals[i]))
+        self._weigh(vectors, length)
+
+        def multiply(feature: Val, height: int) -> None:
+            lines = [self.panels + feature * KEY_CHUNK + i for i in range(height)]
+            rows = self._product(vectors, lines, self.rows, length, self.scores, Summation())
+
+            def store(*, adds: bool) -> None:
+                decays = self._load(self.decays, vectors)
+                for i, row in enumerate(rows):
+                    target = self.sums + feature * self.side + i * self.side
+                    sums = list(map(self.k.fma, self._load(target, vectors), decays, row)) if adds else row
+                    block.spill(self.job, sums, target)
+
+            self.k.either(first > 0, lambda: store(adds=True), lambda: store(adds=False))
+
+        self._by_rows(vectors, self.width, multiply)
 
 
 class AttendRows(AttentionKernel):
@@ -274,7 +353,8 @@ class AttendRows(AttentionKernel):
 class _RowEmitter(_Emitter):
     def emit(self) -> None:
         k, job, lanes = self.k, self.job, self.lanes
-        with each_unit(job) as place:
+        with each_unit(job) as (*batch, query):
+            place = [*batch, self.in_blocks + query]
             seen = self.seen_by(place[-1])
             with k.loop(0, seen, lanes, [k.lift(-math.inf, F32.times(lanes))]) as key:
                 mask = k.first_lanes(seen - key.index, lanes)
