@@ -35,6 +35,23 @@ def test_float_lines_along_and_across_memory(isa):
     sweep(build, tolerance=3e-6, isa=isa)
 
 
+@every_isa
+def test_short_rows_are_normalised_in_groups(isa):
+    def build(g, x):
+        rows = [g.slice(x, 2, 0, length) for length in (13, 32, 67)]
+        views = [rows[0], g.slice(rows[1], 1, 1, x.shape[1] - 1), rows[2]]
+        return [layer_norm(g, y, [2], y, None, 1e-12, centered=i != 1) for i, y in enumerate(views)]
+
+    check = TypedCheck(build, ("f4", "a", "b", 67), tolerance=3e-6, isa=isa)
+    for a, b in [(0, 3), (1, 1), (3, 8), (2, 9), (1, 23), (5, 301)]:
+        check.at(a=a, b=b)
+    # A row's neighbours bear on nothing, and a constant row gives zeros.
+    x = noise(1, 9, 67)
+    x[0, 2], x[0, 3, 5], x[0, 4] = 1234.567, np.nan, x[0, 0]
+    y = check.on(x).run(x)[2][0]
+    assert not y[2].any() and np.isnan(y[3]).all() and y[4].tobytes() == y[0].tobytes()
+
+
 def test_every_choice_of_axes_on_views():
     def build(g, x):
         views = [

@@ -18,6 +18,7 @@ from tallow.ops.reductions import ReduceKind, neutral_element
 from tallow.targets.cpu.codegen.builder import F32, F64, I32, I64, Operand, Type, Val
 from tallow.targets.cpu.codegen.formulas import elementary, extreme
 from tallow.targets.cpu.kernel import Job, Kernel
+from tallow.targets.cpu.kernels import block
 from tallow.targets.cpu.kernels.operands import Epilogue, Output, Strided, each_unit, grid_parameters
 from tallow.targets.cpu.parameters import Address, Parameters, named_sizes
 
@@ -229,3 +230,55 @@ class NormalizeLines(LineKernel):
                 output.write(deviation(at, mask) * scale, *place, mask)
 
             line.each(write, [])
+
+
+class NormalizeRows(NormalizeLines):
+    """Short dense lines, `TOGETHER` at a time, which share the sums across lanes, the divisions and the root.
+
+    The grid's last axis counts such groups along the last outer axis, whose size is `columns`.
+    """
+
+    TOGETHER = 8
+    MAX_LENGTH = 512  # Such a group stays in L1, and its squares need no float64.
+
+    def emit(self, job: Job) -> None:
+        k, a, lanes, together = job.k, job.arguments, job.isa.lanes, self.TOGETHER
+        source, output, half = Strided(a.source), Output(job, self.epilogue), lanes // 2
+        partials, means = job.scratch.pointing_to(F64), job.scratch + together * lanes
+        scales = means + together
+        with each_unit(job) as (*outer, _, group):
+            first = group * together
+            count = k.min(a.columns - first, together)
+
+            def deviations(line: Val, mean: Val | None) -> Callable[[Val, Val | None], Val]:
+                start = source.at(*outer, first + line)
+                if mean is None:
+                    return lambda at, mask: (start + at).load(lanes, mask)
+                return lambda at, mask: (start + at).load(lanes, mask) - mean
+
+            def average(term: Callable[[Val], Val], type_: Type, *, centered: bool) -> list[Val]:
+                with k.loop(0, count, nonempty=True) as line:
+                    load = deviations(line.index, means[line.index] if centered else None)
+
+                    def add(at: Val, mask: Val | None, total: Val) -> list[Val]:
+                        x = term(load(at, mask))
+                        return [total + (x if mask is None else k.select(mask, x, 0.0))]
+
+                    (total,) = k.sweep(0, a.length, lanes, add, [k.lift(0, type_.times(lanes))])
+                    low, high = (k.shuffle(total, total, range(at, at + half)) for at in (0, half))
+                    (partials + line.index * half).store((low + high).to(F64))
+                rows = [(partials + i * half).load(half) for i in range(together)]
+                sums = [block.sum_each(rows[at : at + half]) for at in range(0, together, half)]
+                return [(each / a.length.to(F64)).to(F32) for each in sums]
+
+            if self.centered:
+                for i, mean in enumerate(average(lambda x: x.to(F64), F64, centered=False)):
+                    (means + i * half).store(mean)
+            for i, variance in enumerate(average(lambda x: x * x, F32, centered=self.centered)):
+                (scales + i * half).store(1 / k.intrinsic("sqrt", variance + a.epsilon.load()))
+            with k.loop(0, count, nonempty=True) as line:
+                load = deviations(line.index, means[line.index] if self.centered else None)
+                scale, row = scales[line.index], output.row(*outer, first + line.index)
+                k.sweep(
+                    0, a.length, lanes, lambda at, mask: output.write(load(at, mask) * scale, row, at, mask)
+                )

@@ -19,6 +19,7 @@ from tallow.targets.cpu.kernels.reductions import (
     ArgReduceLines,
     AverageBytes,
     NormalizeLines,
+    NormalizeRows,
     ReduceLines,
     SoftmaxLines,
 )
@@ -156,7 +157,14 @@ def lower_normalize(context: Context, task: Task, op: Normalize) -> None:
     require_dtype(task.output.dtype)
     lines = _lines(context, task, op.axes)
     output = destination(context, task, lines.order, lines.arrange)
-    jobs, arguments = lines.work(context, 12 + task.epilogue.cost)
-    kernel = NormalizeLines(FLOAT32, lines.outer, lines.across, op.centered, output.epilogue)
-    epsilon = constant_view(constant(op.epsilon, FLOAT32))
-    context.step("normalize", kernel, arguments | {"output": output.arguments, "epsilon": epsilon}, jobs)
+    cost, length = 12 + task.epilogue.cost, lines.source.shape[-1]
+    jobs, arguments = lines.work(context, cost)
+    kind = NormalizeLines
+    if lines.outer and not lines.across and isinstance(length, int) and length <= NormalizeRows.MAX_LENGTH:
+        kind, (*outer, count, _) = NormalizeRows, lines.source.shape
+        cycles = kind.TOGETHER * (length // context.isa.lanes + 1) * cost
+        jobs, units = grid([*outer, 1, sizes.ceil_div(count, kind.TOGETHER)], cycles, context.threads)
+        arguments |= {"columns": count, "grid": units}
+    kernel = kind(FLOAT32, lines.outer, lines.across, op.centered, output.epilogue)
+    arguments |= {"output": output.arguments, "epsilon": constant_view(constant(op.epsilon, FLOAT32))}
+    context.step("normalize", kernel, arguments, jobs, scratch=8 * NormalizeRows.TOGETHER * context.isa.lanes)
