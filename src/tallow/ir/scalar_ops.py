@@ -19,6 +19,11 @@ def _erf(x: Array) -> Array:
     return np.asarray(np.frompyfunc(math.erf, 1, 1)(x), x.dtype)
 
 
+def _gelu(x: Array) -> Array:
+    wide = np.asarray(x, np.float64)
+    return np.asarray(0.5 * wide * (1 + _erf(wide * math.sqrt(0.5))), x.dtype)
+
+
 def _sigmoid(x: Array) -> Array:
     small = np.exp(-np.abs(x))
     return np.where(x < 0, small, 1) / (1 + small)
@@ -77,6 +82,7 @@ SCALAR_OPS: dict[str, Callable[..., Any]] = CHEAP | {
     "tanh": np.tanh,
     "sigmoid": _sigmoid,
     "erf": _erf,
+    "gelu": _gelu,  # For float32 alone.
     "sin": np.sin,
     "cos": np.cos,
     "tan": np.tan,

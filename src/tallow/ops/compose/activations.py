@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import math
 
+import numpy as np
+
 from tallow.ir.formula import Term, scalar, where
 from tallow.ir.graph import Value
 from tallow.ops.builder import GraphBuilder, constant
@@ -58,6 +60,8 @@ def celu(g: GraphBuilder, x: Value, alpha: float = 1.0) -> Value:
 
 def gelu(g: GraphBuilder, x: Value, *, approximate: bool = False) -> Value:
     def exact(x: Term) -> Term:
+        if x.dtype == np.float32:
+            return scalar("gelu", x)
         return 0.5 * x * (1 + scalar("erf", x * math.sqrt(0.5)))
 
     def with_tanh(x: Term) -> Term:

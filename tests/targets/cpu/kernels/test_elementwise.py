@@ -91,6 +91,16 @@ def test_erf_is_exact_at_zero_and_far_from_it(isa):
 
 
 @every_isa
+def test_gelu_errs_by_little_of_its_argument_and_is_exact_far_from_zero(isa):
+    magnitudes = np.geomspace(1e-30, 3e38, 20_001)
+    x = np.concatenate([np.linspace(-8, 8, 50_001), magnitudes, -magnitudes, SPECIAL]).astype(np.float32)
+    ((actual, expected),) = both(applying("gelu"), x, isa=isa)
+    near = np.abs(x) < 6
+    assert (np.abs(actual[near] - expected[near]) <= 3e-7 * np.abs(x[near])).all()
+    np.testing.assert_array_equal(actual[~near], np.where(x == -np.inf, np.nan, np.maximum(x, 0))[~near])
+
+
+@every_isa
 def test_powers(isa):
     rng = np.random.default_rng(0)
     bases, exponents = every_pair(np.array([*SPECIAL, 1e30, -1e-30, 1 + 2**-23, 2**24 + 2, -(2**31), 5, 10]))

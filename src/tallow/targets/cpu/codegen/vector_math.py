@@ -147,6 +147,40 @@ def erf(x: Val) -> Val:
     return k.intrinsic("copysign", total, x)
 
 
+@functools.cache
+def _gelu_pieces() -> np.ndarray:
+    """[power, n]: `erf(x / sqrt(2)) / 2` in polynomials of `x - n / 4`. The last ones are exactly a half."""
+    nodes = np.cos(np.pi * (np.arange(5) + 0.5) / 5) / 8
+    values = [[math.erf((n / 4 + node) / math.sqrt(2)) / 2 for n in range(32)] for node in nodes]
+    pieces = np.linalg.solve(np.vander(nodes, increasing=True), values)
+    pieces[:, 23:] = np.array([0.5, 0, 0, 0, 0])[:, None]
+    return pieces
+
+
+def gelu(x: Val) -> Val:
+    """As `x / 2 + |x| erf(|x| / sqrt(2)) / 2`, which has no sign to restore and no argument to scale."""
+    k, half = x.k, x * 0.5
+    if not (k.has_avx512 and x.type.lanes == 16):
+        square = x * x
+        above, below = ([term / 2**n for n, term in enumerate(terms)] for terms in _ERF[1:])
+        even = (
+            square * polynomial(square, [term / math.sqrt(8) for term in above]) / polynomial(square, below)
+        )
+        # Past its limit the fraction is too large, or NaN.
+        return half + k.min(even, k.intrinsic("fabs", half))
+    size = k.intrinsic("fabs", x)
+    piece = (k.min(7.0, size) + 1.5 * 2**21).bits_as(I32.times(16))
+    to_quarters, every_lane, as_set = k.lift(0x28, I32), k.lift(-1, Type("u", 16)), k.lift(4, I32)
+    rest = total = k.call(
+        "llvm.x86.avx512.mask.reduce.ps.512", x.type, size, to_quarters, size, every_lane, as_set
+    )
+    for step, table in enumerate(_gelu_pieces()[::-1].tolist()):
+        low, high = k.vector(table[:16], F32), k.vector(table[16:], F32)
+        coefficient = k.call("llvm.x86.avx512.vpermi2var.ps.512", x.type, low, piece, high)
+        total = k.fma(total, rest, coefficient) if step else coefficient
+    return k.fma(size, total, half)
+
+
 def tanh(x: Val) -> Val:
     return _saturating(x, *_TANH)
 
@@ -276,4 +310,6 @@ def fmod(x: Val, y: Val) -> Val:
 
 
 _OWN: list[Callable[..., Val]] = [exp, expm1, log, log1p, pow, sigmoid, erf, sin, cos, tan, asin, acos, atan]
-FUNCTIONS = {function.__name__: function for function in (*_OWN, sinh, cosh, tanh, asinh, acosh, atanh, fmod)}
+FUNCTIONS = {
+    function.__name__: function for function in (*_OWN, gelu, sinh, cosh, tanh, asinh, acosh, atanh, fmod)
+}

@@ -219,6 +219,10 @@ def erf(x: Val) -> Val:
     return _keep_nan(x, _with_sign(result, x))
 
 
+def gelu(x: Val) -> Val:
+    return x * 0.5 * (erf(x * math.sqrt(0.5)) + 1)
+
+
 @device_function
 def _multiply_high(a: Val, b: Val) -> Val:
     first = (a >> 16) * (b & 0xFFFF) + (((a & 0xFFFF) * (b & 0xFFFF)) >> 16)
@@ -331,7 +335,7 @@ def to_half(x: Val) -> Val:
 
 
 _SAME_NAME: list[Callable[..., Val]] = [neg, fmod, mod, sqrt, exp, expm1, log, log1p, tanh, sigmoid, erf]
-_SAME_NAME += [sin, cos, tan, asin, acos, atan, sinh, cosh, asinh, acosh, atanh]
+_SAME_NAME += [gelu, sin, cos, tan, asin, acos, atan, sinh, cosh, asinh, acosh, atanh]
 # By their names among the scalar ops.
 FUNCTIONS = {function.__name__: function for function in _SAME_NAME}
 FUNCTIONS |= {"min": minimum, "max": maximum, "div": divide, "pow": power}
