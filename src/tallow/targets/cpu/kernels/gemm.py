@@ -222,13 +222,15 @@ class Driver:
         """Goes through the chunk's depth. The state is the weights, the prefetch cursor and the totals."""
         start, stop = self.start, self.start + self.length
         if len(lines) == self.spec.rows:
-            start = stop - (self.length & (UNROLL - 1))
+            start = self.k.select(self.tiles > 1, stop - (self.length & (UNROLL - 1)), start)
             state = self._steps(lines, state, self.start, start, UNROLL)
         return self._steps(lines, state, start, stop, 1)
 
     def _steps(self, lines: list[Val], state: list[Val], start: Val, stop: Val, unroll: int) -> list[Val]:
-        fetches = min(unroll, -(-self.width * self.spec.weights.bits // (32 * block.LINE)))
-        fetch_step = self.fetch_step * unroll // fetches if unroll > fetches else self.fetch_step
+        # Every line must be asked for, as a gap costs a whole trip to memory. A lone tile is not unrolled.
+        fewest_tiles = min(unroll, 2)
+        fetches = -(-unroll * self.width * self.spec.weights.bits // (fewest_tiles * 8 * block.LINE_BYTES))
+        fetch_step = self.fetch_step * unroll // fetches
         with self.k.loop(start, stop, unroll, state) as loop:
             weights, cursor, *totals = loop.carried
             totals = self._add_steps(totals, [line + loop.index for line in lines], weights, unroll)
