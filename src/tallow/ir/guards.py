@@ -96,6 +96,11 @@ class SizeFacts:
         """For a fault that no sizes can cure, such as a wrong rank."""
         return ShapeError(cause, remedy=remedy, origin=self.origin)
 
+    def blame_guesses(self) -> None:
+        """Call it before reporting sizes that don't fit: a wrong guess may have led to them."""
+        if self.guessed and None in self.guards.values():
+            raise NeedsSizes from None
+
     def require(self, condition: Condition, cause: str, *values: Any, remedy: str = DEFAULT_REMEDY) -> None:
         """Sizes that break `condition` raise a ShapeError, now if we can tell and else when bound."""
         proven = condition.proven()
@@ -103,8 +108,7 @@ class SizeFacts:
             return
         complaint = Complaint(cause, values, remedy, self.origin)
         if self.guessed and proven is False:
-            if any(guard is None for guard in self.guards.values()):
-                raise NeedsSizes  # A wrong guess may have led here.
+            self.blame_guesses()
             raise complaint.error(lambda symbolic: symbolic)
         if not self.guessed and not self._holds(condition):
             raise complaint.error(self.hint)

@@ -115,3 +115,19 @@ def test_a_fixed_size_beside_a_computed_one_is_taken_for_it_only_where_it_is():
         assert_same(loaded.run(feeds)["y"], on_onnxruntime(model, feeds)[0])
     with pytest.raises(tallow.ShapeError, match="can't reshape"):
         loaded.run({"x": floats(2, 6, 8), "other": floats(5)})
+
+
+def test_a_model_loads_though_short_inputs_would_break_it():
+    """As relative positions in a speech model, whose frames are hundreds of samples each."""
+    model = parsed(
+        """(float[n] audio) => (y) {
+            samples = Shape(audio)  frames = Div(samples, hop)  count = Sub(frames, one)
+            start = Sub(middle, count)  stop = Add(middle, count)
+            used = Slice(table, start, stop)  rows = Shape <end = 1> (used)
+            shape = Concat <axis = 0> (rows, rest)  y = Reshape(used, shape)
+        }""",
+        table=floats(100, 8),
+        **{"hop": ints(320), "one": ints(1), "middle": ints(50), "rest": ints(-1, 4)},
+    )
+    feeds = {"audio": floats(3200)}
+    assert_same(on_tallow(model, feeds), on_onnxruntime(model, feeds), 0)

@@ -130,10 +130,13 @@ class ImportContext(GraphBuilder):
         try:
             results = step.importer.function(self, *map(self.widen, inputs), **step.attributes)
         except MISFITS as error:
+            self.facts.blame_guesses()
             types = ", ".join(str(value.type) for value in tensors)
             cause = f"its attributes and inputs ({types}) don't fit together"
             raise self.invalid(f"{cause} ({type(error).__name__}: {error})") from error
         except TallowError as error:
+            if any(0 in value.shape for value in tensors):
+                self.facts.blame_guesses()
             error.origin = error.origin or step.origin
             raise
         if isinstance(results, OnHost | Inline):

@@ -92,8 +92,7 @@ class PendingSteps:
             try:
                 return _StageImport(self, values, facts, static).run(checked)
             except InputError:
-                if guessed and None in facts.guards.values():
-                    raise NeedsSizes from None  # A wrong guess may have led here.
+                facts.blame_guesses()
                 raise
             except NeedsStaticShape as need:
                 static.add(need.args[0])

@@ -1,6 +1,7 @@
 import pytest
 from kernel_checks import Check, every_isa, whole
 
+from tallow.driver import trace
 from tallow.ops.builder import constant
 from tallow.ops.compose.arithmetic import add, swap_last
 from tallow.ops.linear import MatMul
@@ -56,3 +57,19 @@ def test_a_matrix_and_a_vector_are_read_in_place(isa, is_column):
     for index, rows in enumerate((*range(19), 1301)):
         check.at(b=1 + index % 2, m=rows, k=7 * index % 37)
     assert check.algorithms == {"matrix by vector"}
+
+
+@every_isa
+def test_a_transposed_batch_is_one_product(isa):
+    """Else the weights would be read again for each time step of a sequence."""
+
+    def build(g, x, residual):
+        y = g.apply(MatMul(), g.transpose(x, (1, 0, 2)), constant(whole(1, 64, 67)))
+        return add(g, y, g.transpose(residual, (1, 0, 2)))
+
+    check = Check(build, ("b", "t", 64), ("b", "t", 67), isa=isa).at(b=3, t=5).at(b=0, t=2)
+    steps = []
+    with trace.listening(lambda span: steps.append(span.detail)):
+        check.runners[0].run(whole(1, 200, 64), whole(1, 200, 67))
+    products = [step for step in steps if isinstance(step, trace.StepReport) and "matmul" in step.algorithm]
+    assert [step.jobs for step in products] == [1]

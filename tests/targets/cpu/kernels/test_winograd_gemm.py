@@ -8,6 +8,7 @@ from tallow.ops.builder import constant
 from tallow.ops.compose import activations
 from tallow.ops.linear import MatMul
 from tallow.targets.cpu.isa import available_isas
+from tallow.targets.cpu.kernels.winograd_gemm import _pack, packed_floats
 from tallow.targets.cpu.lowering import winograd_gemm
 
 pytestmark = pytest.mark.skipif(available_isas()[0].name != "avx512", reason="needs AVX-512")
@@ -140,3 +141,9 @@ def test_weights_that_are_not_finite_spoil_only_their_columns():
 def test_it_can_be_turned_off():
     plain, paired = product(W, winograd=False), product(W)
     assert (plain.run(X)[0] != paired.run(X)[0]).any() and not used(plain)
+
+
+@pytest.mark.parametrize("size", [1, 1.2, 1.4, 1.7])
+def test_a_wide_random_layer_counts_as_dense(size):
+    w = normal(96, 12_000) * size
+    assert _pack(w, np.zeros(packed_floats(*w.shape, 32), np.float32), 96, 32, is_dense=True)
