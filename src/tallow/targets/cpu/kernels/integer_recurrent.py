@@ -110,7 +110,7 @@ class _Passes(Passes):
                             total.to(F32) * (scales * header.pointing_to(F32)[0])
                         )
 
-        block.by_height(k, self.height, block.halved_heights(spec.rows), emit)
+        block.by_height(k, self.height, range(spec.rows, 0, -1), emit)
 
     def _parameters(self, gate: Val, first: int) -> list[Val]:
         mask, rows = self.k.first_lanes(self.columns - first, self.lanes), (0, GATES[self.op.cell])

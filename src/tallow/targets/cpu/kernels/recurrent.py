@@ -178,7 +178,7 @@ class Passes:
                     totals = step.carried[i * len(right) :][: len(right)]
                     block.spill(job, totals, self._products(i, gate.index))
 
-        block.by_height(k, self.height, block.halved_heights(self.spec.rows), emit)
+        block.by_height(k, self.height, range(self.spec.rows, 0, -1), emit)
 
     def _update(self, row: Val, step: Val, resets: bool) -> None:
         k, op, lanes = self.k, self.op, self.lanes
