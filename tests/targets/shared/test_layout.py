@@ -34,7 +34,11 @@ def test_spreading_channels_over_pixels_keeps_them_last():
         spread = g.reshape(g.transpose(phases, (0, 3, 4, 1, 5, 2)), (n, 17, 2 * h, 2 * w))
         return inside(g, conv(g, spread, 9, (1, 1)))
 
-    assert Check(build, images(3), winograd=False).on_images().algorithms == {"few input channels", "copy", "1x1 matmul"}
+    assert Check(build, images(3), winograd=False).on_images().algorithms == {
+        "few input channels",
+        "copy",
+        "1x1 matmul",
+    }
 
 
 def test_readers_share_one_rearranged_copy():

@@ -29,7 +29,7 @@ from tallow.targets.shared.layout import temporary
 from tallow.targets.shared.lowering import copy
 from tallow.targets.shared.steps import is_packable
 
-MIN_COPIED_SIDE = 64  # Of weights. Reading these again for every few rows costs more than copying the rows.
+MIN_USES = 64  # With so many products for each element, a copy costs less than reading the weights again.
 
 
 def best_block(blocks: Sequence[tuple[int, int]], columns: Dim, lanes: int) -> tuple[int, int]:
@@ -123,12 +123,14 @@ class ProductAxes(NamedTuple):
     def of(context: Context, task: Task, left: View, right: View) -> ProductAxes:
         """`left` is broadcast to the result's batch."""
         shape, rows = task.output.shape, [task.output.rank - 2]
-        views = [left, *(strides.broadcast(context.layout[value], shape) for value in task.operands)]
-        is_heavy = all(isinstance(size, int) and size >= MIN_COPIED_SIDE for size in right.shape[-2:])
+        operands = [strides.broadcast(context.layout[value], shape) for value in task.operands]
+        depth, columns = (size if isinstance(size, int) else 0 for size in right.shape[-2:])
+        dear_to_copy = [left] * (columns < MIN_USES) + operands * (depth < MIN_USES)
         while rows[0] and right.shape[rows[0] - 1] == 1:
             height = sizes.product(shape[rows[0] : -1])
-            may_be_few = not isinstance(height, int) or height < BLOCK_ROWS[0]
-            if not (is_heavy and may_be_few) and not strides.regrouped(views, [[rows[0] - 1, *rows]]):
+            is_tall = isinstance(height, int) and height >= BLOCK_ROWS[0]
+            in_place = [left, *operands] if is_tall else dear_to_copy
+            if strides.regrouped(in_place, [[rows[0] - 1, *rows]]) is None:
                 break
             rows.insert(0, rows[0] - 1)
         return ProductAxes([[axis] for axis in range(rows[0]) if shape[axis] != 1], rows)
