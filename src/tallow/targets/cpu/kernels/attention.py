@@ -16,9 +16,9 @@ from tallow.targets.cpu.codegen.vector_math import exp, exp_of_negative
 from tallow.targets.cpu.kernel import Job, Kernel
 from tallow.targets.cpu.kernels import block
 from tallow.targets.cpu.kernels.covering import cover
-from tallow.targets.cpu.kernels.elementwise import transpose_square
 from tallow.targets.cpu.kernels.operands import Epilogue, Strided, each_unit, grid_parameters, share
 from tallow.targets.cpu.kernels.summation import MAX_FLOAT32_RUNS, Summation
+from tallow.targets.cpu.kernels.transposes import transpose_square
 from tallow.targets.cpu.parameters import SIZE, Parameters, named_sizes
 
 AHEAD = 16  # Rows of k and v that a single query asks for early: one head of a cache is no dense stream.

@@ -19,7 +19,6 @@ from tallow.targets.cpu.codegen.vector_math import exp
 from tallow.targets.cpu.isa import Isa
 from tallow.targets.cpu.kernel import Job, Kernel
 from tallow.targets.cpu.kernels import block
-from tallow.targets.cpu.kernels.elementwise import transpose_square
 from tallow.targets.cpu.kernels.kv_cache import PageTable, check_index, item_type
 from tallow.targets.cpu.kernels.operands import Strided, each_unit, grid_parameters
 from tallow.targets.cpu.kernels.partial_softmax import (
@@ -30,6 +29,7 @@ from tallow.targets.cpu.kernels.partial_softmax import (
     span_of,
     span_parameters,
 )
+from tallow.targets.cpu.kernels.transposes import transpose_square
 from tallow.targets.cpu.parameters import Address, Parameters, named_sizes
 
 STRIP = 32  # Positions that lie side by side in memory, however short the pages are.

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Literal
 
 from tallow.ir.formula import Formula
 from tallow.targets.cpu.codegen.builder import I32, I64, PTR, Type, Val
 from tallow.targets.cpu.codegen.formulas import from_memory, memory_type, render, to_memory
 from tallow.targets.cpu.kernel import Job, Kernel
-from tallow.targets.cpu.kernels.block import store_up_to
 from tallow.targets.cpu.kernels.operands import Strided, each_unit, grid_parameters
-from tallow.targets.cpu.parameters import Fields, Parameters, named_sizes
+from tallow.targets.cpu.kernels.transposes import each_tile, spaced, transpose_tile
+from tallow.targets.cpu.parameters import SIZE, Fields, Parameters, named_sizes
 
 # How a tensor is stepped through along the axis that vectors run along.
 # "woven" is for `MultiRowMap`: rows lie next to each other, and the columns follow without a gap.
@@ -70,6 +71,7 @@ class MultiRowMap(Kernel):
     access: tuple[Access, ...]
     outer: int
     rows: int
+    shared: tuple[bool, ...]  # For each tensor, whether its rows are all the same one.
 
     def parameters(self) -> Parameters:
         return _block_parameters(
@@ -82,14 +84,15 @@ class MultiRowMap(Kernel):
         tensors = list(map(Strided, job.arguments.tensors))
         with each_unit(job) as (*outer, _, column_block):
             result, *sources = (
-                _Band(tensor.at(*outer), tensor.strides[-2:], access, self.rows, lanes)
-                for tensor, access in zip(tensors, self.access, strict=True)
+                _Band(tensor.at(*outer), tensor.strides[-2:], access, 1 if shared else self.rows, lanes)
+                for tensor, access, shared in zip(tensors, self.access, self.shared, strict=True)
             )
 
             def vectors(column: Val, mask: Val | None) -> None:
                 left, rows = None if mask is None else columns - column, []
-                for loaded in zip(*(source.load(column, mask, left) for source in sources), strict=True):
-                    inputs = list(map(from_memory, loaded, formula.inputs))
+                bands = [source.load(column, mask, left) for source in sources]
+                for row in range(self.rows):
+                    inputs = list(map(from_memory, (band[row % len(band)] for band in bands), formula.inputs))
                     rows.append(to_memory(render(k, formula, inputs), formula.dtype))
                 result.store(column, rows, mask, left)
 
@@ -203,62 +206,35 @@ class _Line:
                 pointer.store(vector[lane])
 
 
-def transpose_square(vectors: list[Val]) -> list[Val]:
-    """Transposes as many vectors as they have lanes, by swapping ever larger blocks."""
-    k, lanes, size = vectors[0].k, len(vectors), 1
-    vectors = list(vectors)
-    while size < lanes:
-        low = [lane + (lanes - size if lane & size else 0) for lane in range(lanes)]
-        for first in (index for index in range(lanes) if not index & size):
-            a, b = vectors[first], vectors[first + size]
-            vectors[first], vectors[first + size] = (
-                k.shuffle(a, b, low),
-                k.shuffle(a, b, [p + size for p in low]),
-            )
-        size *= 2
-    return vectors
-
-
 class TransposingCopy(Kernel):
     """Copies where the source is dense along rows and the result along columns."""
 
     outer: int
     item_bytes: int
+    woven: int = 1  # Columns come in groups of so many, which have a stride of their own in the source.
 
     def parameters(self) -> Parameters:
-        return _block_parameters(self.outer, [Type("u", 8 * self.item_bytes)] * 2)
+        return {**_block_parameters(self.outer, [Type("u", 8 * self.item_bytes)] * 2), "within": SIZE}
 
     def emit(self, job: Job) -> None:
-        k, lanes = job.k, job.isa.lanes // (2 if self.item_bytes == 8 else 1)
+        k, lanes = job.k, max(job.isa.lanes // (2 if self.item_bytes == 8 else 1), self.woven)
         item = Type("f" if self.item_bytes >= 4 else "u", 8 * self.item_bytes)
         rows, columns, block_rows, block_columns = _block_sizes(job.arguments)
         result, source = map(Strided, job.arguments.tensors)
         result.start, source.start = result.start.pointing_to(item), source.start.pointing_to(item)
-        scratch = job.scratch.pointing_to(item)
-        result_step, source_step = result.strides[-2], source.strides[-1]
+        result_step, source_step, within = result.strides[-2], source.strides[-1], job.arguments.within
+
+        def tile(row: Val, height: int, column: Val, width: int) -> None:
+            first = source_plane + (column // self.woven * source_step + column % self.woven * within + row)
+            groups = spaced(first, source_step, max(width // self.woven, 1))
+            reads = [line for group in groups for line in spaced(group, within, min(width, self.woven))]
+            writes = spaced(result_plane + (row * result_step + column), result_step, height)
+            for pointer in reads if height == width == lanes else ():
+                (pointer + 128 // self.item_bytes).prefetch(level=2)  # For a later band of rows.
+            transpose_tile(reads, writes)
+
         with each_unit(job) as (*outer, row_block, column_block):
             top, left = row_block * block_rows, column_block * block_columns
             bottom, right = k.min(top + block_rows, rows), k.min(left + block_columns, columns)
             result_plane, source_plane = result.at(*outer), source.at(*outer)
-            with k.loop(top, bottom, lanes) as row, k.loop(left, right, lanes) as column:
-                height, width = bottom - row.index, right - column.index
-                read = source_plane + (column.index * source_step + row.index)
-                write = result_plane + (row.index * result_step + column.index)
-
-                def whole() -> None:
-                    square = [(read + source_step * lane).load(lanes) for lane in range(lanes)]
-                    for lane, vector in enumerate(transpose_square(square)):
-                        (write + result_step * lane).store(vector)
-
-                def ragged() -> None:
-                    mask = k.first_lanes(height, lanes)
-                    square = [
-                        (read + source_step * k.min(width - 1, i)).load(lanes, mask) for i in range(lanes)
-                    ]
-                    for lane, vector in enumerate(transpose_square(square)):
-                        (scratch + lane * lanes).store(vector)
-                    with k.loop(0, k.min(height, lanes)) as line:
-                        vector = (scratch + line.index * lanes).load(lanes)
-                        store_up_to(job, write + result_step * line.index, vector, width)
-
-                k.either((height >= lanes) & (width >= lanes), whole, ragged)
+            each_tile(top, bottom, lanes, lambda *band: each_tile(left, right, lanes, partial(tile, *band)))

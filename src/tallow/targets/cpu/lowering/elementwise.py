@@ -7,18 +7,20 @@ import numpy as np
 from tallow.ir import sizes
 from tallow.ir.formula import Formula, identity
 from tallow.ir.memory import View
+from tallow.ir.sizes import Dim
 from tallow.ops.pointwise import Pointwise
 from tallow.targets.cpu.codegen.formulas import can_render
 from tallow.targets.cpu.kernel import Kernel
 from tallow.targets.cpu.kernels.elementwise import Access, Map, MultiRowMap, TransposingCopy
 from tallow.targets.cpu.lowering.context import Context, NoKernel, Task, strided
 from tallow.targets.cpu.lowering.splits import ceil_div, decide, job_count, round_up
+from tallow.targets.cpu.parameters import Arguments
 from tallow.targets.shared import strides
 from tallow.targets.shared.lowering import rearranged
 
 MAX_WOVEN_COST = 100  # The formula is written out for each row.
 MAX_PICKED_STRIDE = 5
-TRANSPOSE_BLOCK = 32, 256
+TRANSPOSE_BLOCK = 128, 128
 
 
 def is_plain_data(dtype: np.dtype) -> bool:
@@ -63,25 +65,27 @@ def add_map(
     groups = [[] for _ in range(2 - len(groups))] + groups
     merged = strides.regrouped(views, groups)
     assert merged is not None
+    merged, woven, within = _with_woven_columns(merged) if name == "copy" else (merged, 1, 0)
     order, method = _arrange(formula, merged, is_copy=name == "copy")
+    assert woven == 1 or method == "transpose"
     merged = [view.permuted(order) for view in merged]
     *outer, rows, columns = merged[0].shape
     cost, access = formula.cost + 3 * len(views), tuple(_access(view, context.isa.lanes) for view in merged)
-    most = 0, 0
     kernel: Kernel = Map(formula, access, len(outer))
     if method == "transpose":
-        name, most = "transposing copy", TRANSPOSE_BLOCK
-        kernel = TransposingCopy(len(outer), formula.dtype.itemsize)
+        name, kernel = "transposing copy", TransposingCopy(len(outer), formula.dtype.itemsize, woven)
     elif method == "weave":
         assert isinstance(rows, int)
         access = tuple(
             "woven" if view.strides[-2:] == (1, rows) else _access(view, context.isa.lanes) for view in merged
         )
-        kernel, cost, rows = MultiRowMap(formula, access, len(outer), rows), cost * rows, 1
+        shared = False, *(view.strides[-2] == 0 for view in merged[1:])
+        kernel, cost, rows = MultiRowMap(formula, access, len(outer), rows, shared), cost * rows, 1
+    shape = sizes.product(outer), rows, columns
     jobs, block_rows, block_columns, *blocks = decide(
-        _split, 5, sizes.product(outer), rows, columns, cost, *most, context.isa.lanes, context.threads
+        _split, 5, *shape, cost, method == "transpose", context.isa.lanes, context.threads
     )
-    arguments = {
+    arguments: Arguments = {
         "rows": rows,
         "columns": columns,
         "block_rows": block_rows,
@@ -89,8 +93,25 @@ def add_map(
         "tensors": list(map(strided, merged)),
         "grid": {"jobs": jobs, "sizes": [*outer, *blocks]},
     }
-    scratch = 1024 if method == "transpose" else 0
-    context.step(name, kernel, arguments, jobs, scratch=scratch, touches=views if helper else None)
+    arguments |= {"within": within} if method == "transpose" else {}
+    context.step(name, kernel, arguments, jobs, touches=views if helper else None)
+
+
+def _with_woven_columns(views: list[View]) -> tuple[list[View], int, Dim]:
+    """Joins a last axis of 2 or 4 to the one before, if that makes a copy a transposition: a pixel shuffle.
+
+    With the views come that axis's size and its stride in the source.
+    """
+    result, source = views
+    *outer, groups, woven = result.shape
+    has_rows = 1 in source.strides[:-2] and not strides.is_short(outer[source.strides.index(1)])
+    is_dense = result.strides[-2:] == (woven, 1) and not strides.is_short(groups)
+    if not (woven in (2, 4) and has_rows and is_dense and source.strides[-2] not in (0, 1, woven)):
+        return views, 1, 0
+    shape = (*outer, groups * woven)
+    result = strides.with_axes(result, shape, (*result.strides[:-2], 1))
+    assert isinstance(woven, int)
+    return [result, strides.with_axes(source, shape, source.strides[:-1])], woven, source.strides[-1]
 
 
 def _arrange(formula: Formula, views: list[View], *, is_copy: bool) -> tuple[list[int], str]:
@@ -127,16 +148,18 @@ def _split(
     rows: int,
     columns: int,
     cost: int,
-    block_rows: int,
-    block_columns: int,
+    transposes: bool,
     lanes: int,
     threads: int,
 ) -> tuple[int, ...]:
-    """Jobs, a block's rows and columns (chosen here if they are 0), and the blocks along each."""
+    """Jobs, a block's rows and columns, and the blocks along each."""
     if not outer * rows * columns:
         return 0, 1, 1, 0, 0
     jobs = job_count(outer * rows * ceil_div(columns, lanes) * cost, threads)
-    if not block_rows:
+    if transposes:
+        high, wide = TRANSPOSE_BLOCK
+        block_rows, block_columns = high * max(wide // columns, 1), wide * max(high // rows, 1)
+    else:
         elements = ceil_div(outer * rows * columns, 4 * jobs if jobs > 1 else 1)
         block_rows, block_columns = max(elements // columns, 1), round_up(elements, 64)
     down, across = ceil_div(rows, block_rows), ceil_div(columns, block_columns)
