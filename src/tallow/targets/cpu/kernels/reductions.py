@@ -1,7 +1,7 @@
 """Kernels that go along one axis more than once: reductions, softmax and normalisation.
 
-Each is written once against `Line`, and serves both when that axis is dense in memory and when
-another is.
+Each is written once against `Line`, and serves when that axis is dense in memory, when another is, and
+when it is too short for vectors.
 """
 
 from __future__ import annotations
@@ -11,6 +11,7 @@ import operator
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from typing import Literal
 
 import numpy as np
 
@@ -20,9 +21,11 @@ from tallow.targets.cpu.codegen.formulas import elementary, extreme
 from tallow.targets.cpu.kernel import Job, Kernel
 from tallow.targets.cpu.kernels import block
 from tallow.targets.cpu.kernels.operands import Epilogue, Output, Strided, each_unit, grid_parameters
+from tallow.targets.cpu.kernels.transposes import each_tile, spaced, transpose_tile
 from tallow.targets.cpu.parameters import Address, Parameters, named_sizes
 
 Combine = Callable[[Val, Val], Val]
+Direction = Literal["along", "across", "turned"]
 _RUN = 64  # Vectors that are summed in their own precision before the sum is added to a wider one.
 
 
@@ -54,7 +57,7 @@ class Line:
 
     def _partials(self, term: Callable, combine: Combine, neutral: Val, *span: Val) -> Val:
         def body(at: Val, mask: Val | None, total: Val) -> list[Val]:
-            combined = combine(total, term(at, mask))
+            combined = combine(term(at, mask), total)  # So `extreme` tests the term, not the total.
             return [combined if mask is None or self.across else self.k.select(mask, combined, total)]
 
         return self.each(body, [neutral], *span)[0]
@@ -86,13 +89,58 @@ class Line:
         target = tensor.at(*self.outer) + self.column
         target.store(value if self.across else value[0], self.side_mask)
 
+    def finish(self, tensor: Strided) -> None:
+        """Ends the writing of whole lines to `start(tensor)`."""
+
+
+class TurnedLines(Line):
+    """A vector's worth of short dense lines, which are transposed into scratch to lie side by side.
+
+    They start at the last of the `outer` indices. All tensors share that scratch, so work is done in place.
+    """
+
+    def __init__(self, job: Job, outer: list[Val], length: Val, source: Strided) -> None:
+        self.k, self.lanes, self.across, self.side_mask = job.k, job.isa.lanes, True, None
+        self.outer, self.length, self.scratch = outer, length, job.scratch.pointing_to(source.start.pointee)
+        self._each_tile(source, transpose_tile)
+
+    def _each_tile(self, tensor: Strided, body: Callable[[list[Val], list[Val]], None]) -> None:
+        first, step, lanes = tensor.at(*self.outer), tensor.strides[-1], self.lanes
+
+        def tile(at: Val, size: int) -> None:
+            body(spaced(first + at, step, lanes), spaced(self.scratch + at * lanes, lanes, size))
+
+        each_tile(0, self.length, lanes, tile)
+
+    def start(self, tensor: Strided) -> Callable[[Val], Val]:
+        return lambda at: self.scratch + at * self.lanes
+
+    def write_result(self, tensor: Strided, value: Val) -> None:
+        first, step = tensor.at(*self.outer), tensor.strides[-1]
+
+        def lane_by_lane() -> None:
+            with self.k.loop(0, self.lanes) as lane:
+                first[lane.index * step] = value[lane.index]
+
+        self.k.either(step.equals(1), lambda: first.store(value), lane_by_lane)
+
+    def finish(self, tensor: Strided) -> None:
+        self._each_tile(tensor, lambda lines, turned: transpose_tile(turned, lines))
+
 
 class LineKernel(Kernel):
-    """Tensors are `Strided` over [*outer, the axis], with a last dense axis of columns if `across`."""
+    """Tensors are `Strided` over [*outer, the axis], with a last dense axis of columns if they run "across".
+
+    If they are "turned", the last outer axis has `columns` lines, at least a vector's worth.
+    """
 
     dtype: np.dtype
     outer: int
-    across: bool
+    direction: Direction  # Of the vectors.
+
+    @property
+    def across(self) -> bool:
+        return self.direction == "across"
 
     @property
     def type(self) -> Type:
@@ -118,7 +166,12 @@ class LineKernel(Kernel):
         """Each line, with a function that loads the input at a position on it."""
         length, columns = job.arguments.length, job.arguments.columns
         with each_unit(job) as (*outer, group):
-            line = Line(job, self.across, outer, length, columns, group * job.isa.lanes)
+            first = group * job.isa.lanes
+            if self.direction == "turned":
+                outer[-1] = job.k.min(first, columns - job.isa.lanes)  # The last group overlaps another.
+                line: Line = TurnedLines(job, outer, length, source)
+            else:
+                line = Line(job, self.across, outer, length, columns, first)
             address = line.start(source)
             yield line, lambda at, mask: address(at).load(job.isa.lanes, mask)
 
@@ -173,7 +226,7 @@ class ArgReduceLines(LineKernel):
             nowhere = -1 if self.last else 1 << 62
 
             def position(at: Val, mask: Val | None) -> Val:
-                x, lane = load(at, mask), k.vector([0] * lanes if self.across else range(lanes), I64)
+                x, lane = load(at, mask), k.vector([0] * lanes if line.across else range(lanes), I64)
                 return k.select(x.equals(best) | x.differs(x), lane + at, nowhere)
 
             line.write_result(result, line.fold(position, k.max if self.last else k.min, nowhere, I64))
@@ -203,6 +256,7 @@ class SoftmaxLines(LineKernel):
             else:
                 scale = 1 / total
                 line.each(lambda at, mask: target(at).store(target(at).load(lanes, mask) * scale, mask), [])
+            line.finish(result)
 
 
 class NormalizeLines(LineKernel):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -18,6 +19,8 @@ from tallow.ops.reductions import ArgReduce, Normalize, Reduce, Softmax
 from tallow.targets.cpu.kernels.reductions import (
     ArgReduceLines,
     AverageBytes,
+    Direction,
+    LineKernel,
     NormalizeLines,
     NormalizeRows,
     ReduceLines,
@@ -65,15 +68,56 @@ class Lines(NamedTuple):
         jobs, units = grid([*shape[: self.outer], sizes.ceil_div(columns, lanes)], cycles, context.threads)
         return jobs, {"source": strided(self.source, -1), "length": length, "columns": columns, "grid": units}
 
+    @property
+    def direction(self) -> Direction:
+        return "across" if self.across else "along"
 
-def _is_stubby(x: View, reduced: list[int], kept: list[int], lanes: int) -> bool:
-    """Whether there are many lines, too short for a vector. They are better turned to lie side by side."""
+    def add_steps(
+        self,
+        context: Context,
+        name: str,
+        kernel: LineKernel,
+        result: Arguments,
+        cost: int,
+        touches: list[View] | None = None,
+    ) -> None:
+        """The step for `kernel` or, at sizes where lines are many and short, one that turns them."""
+        (jobs, arguments), lanes, turns = self.work(context, cost), context.isa.lanes, 0
+        # Turning costs by the element, and spares what a line costs beside its elements.
+        longest = (6 if isinstance(kernel, ReduceLines) else 8) * lanes // max(kernel.dtype.itemsize, 4)
+        length = self.source.shape[-1]
+        if self.outer and not self.across and not (isinstance(length, int) and length > longest):
+            *outer, count, _ = self.source.shape
+            turns = sizes.call(_turns, count, length, lanes, longest)
+            cycles = length * (cost + 6) + 20
+            groups, units = grid([*outer, 1, sizes.ceil_div(count, lanes)], cycles, context.threads)
+            turned = arguments | {"result": result, "columns": count, "grid": units}
+            twin, scratch = replace(kernel, direction="turned"), longest * lanes * kernel.dtype.itemsize
+            context.step(name, twin, turned, groups * turns, scratch=scratch, touches=touches)
+        context.step(name, kernel, arguments | {"result": result}, jobs * (1 - turns), touches=touches)
+
+
+def _turns(count: int, length: int, lanes: int, longest: int) -> int:
+    return int(count >= lanes and 0 < length <= longest)
+
+
+def _is_stubby(x: View, reduced: list[int], kept: list[int], lanes: int, longest: int) -> bool:
+    """Whether there are many lines, too short for a vector. They are better copied to lie side by side."""
     length, count = (sizes.product(x.shape[axis] for axis in axes) for axes in (reduced, kept))
     is_many = not isinstance(count, int) or count >= 4 * lanes
-    return isinstance(length, int) and 1 < length <= lanes * 3 // 4 and is_many
+    return isinstance(length, int) and 1 < length <= min(longest, lanes * 3 // 4) and is_many
 
 
-def _lines(context: Context, task: Task, axes: Sequence[int], source: View | None = None) -> Lines:
+def _is_narrow(x: View, order: list[int], reduced: list[int], lanes: int) -> bool:
+    """Whether so few lines lie side by side that vectors across them would be mostly empty."""
+    inside = order[order.index(reduced[-1]) + 1 :] if reduced else []
+    columns = sizes.product(x.shape[axis] for axis in inside)
+    return isinstance(columns, int) and 1 < columns <= lanes // 4
+
+
+def _lines(
+    context: Context, task: Task, axes: Sequence[int], source: View | None = None, *, can_turn: bool = True
+) -> Lines:
     x = source or context.layout[task.inputs[0]]
     operands = [strides.broadcast(context.layout[value], x.shape) for value in task.operands]
     # Axes of size 1 go first, so that they never come between the others.
@@ -82,11 +126,15 @@ def _lines(context: Context, task: Task, axes: Sequence[int], source: View | Non
     line = strides.grouped(x, [reduced])
     adjacent = not reduced or order[order.index(reduced[0]) :][: len(reduced)] == reduced
     across = bool(kept) and order[-1] == kept[-1] and x.strides[order[-1]] == 1
-    if not across and _is_stubby(x, reduced, kept, context.isa.lanes):
+    lanes = context.isa.lanes
+    is_narrow = across and _is_narrow(x, order, reduced, lanes)
+    can_turn = can_turn and line is not None and strides.is_unit(line, 0)
+    if (is_narrow or not across) and _is_stubby(x, reduced, kept, lanes, 3 if can_turn else lanes):
         order, across = reduced + kept, True
         x = rearranged(context, x, order)
     elif (
         line is None
+        or is_narrow
         or not adjacent
         or not (across or (strides.is_unit(line, 0) and order[len(kept) :] == reduced))
     ):
@@ -112,12 +160,10 @@ def _without_inner_axes(context: Context, task: Task, op: Reduce) -> View:
     lines = _lines(context, task, inner)
     shape = tuple(1 if axis in inner else size for axis, size in enumerate(x.shape))
     result = temporary(TensorType(x.dtype, shape), lines.order)
-    arranged, (jobs, arguments) = lines.arrange(result), lines.work(context, 3)
+    arranged = lines.arrange(result)
     assert arranged is not None
-    kernel = ReduceLines(x.dtype, lines.outer, lines.across, op.kind)
-    context.step(
-        f"reduce {op.kind}", kernel, arguments | {"result": strided(arranged, -1)}, jobs, touches=[x]
-    )
+    kernel = ReduceLines(x.dtype, lines.outer, lines.direction, op.kind)
+    lines.add_steps(context, f"reduce {op.kind}", kernel, strided(arranged, -1), 3, touches=[x])
     return result
 
 
@@ -125,37 +171,34 @@ def lower_reduce(context: Context, task: Task, op: Reduce) -> None:
     dtype = task.output.dtype
     require_dtype(dtype, (*NUMBERS, BOOL) if op.kind in ("max", "min") else NUMBERS)
     lines = _lines(context, task, op.axes, _without_inner_axes(context, task, op))
-    result, (jobs, arguments) = lines.place(context, task), lines.work(context, 3)
-    kernel = ReduceLines(dtype, lines.outer, lines.across, op.kind)
-    context.step(f"reduce {op.kind}", kernel, arguments | {"result": result}, jobs)
+    kernel = ReduceLines(dtype, lines.outer, lines.direction, op.kind)
+    lines.add_steps(context, f"reduce {op.kind}", kernel, lines.place(context, task), 3)
 
 
 def lower_integer_mean(context: Context, task: Task, op: IntegerMean) -> None:
-    lines = _lines(context, task, op.axes)
+    lines = _lines(context, task, op.axes, can_turn=False)
     result, (jobs, arguments) = lines.place(context, task), lines.work(context, 2)
-    kernel = AverageBytes(UINT8, lines.outer, lines.across, arguments["columns"] % context.isa.lanes != 0)
+    kernel = AverageBytes(UINT8, lines.outer, lines.direction, arguments["columns"] % context.isa.lanes != 0)
     context.step("integer mean", kernel, arguments | {"result": result}, jobs)
 
 
 def lower_arg_reduce(context: Context, task: Task, op: ArgReduce) -> None:
     require_dtype(task.inputs[0].dtype, NUMBERS)
     lines = _lines(context, task, [op.axis])
-    result, (jobs, arguments) = lines.place(context, task), lines.work(context, 10)
-    kernel = ArgReduceLines(task.inputs[0].dtype, lines.outer, lines.across, op.kind, op.last)
-    context.step(f"arg {op.kind}", kernel, arguments | {"result": result}, jobs)
+    kernel = ArgReduceLines(task.inputs[0].dtype, lines.outer, lines.direction, op.kind, op.last)
+    lines.add_steps(context, f"arg {op.kind}", kernel, lines.place(context, task), 10)
 
 
 def lower_softmax(context: Context, task: Task, op: Softmax) -> None:
     require_dtype(task.output.dtype, FLOATS)
     lines = _lines(context, task, [op.axis])
-    result, (jobs, arguments) = lines.place(context, task), lines.work(context, 24)
-    kernel = SoftmaxLines(task.output.dtype, lines.outer, lines.across, op.log)
-    context.step("softmax", kernel, arguments | {"result": result}, jobs)
+    kernel = SoftmaxLines(task.output.dtype, lines.outer, lines.direction, op.log)
+    lines.add_steps(context, "softmax", kernel, lines.place(context, task), 24)
 
 
 def lower_normalize(context: Context, task: Task, op: Normalize) -> None:
     require_dtype(task.output.dtype)
-    lines = _lines(context, task, op.axes)
+    lines = _lines(context, task, op.axes, can_turn=False)
     output = destination(context, task, lines.order, lines.arrange)
     cost, length = 12 + task.epilogue.cost, lines.source.shape[-1]
     jobs, arguments = lines.work(context, cost)
@@ -165,6 +208,6 @@ def lower_normalize(context: Context, task: Task, op: Normalize) -> None:
         cycles = kind.TOGETHER * (length // context.isa.lanes + 1) * cost
         jobs, units = grid([*outer, 1, sizes.ceil_div(count, kind.TOGETHER)], cycles, context.threads)
         arguments |= {"columns": count, "grid": units}
-    kernel = kind(FLOAT32, lines.outer, lines.across, op.centered, output.epilogue)
+    kernel = kind(FLOAT32, lines.outer, lines.direction, op.centered, output.epilogue)
     arguments |= {"output": output.arguments, "epsilon": constant_view(constant(op.epsilon, FLOAT32))}
     context.step("normalize", kernel, arguments, jobs, scratch=8 * NormalizeRows.TOGETHER * context.isa.lanes)
