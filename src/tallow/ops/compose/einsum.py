@@ -117,6 +117,8 @@ def _contract(g: GraphBuilder, a: _Operand, b: _Operand, needed: set[Label]) -> 
     inner = [label for label in a.labels if label in b.labels and label not in needed]
     rows = [label for label in a.labels if label not in b.labels]
     columns = [label for label in b.labels if label not in a.labels]
+    if rows and not columns and a.labels[-1] in rows:  # A row by a matrix needs no transposition.
+        a, b, rows, columns = b, a, columns, rows
     labels = batch + rows + columns
     if not inner:
         return _Operand(elementwise(g, "mul", a.arranged(g, labels), b.arranged(g, labels)), labels)

@@ -16,7 +16,7 @@ def rounded(array):
 
 
 @needs_bfloat
-@pytest.mark.parametrize("depth, columns", [(1, 1), (31, 33), (32, 64), (1201, 67)])
+@pytest.mark.parametrize("depth, columns", [(1, 5), (31, 33), (32, 64), (1201, 67)])
 def test_matmul(depth, columns):
     def build(g, x):
         return g.apply(MatMul(), x, constant(whole(depth, columns)))

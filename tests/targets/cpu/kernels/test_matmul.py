@@ -8,7 +8,7 @@ from tallow.ops.linear import MatMul
 
 
 @every_isa
-@pytest.mark.parametrize("depth, columns", [(1, 1), (7, 33), (0, 17), (131, 48), (1201, 67)])
+@pytest.mark.parametrize("depth, columns", [(1, 5), (7, 33), (0, 17), (131, 48), (1201, 67)])
 def test_fixed_weights_at_every_height(isa, depth, columns):
     def build(g, x):
         return add(g, g.apply(MatMul(), x, constant(whole(depth, columns))), constant(whole(columns)))

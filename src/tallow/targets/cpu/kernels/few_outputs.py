@@ -16,7 +16,7 @@ from tallow.targets.cpu.kernels import block
 from tallow.targets.cpu.kernels.operands import Epilogue, Output, Strided, share, unravel
 from tallow.targets.cpu.kernels.summation import Summation
 from tallow.targets.cpu.kernels.taps import TapTable
-from tallow.targets.cpu.parameters import SIZE, Address, Parameters, named_sizes
+from tallow.targets.cpu.parameters import SIZE, Parameters, named_sizes
 
 AHEAD = 24  # Pixels by which fetching the input leads.
 
@@ -43,7 +43,7 @@ class FewOutputs(Kernel):
         return {
             **named_sizes("area", "blocks"),  # An image's pixels, and its jobs.
             "depth": SIZE,
-            "filters": Address(),
+            "filters": Strided.parameters(1),  # Over the batch.
             # For a 1x1 window it is over [batch, pixel].
             "source": TapTable.parameters(self.space) if self.space else Strided.parameters(2),
             "output": Output.parameters(self.epilogue, 2),  # Over [batch, channel], with pixels as columns.
@@ -51,11 +51,11 @@ class FewOutputs(Kernel):
 
     def emit(self, job: Job) -> None:
         k, lanes, a = job.k, job.isa.lanes, job.arguments
-        area, blocks, depth, filters = a.area, a.blocks, a.depth, a.filters
+        area, blocks, depth = a.area, a.blocks, a.depth
         source = TapTable(job, a.source) if self.space else Strided(a.source)
         output = Output(job, self.epilogue)
         image, part = unravel(job.index, [blocks, blocks])
-        first, stop = share(job, area, blocks, part)
+        (first, stop), filters = share(job, area, blocks, part), Strided(a.filters).at(image)
         count = stop - first
         pitch = (count + lanes) & -lanes
         if isinstance(source, TapTable):

@@ -150,5 +150,5 @@ def _lower_few_outputs(context: Context, task: Task, op: Conv) -> None:
         context, task, range(rank), lambda view: strides.grouped(view, [[0], [1], range(2, rank)])
     )
     shape = task.output.shape[0], outputs, sizes.product(task.output.shape[2:])
-    filters = Packed(weight, pack_filters, (isa.lanes,))
+    filters: Arguments = {"start": Packed(weight, pack_filters, (isa.lanes,)), "strides": [0]}
     few_outputs.add_step(context, "few output channels", shape, depth, kernel_size, filters, source, output)

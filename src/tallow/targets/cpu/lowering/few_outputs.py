@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from tallow.ir import sizes
 from tallow.ir.memory import View
 from tallow.ir.sizes import Dim
+from tallow.ir.types import FLOAT32, TensorType
 from tallow.targets.cpu.kernels.few_outputs import FewOutputs
 from tallow.targets.cpu.kernels.summation import MAX_RUN, Summation
 from tallow.targets.cpu.kernels.taps import table_bytes
@@ -15,8 +16,9 @@ from tallow.targets.cpu.lowering.context import Context, Task, strided
 from tallow.targets.cpu.lowering.epilogues import Destination, destination, with_dense_rows
 from tallow.targets.cpu.lowering.splits import ceil_div, decide, job_count
 from tallow.targets.cpu.parameters import Arguments
-from tallow.targets.cpu.steps import Packed
 from tallow.targets.shared import strides
+from tallow.targets.shared.layout import temporary
+from tallow.targets.shared.lowering import copy
 from tallow.targets.shared.steps import is_packable
 
 FEW_OUTPUTS = 4
@@ -38,7 +40,7 @@ def add_step(
     shape: tuple[Dim, int, Dim],
     depth: Dim,
     kernel_size: Sequence[int],
-    filters: View | Packed,
+    filters: Arguments,
     source: Arguments,
     output: Destination,
 ) -> None:
@@ -65,21 +67,46 @@ def add_step(
 
 
 def matrix_and_vector(context: Context, a: View, b: View) -> tuple[View, View] | None:
-    """[1, rows, depth] and the vector along its last axis, if the product is best done on those in place."""
+    """If the product is best done on a matrix in place: [batch, rows, depth] and [batch, vectors, depth]."""
     rank, depth = len(a.shape), a.shape[-1]
     if isinstance(depth, int) and depth < context.isa.lanes:
         return None
-    turned = b.permuted([*range(rank - 2), rank - 1, rank - 2])
+    batch, turned = range(rank - 2), b.permuted([*range(rank - 2), rank - 1, rank - 2])
     # Fixed weights on the right cost nothing to pack.
-    for matrix, vector in [(a, turned), *([] if is_packable(b) else [(turned, a)])]:
-        rows = strides.grouped(matrix, [[], range(rank - 1), [rank - 1]])
-        if rows and rows.strides[-1] == 1 and all(size == 1 for size in vector.shape[:-1]):
-            return rows, vector
+    for matrix, vectors in [(a, turned), *([] if is_packable(b) else [(turned, a)])]:
+        count, most = vectors.shape[-2], FEW_OUTPUTS if matrix is turned else 1
+        if not isinstance(count, int) or not 1 <= count <= most:
+            continue
+        is_shared = count == 1 and all(size == 1 for size in vectors.shape[:-2])
+        groups = [[], range(rank - 1), [rank - 1]] if is_shared else [batch, [rank - 2], [rank - 1]]
+        found = strides.regrouped([matrix, vectors], groups)
+        if found and found[0].strides[-1] == 1 and (is_shared or a.shape[:-2] == b.shape[:-2]):
+            return found[0], found[1]
     return None
 
 
-def lower_matrix_by_vector(context: Context, task: Task, matrix: View, vector: View) -> None:
-    axes, (_, rows, depth) = range(task.output.rank), matrix.shape
-    filters = with_dense_rows(context, vector)
-    output = destination(context, task, axes, lambda view: strides.grouped(view, [[], [], axes]))
-    add_step(context, "matrix by vector", (1, 1, rows), depth, (), filters, strided(matrix, -1), output)
+def _interleaved(context: Context, vectors: View) -> Arguments:
+    """[batch, vectors, depth] in the order of `pack_filters`."""
+    (batch, count, depth), lanes = vectors.shape, context.isa.lanes
+    if count == 1:
+        return strided(with_dense_rows(context, vectors), 1)
+    packed = temporary(TensorType(FLOAT32, (batch, sizes.ceil_div(depth, lanes), count, lanes)))
+    (outer, line, step), whole = vectors.strides, depth // lanes
+    for first, parts, width in (0, whole, lanes), (whole, 1, depth % lanes):
+        target = strides.narrowed(strides.narrowed(packed, 1, first, parts), 3, 0, width)
+        steps = outer, step * lanes, line, step
+        copy(context, strides.with_axes(vectors, target.shape, steps, first * lanes * step), target)
+    return strided(packed, 1)
+
+
+def lower_matrix_by_vector(context: Context, task: Task, matrix: View, vectors: View) -> None:
+    rank, (batch, rows, depth), (count,) = task.output.rank, matrix.shape, sizes.static(vectors.shape[1:2])
+    if count > 1:
+        groups = [range(rank - 2), [rank - 2], [rank - 1]]
+    else:
+        groups = [[], [], range(rank)] if batch == 1 else [range(rank - 2), [], [rank - 2, rank - 1]]
+    filters = _interleaved(context, vectors)
+    output = destination(context, task, range(rank), lambda view: strides.grouped(view, groups))
+    add_step(
+        context, "matrix by vector", (batch, count, rows), depth, (), filters, strided(matrix, -1), output
+    )

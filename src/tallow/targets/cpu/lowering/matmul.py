@@ -16,7 +16,7 @@ from tallow.targets.cpu.kernels import bfloat
 from tallow.targets.cpu.kernels.gemm import Gemm, pack_paired_panels, pack_panels
 from tallow.targets.cpu.kernels.operands import Epilogue
 from tallow.targets.cpu.kernels.winograd_gemm import ROWS, VECTORS, WinogradGemm
-from tallow.targets.cpu.lowering import unpacked_matmul, winograd_gemm
+from tallow.targets.cpu.lowering import tiny_products, unpacked_matmul, winograd_gemm
 from tallow.targets.cpu.lowering.context import Context, Task, strided
 from tallow.targets.cpu.lowering.epilogues import arranged_input, destination
 from tallow.targets.cpu.lowering.few_outputs import lower_matrix_by_vector, matrix_and_vector
@@ -145,6 +145,8 @@ class ProductAxes(NamedTuple):
 def lower_matmul(context: Context, task: Task, op: MatMul) -> None:
     shape, rank = task.output.shape, task.output.rank
     a, b = (context.layout[value] for value in task.inputs)
+    if tiny_products.suits(a, b):
+        return tiny_products.lower_tiny_product(context, task)
     if unpacked_matmul.suits(a, b):
         return unpacked_matmul.lower_unpacked_matmul(context, task)
     if sides := matrix_and_vector(context, a, b):

@@ -1,4 +1,4 @@
-"""Products without packing: of integers and float64, and of one row by what is not a weight."""
+"""Products without packing: of integers and float64, and of a few rows by what is not a weight."""
 
 from __future__ import annotations
 
@@ -23,7 +23,8 @@ _ROW_PART, _TILE_PART = 1024, 128  # The most columns in a unit.
 
 
 def suits(a: View, b: View) -> bool:
-    is_row = a.shape[-2] == 1 and b.strides[-1] == 1 and not is_packable(b)
+    is_flat = a.shape[-2] == 1 or (strides.is_short(a.shape[-2]) and not strides.is_short(b.shape[-1]))
+    is_row = is_flat and b.strides[-1] == 1 and not is_packable(b)
     is_shared = all(size == 1 for size in b.shape[:-2]) and any(size != 1 for size in a.shape[:-2])
     return a.dtype != FLOAT32 or (is_row and not is_shared)
 
@@ -39,9 +40,11 @@ def lower_unpacked_matmul(context: Context, task: Task) -> None:
     a, b = (with_dense_rows(context, context.layout[value]) for value in task.inputs)
     final = context.layout.place(task.output, range(len(a.shape)), lambda view: strides.is_unit(view, -1))
     result = final if task.epilogue == identity(FLOAT32) else temporary(task.output.type)
-    height, vectors = (1, 4) if rows == 1 else context.isa.blocks[0]
+    height, vectors = context.isa.blocks[0]
+    if isinstance(rows, int) and 0 < rows < height:
+        height, vectors = rows, 4 if rows == 1 else vectors
     tiles, depth = sizes.ceil_div(rows, height), a.shape[-1]
-    most, run = (_ROW_PART, _ROW_RUN) if rows == 1 else (_TILE_PART, _TILE_RUN)
+    most, run = (_ROW_PART, _ROW_RUN * height) if strides.is_short(rows) else (_TILE_PART, _TILE_RUN)
     part = sizes.call(_part, columns, most, sizes.product(batch) * tiles, context.threads)
     cycles = (depth + 4) * part * (height + 2) * dtype.itemsize // (4 * context.isa.lanes) + 1
     jobs, units = grid([*batch, sizes.ceil_div(columns, part), tiles], cycles, context.threads)
