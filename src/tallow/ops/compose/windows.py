@@ -7,13 +7,18 @@ import operator
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
+import numpy as np
+
 from tallow.ir.graph import Value
-from tallow.ir.guards import equal
+from tallow.ir.guards import at_least, equal
 from tallow.ir.sizes import Dim, Shape, ceil_div, maximum, product
-from tallow.ir.types import replaced
+from tallow.ir.types import INT64, replaced
 from tallow.ops.builder import GraphBuilder
-from tallow.ops.compose.arithmetic import add, along
+from tallow.ops.compose.arithmetic import add, along, swap_last
+from tallow.ops.compose.indexing import require_shape
 from tallow.ops.compose.slicing import flip, pad
+from tallow.ops.host import Table
+from tallow.ops.overlap_add import OverlapAdd
 from tallow.ops.windows import Conv, Pool
 
 
@@ -84,6 +89,10 @@ def conv_transpose(
     weight, rank = fixed_shape(g, weight), x.rank - 2
     if groups < 1 or weight.shape[0] % groups:
         raise g.facts.error(f"{weight.shape[0]} inputs don't divide into {groups} groups")
+    # A single cell spreads alike at any stride, and at this one it meets no padding.
+    sides = zip(window.before, x.shape[2:], window.after, window.dilations, strict=True)
+    choices = zip(sides, window.sizes, window.strides, strict=True)
+    window = window._replace(strides=tuple(n if each == (0, 1, 0, 1) else step for each, n, step in choices))
     outputs, phases = weight.shape[1], math.prod(window.strides)
     kernel = _phase_weights(g, weight, window, groups)
     dilations = tuple(d if s == 1 else 1 for s, d in zip(window.strides, window.dilations, strict=True))
@@ -134,6 +143,40 @@ def _phase_weights(g: GraphBuilder, weight: Value, window: Window, groups: int) 
     for axis in range(2, rank + 2):
         weight = flip(g, weight, axis)
     return weight
+
+
+def _run_starts(cells: tuple, room: tuple, window: tuple) -> np.ndarray:
+    """Where each row of each tap's cells starts in `room`, whose last axis is split by phase."""
+    sizes, strides, dilations = window
+    grids, flat = np.ix_(*map(range, (*sizes, *cells[:-1]))), np.zeros((), INT64)
+    for axis, size in enumerate(room[:-1]):
+        flat = flat * size + grids[axis] * dilations[axis] + grids[len(sizes) + axis] * strides[axis]
+    shift, phase = np.divmod(grids[len(sizes) - 1] * dilations[-1], strides[-1])
+    return (flat * strides[-1] + phase) * room[-1] + shift
+
+
+def col2im(g: GraphBuilder, x: Value, space: Shape, window: Window) -> Value:
+    """Adds blocks of [batch, channels * taps, cells] into images of [batch, channels, *space]."""
+    taps, stride = math.prod(window.sizes), window.strides[-1]
+    padded = [sum(sides) for sides in zip(window.before, space, window.after, strict=True)]
+    sides = zip(padded, window.spans, window.strides, strict=True)
+    cells = tuple((size - span) // step + 1 for size, span, step in sides)
+    for left in (*window.before, *window.after, *(count - 1 for count in cells)):
+        g.facts.require(at_least(left, 0), "blocks of {} don't fit the padded image {}", window.sizes, space)
+    batch, channels = x.shape[0], x.shape[1] // taps
+    require_shape(g, x, (batch, channels * taps, product(cells)), "the columns")
+    # With the last axis split by phase, a row of cells lands on a dense run.
+    room, runs = (*padded[:-1], ceil_div(padded[-1], stride)), taps * product(cells[:-1])
+    starts = g.apply(Table(_run_starts, (cells, room, window[:3]), INT64, (runs,)))
+    op, rows = OverlapAdd(product(room) * stride), g.reshape(x, (batch * channels, runs, cells[-1]))
+    steps = zip(window.sizes, window.spans, window.strides, strict=True)
+    overlaps = math.prod(min(size, -(-span // step)) for size, span, step in steps)
+    y = g.apply(op, rows, starts) if overlaps <= op.MAX_TERMS else op.decompose(g, rows, starts)
+    y = swap_last(g, g.reshape(y, (batch, channels, *room[:-1], stride, room[-1])))
+    y = g.reshape(y, (batch, channels, *room[:-1], room[-1] * stride))
+    for axis, (start, size) in enumerate(zip(window.before, space, strict=True), 2):
+        y = g.slice(y, axis, start, size)
+    return y
 
 
 def ceil_mode_window(window: Window) -> Window:

@@ -12,7 +12,7 @@ from tallow.errors import over_limit
 from tallow.frontends.common.limits import MAX_WINDOW
 from tallow.frontends.common.lowering import ImportContext
 from tallow.frontends.pytorch.importers.views import strided
-from tallow.frontends.pytorch.operands import moved, per_axis
+from tallow.frontends.pytorch.operands import per_axis
 from tallow.frontends.pytorch.registry import importer
 from tallow.ir.formula import where
 from tallow.ir.graph import Value
@@ -161,17 +161,13 @@ for _space in (1, 2, 3):
         importer(_names.format(_space))(_function)
 
 
-def _columns(g: ImportContext, x: Value, window: Window, fill: Value) -> Value:
-    """The last two axes as [taps, windows]."""
-    y = _taps_last(g, _patches(g, x, window, fill), 2)
-    return arithmetic.swap_last(g, g.reshape(y, (*y.shape[:-3], product(y.shape[-3:-1]), y.shape[-1])))
-
-
 @importer("im2col")
 def im2col(
     g: ImportContext, x: Value, kernel_size: Ints, dilation: Ints, padding: Ints, stride: Ints
 ) -> Value:
-    y = _columns(g, x, _window(2, kernel_size, stride, padding, dilation), constant(0, x.dtype))
+    window = _window(2, kernel_size, stride, padding, dilation)
+    y = _taps_last(g, _patches(g, x, window, constant(0, x.dtype)), 2)
+    y = arithmetic.swap_last(g, g.reshape(y, (*y.shape[:-3], product(y.shape[-3:-1]), y.shape[-1])))
     return g.reshape(y, (*y.shape[:-3], product(y.shape[-3:-1]), y.shape[-1]))
 
 
@@ -181,10 +177,5 @@ def col2im(
     stride: Ints,
 ) -> Value:  # fmt: skip
     space, window = per_axis(output_size, 2), _window(2, kernel_size, stride, padding, dilation)
-    count = product(space)
-    cells = _columns(g, _cells(g, space), window, g.sizes(count))  # Padding goes to one more cell.
-    channels = (*x.shape[:-2], x.shape[-2] // cells.shape[0])
-    updates = moved(g, g.reshape(x, (product(channels), *cells.shape)), 0, 2)
-    zeros = slicing.full(g, (count + 1, product(channels)), 0, x.dtype)
-    sums = g.slice(indexing.scatter_rows(g, zeros, cells, 1, updates, "add"), 0, 0, count)
-    return g.reshape(arithmetic.swap_last(g, sums), (*channels, *space))
+    y = windows.col2im(g, g.with_rank(x, 3), tuple(space), window)
+    return g.reshape(y, (*x.shape[:-2], *y.shape[1:]))

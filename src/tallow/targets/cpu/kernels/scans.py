@@ -119,6 +119,49 @@ class UpdateRows(Kernel):
                 carries.finish()
 
 
+class AddRuns(Kernel):
+    """Adds the runs of a dense [planes, runs, length] into a dense [planes, size], which it first clears."""
+
+    dtype: np.dtype
+
+    def parameters(self) -> Parameters:
+        item = Address(Type.of(self.dtype))
+        tensors = {"source": item, "starts": Address(I64), "result": item}
+        return {**tensors, **named_sizes("runs", "length", "size"), "grid": grid_parameters(1)}
+
+    def emit(self, job: Job) -> None:
+        k, lanes, a = job.k, _lanes(job, self.dtype, False), job.arguments
+        starts, runs, length, size = a.starts, a.runs, a.length, a.size
+        zeros = k.lift(0, Type.of(self.dtype).times(lanes))
+
+        def add(at: Val, mask: Val | None) -> None:
+            target = line + (start + at)
+            target.store(target.load(lanes, mask) + (source + at).load(lanes, mask), mask)
+
+        def add_whole_vectors() -> None:
+            """The last overlaps another. A masked store would hold up the load of the next run."""
+            target = line + (start + length - lanes)
+            last = target.load(lanes) + (source + (length - lanes)).load(lanes)
+            with k.loop(0, length - lanes, lanes) as each:
+                add(each.index, None)
+            target.store(last)
+
+        with each_unit(job) as (plane,):
+            line, first = a.result + plane * size, a.source + plane * runs * length
+            k.sweep(0, size, lanes, lambda at, mask: (line + at).store(zeros, mask))
+            with k.loop(0, runs) as run:
+                start, source = starts[run.index], first + run.index * length
+                k.either(
+                    (start >= 0) & (start <= size - length),
+                    lambda: k.either(
+                        length < lanes,
+                        lambda: add(k.lift(0), k.first_lanes(length, lanes)),
+                        add_whole_vectors,
+                    ),
+                    lambda: job.report_bad_index(start + length - 1, size),
+                )
+
+
 class Carries:
     """Counts the terms that each row receives, and moves its sum into float64 after every run of them.
 

@@ -15,6 +15,7 @@ from tallow.ops.coupling import CouplePairs
 from tallow.ops.kv_cache import CachedAttention, KeepSlots, WriteCache
 from tallow.ops.linear import MatMul, Resample
 from tallow.ops.movement import Gather
+from tallow.ops.overlap_add import OverlapAdd
 from tallow.ops.packed import PackedGather, PackedMatMul
 from tallow.ops.pairwise import Pairwise
 from tallow.ops.pointwise import Fused, Pointwise
@@ -53,7 +54,7 @@ from tallow.targets.cpu.lowering.pairwise import lower_coupling, lower_pairwise
 from tallow.targets.cpu.lowering.quantized import absorb_tables, lower_dynamic_quantize, lower_look_up
 from tallow.targets.cpu.lowering.recurrent import lower_recurrence
 from tallow.targets.cpu.lowering.rotary import lower_rotate
-from tallow.targets.cpu.lowering.scans import lower_accumulate, lower_scatter
+from tallow.targets.cpu.lowering.scans import lower_accumulate, lower_overlap_add, lower_scatter
 from tallow.targets.cpu.lowering.separable import find_chains, join
 from tallow.targets.cpu.lowering.state import lower_write_rows
 from tallow.targets.cpu.lowering.trees import lower_tree_ensemble
@@ -77,6 +78,7 @@ RULES: dict[type[Op], Callable[[Context, Task, Any], None]] = {
     Normalize: reductions.lower_normalize,
     Accumulate: lower_accumulate,
     Scatter: lower_scatter,
+    OverlapAdd: lower_overlap_add,
     WriteRows: lower_write_rows,
     KeepSlots: lower_keep_slots,
     Rotate: lower_rotate,

@@ -5,8 +5,9 @@ from __future__ import annotations
 import numpy as np
 
 from tallow.ir import sizes
+from tallow.ops.overlap_add import OverlapAdd
 from tallow.ops.scans import Accumulate, Scatter, drifts
-from tallow.targets.cpu.kernels.scans import COLUMNS, Carries, RunningTotals, UpdateRows
+from tallow.targets.cpu.kernels.scans import COLUMNS, AddRuns, Carries, RunningTotals, UpdateRows
 from tallow.targets.cpu.kernels.summation import MAX_RUN
 from tallow.targets.cpu.lowering.context import Context, Task, require_dtype
 from tallow.targets.cpu.lowering.elementwise import is_plain_data
@@ -28,6 +29,20 @@ def lower_accumulate(context: Context, task: Task, op: Accumulate) -> None:
     result = dense_result(context, task.output, order)
     arguments = {"source": x, "result": result, "length": length, "inner": inner, "grid": units}
     context.step("running totals", RunningTotals(x.dtype, op.combine, inner == 1), arguments, jobs)
+
+
+def lower_overlap_add(context: Context, task: Task, op: OverlapAdd) -> None:
+    require_dtype(task.output.dtype, NUMBERS)
+    x, starts = (dense(context, context.layout[value], range(value.rank)) for value in task.inputs)
+    (planes, runs, length), lanes = x.shape, context.isa.lanes
+    jobs, units = grid([planes], runs * (3 * length // lanes + 8) + op.size // lanes + 1, context.threads)
+    arguments: Arguments = {
+        "source": x,
+        "starts": starts,
+        "result": dense_result(context, task.output, (0, 1)),
+    }
+    arguments |= {"runs": runs, "length": length, "size": op.size, "grid": units}
+    context.step("overlap-add", AddRuns(x.dtype), arguments, jobs)
 
 
 def _is_long(count: int) -> int:
