@@ -13,6 +13,7 @@ from tallow.passes.hoist_products import hoist_products
 from tallow.passes.keep_packed import keep_packed
 from tallow.passes.lift_pointwise import lift_pointwise
 from tallow.passes.note_missed_work import note_float_layers, note_repeated_work
+from tallow.passes.recast_convolutions import recast_convolutions
 from tallow.passes.share_key_heads import share_key_heads
 from tallow.passes.simplify import simplify
 
@@ -30,6 +31,7 @@ PASSES = (
     fold_padding,
     fold_scales,
     hoist_products,
+    recast_convolutions,
     fuse_pointwise,
     lift_pointwise,
     fuse_epilogues,

@@ -64,9 +64,8 @@ def test_signals_and_volumes(isa, channels):
     signal = Check(
         lambda g, x: conv(g, x, 21, (5,), dilation=3), ("n", channels, "w"), isa=isa, winograd=False
     )
-    volume = Check(
-        lambda g, x: conv(g, x, 21, (3, 2, 3), stride=(1, 1, 2)), ("n", channels, "h", 3, "w"), isa=isa
-    )
+    shape = "n", channels, "h", 3, "w"
+    volume = Check(lambda g, x: conv(g, x, 21, (3, 2, 3), stride=(1, 1, 2)), shape, isa=isa, winograd=False)
     for n, h, w in IMAGES:
         signal.at(n=n, w=w)
         volume.at(n=n, h=h, w=w)
