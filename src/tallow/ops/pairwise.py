@@ -23,6 +23,7 @@ class Pairwise(Op):
     """
 
     measure: Measure
+    wide: bool = True  # If not, float32 may do: a sum of squared differences cancels nothing.
 
     def infer(self, facts: SizeFacts, a: TensorType, b: TensorType) -> TensorType:
         if a.dtype != b.dtype or a.dtype not in (FLOAT32, FLOAT64) or (a.rank, b.rank) != (2, 2):

@@ -140,3 +140,14 @@ def test_selections(fed):
     agree("Compress", x, np.array([0, 1, 1], bool), axis=0, fed=fed)
     for axis in (None, 0):
         agree("Unique", x, axis=axis, sorted=0, outputs=4, fed=fed)
+
+
+@pytest.mark.parametrize("dtype, scale", [("i1", 1), ("i8", 1), ("i8", 2**50)])
+@pytest.mark.parametrize("is_sorted", [0, 1])
+def test_unique_integers_that_are_close_or_far_apart(dtype, scale, is_sorted):
+    x = (np.random.default_rng(0).integers(-128, 128, (7, 43)) * scale).astype(dtype)
+    agree("Unique", x, outputs=4, sorted=is_sorted)
+
+
+def test_determinants_of_four_rows():
+    agree("Det", floats(37, 4, 4), oracle=on_reference)

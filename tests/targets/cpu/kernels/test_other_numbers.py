@@ -2,18 +2,21 @@
 
 import numpy as np
 import pytest
-from kernel_checks import best_isa
+from kernel_checks import best_isa, every_isa
 from targets.cpu.sequence.checks import TypedCheck, noise
 
 from tallow.ir.formula import scalar
 from tallow.ops.builder import constant
 from tallow.ops.compose.arithmetic import elementwise, matmul, reduce
 from tallow.ops.movement import Gather
+from tallow.ops.pairwise import Pairwise
 from tallow.ops.reductions import ArgReduce, Softmax
 
 
 @best_isa
-@pytest.mark.parametrize("dtype, rows", [("f8", "m"), ("i4", "m"), ("i8", 1), ("u1", "m"), ("f4", 1)])
+@pytest.mark.parametrize(
+    "dtype, rows", [("f8", "m"), ("i4", "m"), ("i8", 1), ("u1", "m"), ("f4", 1), ("f4", 3)]
+)
 def test_unpacked_matmul(dtype, rows, isa):
     def build(g, a, b, c):
         return elementwise(g, "add", matmul(g, a, b), c)
@@ -40,7 +43,7 @@ def test_float64_functions_are_within_a_few_ulps(name, isa):
 
 @best_isa
 @pytest.mark.parametrize(
-    "op, dtype", [("fmod", "f4"), ("div", "i4"), ("div", "u4"), ("mod", "i2"), ("pow", "i8")]
+    "op, dtype", [("fmod", "f4"), ("fmod", "f8"), ("div", "i4"), ("div", "u4"), ("mod", "i2"), ("pow", "i8")]
 )
 def test_division_and_powers_are_exact(op, dtype, isa):
     check = TypedCheck(
@@ -62,3 +65,25 @@ def test_short_lines_and_small_strides(length, isa):
     check = TypedCheck(build, ("f4", 2, "n", length), tolerance=1e-6, isa=isa)
     for n in 0, 1, 8, 16, 37, 1024:
         check.on(abs(noise(2, n, length)))
+
+
+@every_isa
+def test_float64_remainders_near_a_multiple(isa):
+    y = np.concatenate([noise(500, dtype="f8"), [0.1, 0.1, np.inf, 0, 3, 1e-300, np.nan, 2, -2]])
+    x = np.concatenate([y[:500] * np.arange(500) ** 3, [1, -0.3, 5, 5, np.inf, 1e300, 1, -4, -0.0]])
+    check = TypedCheck(lambda g, x, y: elementwise(g, "fmod", x, y), *[("f8", "n")] * 2, isa=isa)
+    with np.errstate(all="ignore"):
+        (found,), expected = check.run(x, y), np.fmod(x, y)
+    np.testing.assert_array_equal(found, expected)
+    assert (np.signbit(found) == np.signbit(expected))[expected == 0].all()
+
+
+@every_isa
+def test_distances_in_float32_keep_close_points_apart(isa):
+    op = Pairwise("squared distance", wide=False)
+    check = TypedCheck(lambda g, a, b: g.apply(op, a, b), ("f4", "m", "k"), ("f4", "k", "n"), isa=isa)
+    for m, k, n in (1, 1, 1), (3, 0, 2), (0, 2, 2), (9, 32, 67), (17, 33, 131), (2, 3001, 64):
+        a, b = noise(m, k) * 0.01 + 1000, noise(k, n) * 0.01 + 1000
+        a[1:] *= 1.37
+        exact = ((a[:, :, None].astype("f8") - b) ** 2).sum(1)
+        np.testing.assert_allclose(check.run(a, b)[0], exact, rtol=4e-7)

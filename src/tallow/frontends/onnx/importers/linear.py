@@ -66,10 +66,10 @@ def _expansion(*cells: Term) -> Term:
     return functools.reduce(lambda rest, term: term - rest, terms[::-1])
 
 
-@importer("Det", note="a host step above 3x3")
+@importer("Det", note="a host step above 4x4")
 def det(g: ImportContext, x: Value) -> Value:
     g.facts.require(equal(x.shape[-1], x.shape[-2]), "the matrices of {} are not square", x.shape)
-    if not isinstance(size := x.shape[-1], int) or not 1 <= size <= 3 or x.dtype != FLOAT32:
+    if not isinstance(size := x.shape[-1], int) or not 1 <= size <= 4 or x.dtype != FLOAT32:
         return g.host(np.linalg.det, [x], [x.type.with_shape(x.shape[:-2])], pure=False)[0]
     flat = g.reshape(x, (*x.shape[:-2], size * size))
     cells = [g.slice(flat, x.rank - 2, at, 1) for at in range(size * size)]

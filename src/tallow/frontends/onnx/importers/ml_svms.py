@@ -167,5 +167,5 @@ def cdist(
     g: ImportContext, a: Value, b: Value, *, metric: Literal["sqeuclidean", "euclidean"] = "sqeuclidean"
 ) -> Value:
     g.expect_rank(b, 2)
-    squares = g.apply(Pairwise("squared distance"), a, swap_last(g, b))
+    squares = g.apply(Pairwise("squared distance", wide=False), a, swap_last(g, b))
     return squares if metric == "sqeuclidean" else elementwise(g, "sqrt", squares)

@@ -58,6 +58,19 @@ def _ranks(rows: np.ndarray) -> np.ndarray:
     return ranks
 
 
+def _distinct(keys: np.ndarray, axis: int | None) -> tuple[np.ndarray, ...]:
+    """Where each distinct key first is, each key's rank, and the counts. Close integers need no sort."""
+    if axis is None and keys.dtype.kind == "i" and keys.size:
+        low, high = int(keys.min()), int(keys.max())
+        if high - low <= 4 * keys.size:
+            slots = keys.ravel().astype(np.int64) - low
+            counts = np.bincount(slots)
+            first, is_used = np.full(len(counts), keys.size), counts > 0
+            np.minimum.at(first, slots, np.arange(keys.size))
+            return first[is_used], (is_used.cumsum() - 1)[slots], counts[is_used]
+    return np.unique(keys, True, True, True, axis)[1:]
+
+
 def _unique(x: np.ndarray, axis: int | None, is_sorted: int) -> tuple[np.ndarray, ...]:
     # NumPy can't compare whole slices of objects, but it can compare their ranks.
     keys = np.unique(x, return_inverse=True)[1].reshape(x.shape) if x.dtype.kind not in "iufb" else x
@@ -65,7 +78,7 @@ def _unique(x: np.ndarray, axis: int | None, is_sorted: int) -> tuple[np.ndarray
         keys, axis_of_keys = _ranks(np.moveaxis(keys, axis, 0).reshape(keys.shape[axis], -1)), None
     else:
         axis_of_keys = axis
-    _, first, inverse, counts = np.unique(keys, True, True, True, axis_of_keys)
+    first, inverse, counts = _distinct(keys, axis_of_keys)
     if not is_sorted:
         order = first.argsort()
         first, inverse, counts = first[order], order.argsort()[inverse], counts[order]

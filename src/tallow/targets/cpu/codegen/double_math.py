@@ -80,6 +80,15 @@ def sigmoid(x: Val) -> Val:
     return 1 / (exp(-x) + 1)
 
 
+def fmod(x: Val, y: Val) -> Val:
+    """Exact with a fused multiply-add. The system takes quotients that were rounded up."""
+    k, size, divisor = x.k, _size(x), _size(y)
+    quotient = k.intrinsic("trunc", size / divisor)
+    rest = k.intrinsic("fma", -quotient, divisor, size)
+    is_usual = (quotient < 2.0**52) & (rest >= 0) & (divisor < math.inf)
+    return unless_rare(k.intrinsic("copysign", rest, x), ~is_usual, "fmod", x, y)
+
+
 FUNCTIONS: dict[str, Callable[..., Val]] = {
-    each.__name__: each for each in (exp, tanh, log, sin, cos, sigmoid)
+    each.__name__: each for each in (exp, tanh, log, sin, cos, sigmoid, fmod)
 }

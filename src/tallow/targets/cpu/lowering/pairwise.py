@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from tallow.ir import sizes
+from tallow.ir.types import FLOAT32
 from tallow.ops.coupling import CouplePairs
 from tallow.ops.pairwise import Pairwise
 from tallow.targets.cpu.kernels.coupling import Couple
@@ -35,4 +36,5 @@ def lower_pairwise(context: Context, task: Task, op: Pairwise) -> None:
     )
     arguments: Arguments = {"left": a, "right": b, "result": dense_result(context, task.output, (0, 1))}
     arguments |= {"rows": rows, "depth": depth, "columns": columns, "grid": units}
-    context.step(f"pairwise {op.measure}", PairSums(a.dtype, op.measure), arguments, jobs)
+    kernel = PairSums(a.dtype, op.measure, wide=op.wide or a.dtype != FLOAT32)
+    context.step(f"pairwise {op.measure}", kernel, arguments, jobs)
