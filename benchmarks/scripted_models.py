@@ -1,15 +1,27 @@
-"""Small models with loops and branches, written as users write them for `torch.jit.script`."""
+"""Times small models with loops and branches, as users write them for `torch.jit.script`, on one thread.
+
+A repeated input meets only sizes that are already bound, and new inputs mostly do not.
+"""
 
 from __future__ import annotations
 
+import argparse
 import io
+import re
+import statistics
+import time
 import warnings
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
+import onnxruntime
 import torch
+from operators import best_time
 from torch import Tensor, nn
+
+import tallow
 
 WIDTH, WORDS = 64, 500
 
@@ -281,3 +293,39 @@ def models(feeds: int) -> Iterator[tuple[str, Callable[[], bytes], list[dict[str
         module, inputs = kind(), [make() for _ in range(feeds)]
         named = [{f"x{at}": array for at, array in enumerate(arrays)} for arrays in inputs]
         yield kind.__name__, lambda module=module, first=inputs[0]: exported(module, first), named
+
+
+def _times(run: Callable[[Any], Any], feeds: list[Any], seconds: float) -> tuple[float, float]:
+    """The best on a repeated input, and the median on the others."""
+    repeated, laps = best_time(partial(run, feeds[0]), seconds), []
+    for each in feeds[1:]:
+        began = time.perf_counter()
+        run(each)
+        laps.append(time.perf_counter() - began)
+    return repeated, statistics.median(laps)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("pattern", nargs="?", default="", help="picks models by name")
+    parser.add_argument("--seconds", type=float, default=0.1, help="for each runtime, on the repeated input")
+    arguments = parser.parse_args()
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = 1, 3
+    print("| Model | tallow, ms | onnxruntime, ms | Speedup | On new inputs |\n|---|--:|--:|--:|--:|")
+    for name, export, feeds in models(12):
+        if not re.search(arguments.pattern, name):
+            continue
+        model = tallow.load(data := export(), "cpu", threads=1)
+        session = onnxruntime.InferenceSession(data, options, ["CPUExecutionProvider"])
+        ours, ours_new = _times(model.run, feeds, arguments.seconds)
+        theirs, theirs_new = _times(partial(session.run, None), feeds, arguments.seconds)
+        for each in feeds:
+            for got, wanted in zip(model.run(each).values(), session.run(None, each), strict=True):
+                np.testing.assert_allclose(got, wanted, atol=1e-3, strict=True)
+        times = f"{ours * 1e3:.3g} | {theirs * 1e3:.3g}"
+        print(f"| {name} | {times} | {theirs / ours:.2f} | {theirs_new / ours_new:.2f} |")
+
+
+if __name__ == "__main__":
+    main()

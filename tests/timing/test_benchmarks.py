@@ -54,3 +54,8 @@ def test_every_forest_agrees_with_onnxruntime_and_is_timed(tmp_path):
 def test_the_operator_sweep_lists_the_cases_that_are_picked():
     printed = script("operators.py", r"^(Det|Not)\(", "--seconds", 0, "--floor", 0, "--symbolic")
     assert sorted(line[3:6] for line in printed.splitlines() if "`" in line) == ["Det", "Not"]
+
+
+def test_scripted_loops_agree_with_onnxruntime_and_are_timed():
+    printed = script("scripted_models.py", "Stretch|Segment|Windows|Transducer", "--seconds", 0)
+    assert len(printed.splitlines()) == 2 + 4
