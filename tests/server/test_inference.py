@@ -10,6 +10,7 @@ import pytest
 
 triton = pytest.importorskip("tritonclient.http")
 
+from frontends.onnx.models import parsed  # noqa: E402
 from server.servers import command, serving  # noqa: E402
 from small_models import classifier, classify, endless_loop, image, lookup, positives, sum_and_product  # noqa: E402
 from tritonclient.utils import InferenceServerException, np_to_triton_dtype  # noqa: E402
@@ -17,6 +18,7 @@ from user_files import cli, text_model  # noqa: E402
 
 import tallow  # noqa: E402
 from tallow.cli.language_options import is_language_model  # noqa: E402
+from tallow.cli.serve import _load_warm  # noqa: E402
 from tallow.server.batching import Batcher  # noqa: E402
 from tallow.server.inference import InferenceService  # noqa: E402
 from tallow.server.tensors import DTYPES  # noqa: E402
@@ -308,3 +310,15 @@ def test_which_models_are_language_models(tmp_path):
         "hf:a/b/c.onnx",
     ]
     assert [is_language_model(str(source)) for source in sources] == [True] * 4 + [False] * 2
+
+
+@pytest.mark.parametrize("shapes", [{}, {"x": (1, 144, 2, 2)}], ids=["open", "given"])
+def test_a_server_packs_for_all_sizes_unless_it_is_given_some(tmp_path, shapes):
+    w = np.random.default_rng(len(shapes)).standard_normal((144, 144, 3, 3), np.float32)
+    text = "(float[n, 144, h, w] x) => (y) { y = Conv <pads = [1, 1, 1, 1]> (x, kernel) }"
+    (path := tmp_path / "model.onnx").write_bytes(parsed(text, kernel=w).SerializeToString())
+    model = _load_warm(str(path), "cpu", 1, "f32", shapes, 1)
+    packed = tallow.stats().weights_packed
+    for batch, side in (1, 1), (1, 6), (1, 40), (48, 2):
+        model.run({"x": np.ones((batch, 144, side, side), np.float32)})
+    assert (tallow.stats().weights_packed > packed) == bool(shapes)

@@ -139,7 +139,7 @@ def _load_warm(
     shapes: options.Shapes,
     max_batch: int,
 ) -> tallow.Model:
-    """A first call also packs weights and compiles whatever depends on the inputs."""
+    """Packs the weights for all sizes, unless `shapes` are given. A first call compiles whatever is left."""
     import numpy as np
 
     from tallow.bench.inputs import make_feeds
@@ -147,7 +147,7 @@ def _load_warm(
     model = tallow.load(source, device, threads, precision=precision)
     options.check_precision(precision, device)
     named = options.named_shapes(shapes, model.inputs)
-    model.warm(weights=False)
+    model.warm(weights=not named)
     try:
         model.run(feeds := make_feeds(model.inputs, named).feeds, timeout=_WARM_UP_SECONDS)
     except tallow.TallowError as error:
