@@ -36,19 +36,23 @@ class TensorInfo(NamedTuple):
 class Runner(Protocol):
     """What the runtime lends to a `HostStage`."""
 
-    def run(self, program: Program, feeds: Mapping[str, Any]) -> dict[str, Any]:
-        """Runs a nested program, such as a loop's body. Its plans are kept by the program's identity."""
+    def repeater(self, program: Program) -> Callable[[dict[str, Any]], Any]:
+        """Runs a nested program, such as a loop's body: it adds the outputs to a dict of the feeds.
 
-    def check_interrupt(self) -> None:
-        """Raises if the call was cancelled or has timed out."""
+        It raises if the call was cancelled or has timed out. Plans are kept by the program's identity.
+        """
 
 
 @dataclass
 class HostStage:
-    """Python between two graphs. `run` reads the call's values by name and adds its results to them."""
+    """Python between two graphs. `run` reads the call's values by name and adds its results to them.
 
-    run: Callable[[dict[str, Any], Runner], None]
+    Whoever calls it has turned NumPy's floating-point warnings off.
+    """
+
+    run: Callable[[dict[str, Any], Any], None]
     origin: Origin | None = None
+    has_bodies: bool = False  # Whether `run` needs a `Runner` after the values.
     # Set if `run` only makes outputs out of the graph's, as a classifier's labels and dicts are: by each
     # one's name, the graph's output and the function of it. Such a call needs no stages.
     conversions: Mapping[str, tuple[str, Callable[[np.ndarray], Any]]] | None = None

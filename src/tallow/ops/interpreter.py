@@ -74,6 +74,7 @@ class Interpreter:
     def __init__(self, watch: Callable[[Value, np.ndarray], None] | None = None) -> None:
         self._watch = watch
 
+    @np.errstate(all="ignore")
     def run(self, program: Program, feeds: Mapping[str, Any]) -> dict[str, Any]:
         values = dict(feeds)
         builder: StageBuilder | None = program.entry
@@ -88,5 +89,5 @@ class Interpreter:
             builder = stage.following
         return {output.name: values[output.name] for output in program.outputs}
 
-    def check_interrupt(self) -> None:
-        """Nothing cancels an interpreted call but Ctrl-C."""
+    def repeater(self, program: Program) -> Callable[[dict[str, Any]], Any]:
+        return lambda values: values.update(self.run(program, values))

@@ -114,6 +114,13 @@ class Call:
             by_name[name] = results[position]
         return _converted(by_name, self._conversions) if self._conversions else by_name
 
+    def run_into(self, values: dict[str, Any], interrupt: Interrupt | None) -> None:
+        """Adds the results to `values`."""
+        if self._names:
+            results = (self._binding or self._bind(interrupt)).run(self._pick(values), None, interrupt)
+            for name, position in self._positions:
+                values[name] = results[position]
+
     def submit_by_name(self, feeds: Feeds) -> Pending[dict[str, Any]]:
         """The feeds are copied."""
         with trace.span("upload"):

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -93,9 +94,7 @@ class Function:
             if call := self.find(feeds, outputs):
                 return call.run_by_name(feeds, interrupt, place)
             with trace.span("dispatch"), checking(interrupt.check) if interrupt else _UNCHECKED:
-                results, fresh = self._run_stages(feeds, outputs, interrupt, place)
-                with trace.span("readback"):
-                    return {name: each if name in fresh else copied(each) for name, each in results.items()}
+                return self._run_stages(feeds, outputs, interrupt, place)
         except MemoryError as error:
             cause = f"the system ran out of memory: {error}" if str(error) else "the system ran out of memory"
             raise DeviceError(cause, remedy="use a smaller batch or smaller inputs") from error
@@ -111,44 +110,35 @@ class Function:
 
     def _run_stages(
         self, feeds: Feeds, outputs: Sequence[str] | None, interrupt: Interrupt | None, place: Place | None
-    ) -> tuple[dict[str, Any], dict[str, Any]]:
-        """The results, and those of them that the last graph wrote."""
-        wanted = self.output_names if outputs is None else outputs
+    ) -> dict[str, Any]:
+        wanted, calls = self.output_names if outputs is None else outputs, self.variants.calls
         if interrupt:
             interrupt.check()
-        first = None
-        if any(type(each) is not np.ndarray and isinstance(each, DeviceArray) for each in feeds.values()):
+        # Every tensor among the feeds is in the signature, so one on a device finds nothing.
+        first = known = calls.by_signature.get(calls.signature(feeds, key := tuple(wanted)))
+        if first is None and any(isinstance(each, DeviceArray) for each in feeds.values()):
             first = self._prepare_on_device(feeds, wanted)
             feeds = feeds if first else on_host(feeds)
         first, values = first or self.prepare(feeds, wanted), dict(feeds)
-        fresh = self._run_from(first, values, wanted, interrupt, place)
-        if _has_signature(feeds, first.variant.stage) and first.stand_alone(wanted):
-            if first.step:
-                self._growing = first, None if outputs is None else list(outputs)
-            else:
-                self.find(feeds, outputs, first)
-        return {name: values[name] for name in wanted}, fresh
+        with np.errstate(all="ignore"):
+            last = _run_from(self.variants, key, interrupt, values, first, place)
+        if first.variant.stage.is_whole:
+            self._keep_whole(first, feeds, outputs)
+        elif not known and not first.step:  # Sizes that grow evenly will not come again.
+            self.variants.keep(first, feeds, key)
+        stage = last.variant.stage
+        converted = (stage.host and stage.host.conversions) or ()
+        fresh = (*stage.output_names, *converted) if stage.is_whole else ()
+        with trace.span("readback"):
+            return {name: values[name] if name in fresh else copied(values[name]) for name in wanted}
 
-    def _run_from(
-        self,
-        call: Call,
-        values: dict[str, Any],
-        wanted: Sequence[str],
-        interrupt: Interrupt | None,
-        place: Place | None,
-    ) -> dict[str, Any]:
-        """Adds the results of this and all later stages to `values`. Returns those of the last graph."""
-        while True:
-            variant = call.variant
-            values.update(fresh := call.run_by_name(values, interrupt, place))
-            if host := variant.stage.host:
-                with trace.span("host steps", host.origin.kind if host.origin else "", host.origin):
-                    host.run(values, _Nested(variant, self.variants, interrupt))
-            if not variant.following:
-                return {} if host else fresh
-            if interrupt:
-                interrupt.check()
-            call = _stage_call(variant.following, values, wanted)
+    def _keep_whole(self, call: Call, feeds: Feeds, outputs: Sequence[str] | None) -> None:
+        wanted = self.output_names if outputs is None else outputs
+        if _has_signature(feeds, call.variant.stage) and call.stand_alone(wanted):
+            if call.step:
+                self._growing = call, None if outputs is None else list(outputs)
+            else:
+                self.find(feeds, outputs, call)
 
     def _prepare_on_device(self, feeds: Feeds, wanted: Sequence[str]) -> Call | None:
         """None if the program needs its feeds on the host."""
@@ -166,21 +156,44 @@ class Function:
         return call if computes_all and hidden.keys().isdisjoint(stage.watched) else None
 
 
-def _stage_call(variants: Variants, values: Feeds, wanted: Sequence[str]) -> Call:
-    read, watched, calls = variants.signed
-    if (signature := variants.signature(values, read, watched)) is None:
-        return Call(*variants.find(values), wanted)
-    key = signature, *wanted
-    if (call := calls.get(key)) is None:
-        call = Call(*variants.find(values), wanted)
-        call.expect_arrays()
-        calls.put(key, call)
-    return call
+def _run_from(
+    variants: Variants,
+    wanted: tuple[str, ...],
+    interrupt: Interrupt | None,
+    values: dict[str, Any],
+    call: Call | None = None,
+    place: Place | None = None,
+) -> Call:
+    """Adds the results of a stage and of all later ones to `values`. Returns the last one's call."""
+    while True:
+        if interrupt:
+            interrupt.check()
+        if call is None:
+            calls = variants.calls
+            call = calls.by_signature.get(calls.signature(values, wanted))
+        if call is None:
+            call = Call(*variants.find(values), list(wanted))
+            variants.keep(call, values, wanted)
+        variant = call.variant
+        if place is None:
+            call.run_into(values, interrupt)
+        else:
+            values.update(call.run_by_name(values, interrupt, place))
+        if host := variant.stage.host:  # A loop comes here on every trip, so nothing is made in vain.
+            runner = _Nested(variant, variants, interrupt) if host.has_bodies else None
+            if trace.listeners:
+                with trace.span("host steps", host.origin.kind if host.origin else "", host.origin):
+                    host.run(values, runner)
+            else:
+                host.run(values, runner)
+        if variant.following is None:
+            return call
+        variants, call = variant.following, None
 
 
 def _has_signature(feeds: Feeds, stage: Stage) -> bool:
     """Whether names, types and the bytes of watched feeds tell all that a call on `stage` depends on."""
-    if not stage.is_whole or not all(isinstance(value, np.ndarray) for value in feeds.values()):
+    if not all(isinstance(value, np.ndarray) for value in feeds.values()):
         return False
     return not any(feeds[name].dtype.hasobject for name in stage.watched)
 
@@ -190,26 +203,17 @@ def _with_contents(key: tuple, feeds: Feeds, watched: list[str]) -> tuple:
 
 
 class _Nested(NamedTuple):
-    """The `Runner` for a variant's host stage. The functions of its loop bodies go with the variant."""
+    """The `Runner` for a variant's host stage. The stages of its loop bodies go with the variant."""
 
     owner: Variant
     outer: Variants
     interrupt: Interrupt | None
 
-    def run(self, program: Program, feeds: Feeds) -> dict[str, Any]:
-        if id(program) not in self.owner.nested:
-            made = Function.of(program, self.outer.device, self.outer.options)
-            self.owner.nested.setdefault(id(program), (program, made))
-        function: Function = self.owner.nested[id(program)][1]
-        if call := function.find(feeds, None):
-            return call.run_by_name(feeds, self.interrupt)
-        if not function.variants.known or function.variants.known[0].stage.is_whole:
-            return function._run_stages(feeds, None, self.interrupt, None)[0]
-        values = dict(feeds)
-        call = _stage_call(function.variants, values, function.output_names)
-        function._run_from(call, values, function.output_names, self.interrupt, None)
-        return values
-
-    def check_interrupt(self) -> None:
-        if self.interrupt:
-            self.interrupt.check()
+    def repeater(self, program: Program) -> Callable[[dict[str, Any]], Any]:
+        nested = self.owner.nested
+        variants = nested.get(program) or nested.setdefault(
+            program, Variants(program.entry, self.outer.device, self.outer.options)
+        )
+        return functools.partial(
+            _run_from, variants, tuple([y.name for y in program.outputs]), self.interrupt
+        )

@@ -140,7 +140,7 @@ class _InputPattern:
         for at, shape in self._watched:
             if arrays[at].shape != shape:
                 return None
-            found += np.ravel(arrays[at]).tolist()
+            found += np.asarray(arrays[at]).ravel().tolist()
         expected = self._flat.copy()
         for at, source in self._holes:
             expected[at] = found[source]

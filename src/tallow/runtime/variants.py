@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping
-from typing import Any
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -11,6 +11,7 @@ from tallow.driver import trace
 from tallow.driver.device import MAX_BINDINGS, Device, PlanOptions
 from tallow.errors import ModelError
 from tallow.ir.program import Program, Stage, StageBuilder
+from tallow.ir.size_program import compiled
 from tallow.runtime.planned import PlannedGraph
 from tallow.support import system
 from tallow.support.lru import Fifo
@@ -29,7 +30,7 @@ class Variant:
         self.planned = PlannedGraph(stage.graph, device, options)
         self.positions = [(name, position) for position, name in enumerate(stage.output_names)]
         self.following = Variants(stage.following, device, options) if stage.following else None
-        self.nested: dict[int, tuple[Program, Any]] = {}  # The functions of its loop bodies.
+        self.nested: dict[Program, Variants] = {}  # The first stages of its loop bodies.
         self._in_place: Fifo[tuple[PlannedGraph, list[tuple[str, str]]]] = Fifo(_MAX_SHARINGS)
 
     def in_place(self, shared: Mapping[str, str]) -> tuple[PlannedGraph, list[tuple[str, str]]]:
@@ -56,6 +57,37 @@ def _same(pin: np.ndarray, value: Any) -> bool:
     return pin.tolist() == value.tolist() if pin.dtype.hasobject else pin.tobytes() == value.tobytes()
 
 
+class SignedCalls(NamedTuple):
+    """Calls on some `variants`, by all that `Variants.find` goes by. A loop looks here on every trip."""
+
+    signature: Callable[[Mapping[str, Any], Hashable], Hashable]  # Of the values, and the wanted outputs.
+    by_signature: Fifo[Any]
+    variants: Sequence[Variant] = ()
+    read: Sequence[str] = ()
+    watched: Sequence[str] = ()
+
+
+_NO_CALLS = SignedCalls(lambda values, wanted: None, Fifo(0))
+
+
+def _signed_calls(variants: Sequence[Variant], builder: StageBuilder) -> SignedCalls:
+    """The signature is generated, which spares it two loops. No name from the model enters its source."""
+    stages = [each.stage for each in variants]
+    read = list({name for each in stages for name in (*each.input_names, *each.pinned)})
+    watched = list({name for each in stages for name in each.watched})
+    parts = [f"type(x := values[n{at}]), x.shape, x.dtype" for at in range(len(read))]
+    parts += [f"values[n{read.index(name)}].tobytes()" for name in watched]
+    source = f"""def program(values, wanted):
+        try: return wanted, structure(values), {", ".join(parts)}
+        except (AttributeError, KeyError): return None"""
+    names = {f"n{at}": name for at, name in enumerate(read)}
+    is_small = all(len(each.graph.nodes) <= _SMALL_GRAPH for each in stages)
+    calls = Fifo[Any](MAX_BINDINGS * (8 if is_small else 1))
+    return SignedCalls(
+        compiled(source, {"structure": builder.structure, **names}), calls, variants, read, watched
+    )
+
+
 class Variants:
     """The stages that one builder has made, most recently used first."""
 
@@ -64,8 +96,7 @@ class Variants:
         self.known: tuple[Variant, ...] = ()
         self._lock = system.fork_safe_lock()
         self._guessed_feeds: int | None = None
-        # The names that the known variants read, those whose contents they watch, and calls by `signature`.
-        self.signed: tuple[list[str], list[str], Fifo[Any]] = [], [], Fifo(0)
+        self.calls = _NO_CALLS
 
     def add_guess(self, stage: Stage, feeds: int) -> None:
         """A stage whose structure is unknown. It may serve calls of that many feeds that are all arrays."""
@@ -78,25 +109,19 @@ class Variants:
         variant = Variant(stage, structure, self.device, self.options)
         with self._lock:
             self.known = (variant, *self.known[: MAX_VARIANTS - 1])
-            stages = [each.stage for each in self.known]
-            read = list({name for each in stages for name in (*each.input_names, *each.pinned)})
-            watched = list({name for each in stages for name in each.watched})
-            is_small = all(len(each.graph.nodes) <= _SMALL_GRAPH for each in stages)
-            self.signed = read, watched, Fifo(MAX_BINDINGS * (8 if is_small else 1))
+            self.calls = _NO_CALLS
         return variant
 
-    def signature(self, values: Mapping[str, Any], read: list[str], watched: list[str]) -> Hashable | None:
-        """All that `find` goes by, or None if that can't be told quickly."""
-        key = [self._builder.structure(values)]
-        for array in map(values.get, read):
-            if type(array) is not np.ndarray:
-                return None
-            key += array.shape, array.dtype
-        for array in map(values.get, watched):
-            if type(array) is not np.ndarray or array.dtype.hasobject:
-                return None
-            key.append(array.tobytes())
-        return tuple(key)
+    def keep(self, call: Any, values: Mapping[str, Any], wanted: Hashable) -> None:
+        """Adds a `Call` to `calls`, unless no signature can tell that other values are like these."""
+        calls, variant = self.calls, call.variant
+        if variant not in calls.variants:
+            self.calls = calls = _signed_calls(self.known, self._builder)
+        if variant not in calls.variants or set(map(type, map(values.get, calls.read))) - {np.ndarray}:
+            return
+        if not any(values[name].dtype.hasobject for name in calls.watched):
+            call.expect_arrays()
+            calls.by_signature.put(calls.signature(values, wanted), call)
 
     def find(self, values: Mapping[str, Any]) -> tuple[Variant, tuple[int, ...]]:
         """The variant for these values, built if none fits, and the values of its size variables."""

@@ -109,6 +109,49 @@ def test_the_stack_of_a_loop_that_never_starts_joins_others(declared):
         assert_same(list(loaded.run({"x": x, "trips": np.array(trips)}).values()), wanted)
 
 
+PASSING_ON = """(float[n] x, float[n] a, float[n] b, int64 trips)
+    => (float[m] grown, float[n] p, float[n] q, float[k, n] seen, fixed) {
+    grown, p, q, seen, fixed = Loop(trips, , x, a, b) <
+        body = f (int64 i, bool go, float[] s, float[] u, float[] v) => (bool on, s2, u2, v2, w, c) {
+            on = Identity(go)  s2 = Concat <axis = 0> (s, u)
+            u2 = Identity(v)  v2 = Identity(u)  w = Identity(u)
+            c = Constant <value = int64[2] {4, 5}> ()
+        }>
+}"""
+
+
+@pytest.mark.parametrize("dtype, name", [(np.float32, "float"), (np.float16, "float16"), (np.int32, "int32")])
+def test_a_body_in_python_passes_on_inputs_and_constants(dtype, name):
+    model = load(parsed(PASSING_ON.replace("float", name)))
+    for trips, n in (0, 3), (3, 3), (2, 3), (3, 3), (0, 2), (1, 2):
+        x, *pair = (9 * floats(3, n, seed=trips)).astype(dtype)
+        seen = np.array([pair[i % 2] for i in range(trips)], dtype).reshape(trips, n)
+        results = list(model.run({"x": x, "a": pair[0], "b": pair[1], "trips": np.array(trips)}).values())
+        wanted = np.append(x, seen), pair[trips % 2], pair[1 - trips % 2], seen, np.tile([4, 5], (trips, 1))
+        assert_same(results, wanted, 0)
+        for result in results:
+            assert not np.shares_memory(result, x.base)
+            result.fill(0)  # The next call must not see this.
+
+
+def test_calls_of_one_shape_follow_their_contents_and_their_outputs():
+    model = parsed(
+        """(float[n] x, int64[1] end, float[1] w) => (found, total) {
+            head = Slice(x, zero, end)  scaled = Mul(head, w)  found = NonZero(scaled)
+            total = ReduceSum(found)
+        }""",
+        zero=ints(0),
+        w=np.float32([1]),
+    )
+    loaded, random = load(model), np.random.default_rng(0)
+    for end, w, outputs in 3 * list(itertools.product([2, 5], [None, 0], [None, ["total"]])):
+        x = random.integers(0, 2, 6).astype(np.float32)
+        feeds = {"x": x, "end": ints(end)} | ({} if w is None else {"w": np.float32([w])})
+        found = np.array(x[: end if w is None else 0].nonzero())
+        wanted = [found, found.sum(keepdims=True)]
+        assert_same(list(loaded.run(feeds, outputs).values()), wanted[1:] if outputs else wanted)
+
+
 def test_a_scan_over_nothing_keeps_the_other_axes():
     model = parsed(
         """(float[n] first, float[t, n] x) => (last, trail) {

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import Any
+import functools
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -16,44 +18,68 @@ from tallow.frontends.common.lowering import (
     misfit_error,
     misfits_as_errors,
 )
-from tallow.frontends.common.slots import SEQUENCES, StageValue, fetch, is_text
+from tallow.frontends.common.slots import SEQUENCES, Constant, Slot, StageValue, fetch, is_text
 from tallow.frontends.common.steps import ImportStep
 from tallow.ir.graph import Value
 from tallow.ir.guards import SizeFacts
-from tallow.ir.program import HostStage, Program, Runner, TensorInfo
+from tallow.ir.program import HostStage, Program, Runner, Stage, TensorInfo
+from tallow.ir.sizes import static
 from tallow.ir.types import STRING, TensorType, is_half
 from tallow.ops.builder import constant
 from tallow.ops.halves import operands_of
 from tallow.ops.interpreter import run_reference
+from tallow.ops.movement import Gather
 from tallow.ops.size_folding import MAX_ELEMENTS
+from tallow.ops.views import ViewOp
 from tallow.support.lru import Fifo
 
 Action = Callable[[dict[str, Any], Runner], None]
 _SMALL = range(2**16)
+_MAX_LISTED_POSITIONS = 256  # So few strings are moved by one `take`, whatever the node.
 _MAX_EAGER_FORMS = 256  # Of a node on strings: one for each shape, such as each number of tokens.
+
+
+class BodyProgram(Program, Protocol):
+    def stage_with_outputs(self, values: Mapping[str, Any]) -> Stage:
+        """A first stage whose graph gives every output that it can, even those that need no work."""
 
 
 def host_stage(actions: Sequence[Action], steps: Sequence[ImportStep]) -> HostStage | None:
     def run(values: dict[str, Any], runner: Runner) -> None:
-        with np.errstate(all="ignore"):
-            for action in actions:
-                action(values, runner)
+        for action in actions:
+            action(values, runner)
 
     kinds = "+".join(dict.fromkeys(step.origin.kind for step in steps))
-    return HostStage(run, steps[0].origin._replace(kind=kinds) if steps else None) if actions else None
+    origin = steps[0].origin._replace(kind=kinds) if steps else None
+    return HostStage(run if len(actions) > 1 else actions[0], origin) if actions else None
 
 
-def node_action(step: ImportStep, work: OnHost, inputs: Sequence[StageValue], body: Program | None) -> Action:
+def _reader(carried: StageValue, *, widens: bool = True) -> Callable[[dict[str, Any]], Any]:
+    """`fetch` for one thing, with float32 for 16-bit floats if it `widens`."""
+    if isinstance(carried, Slot) and (carried.half is None or not widens):  # `half` marks all 16-bit floats.
+        return operator.itemgetter(carried.name)
+    if isinstance(carried, Constant) and _is_small_constant(carried.value):
+        array = np.asarray(_widened(carried.value.data) if widens else carried.value.data, order="C")
+        return lambda values: array
+    return (lambda values: _widened(fetch(carried, values))) if widens else functools.partial(fetch, carried)
+
+
+def node_action(
+    step: ImportStep, work: OnHost, inputs: Sequence[StageValue], body: BodyProgram | None
+) -> Action:
+    readers, function = [_reader(each) for each in inputs[: work.takes]], work.function
+    outputs = [(index, name) for index, name in enumerate(step.outputs) if name]
+    only_reader = readers[0] if len(readers) == 1 and body is None else None
+
     def run(values: dict[str, Any], runner: Runner) -> None:
-        arguments = [_widened(fetch(carried, values)) for carried in inputs]
-        if body is not None:
-            arguments.insert(0, BodyFunction(body, work.arity, values, runner))
         try:
-            results = work.function(*arguments)
-            results = results if isinstance(results, tuple) else (results,)
-            for index, name in enumerate(step.outputs):
-                if name:
-                    values[name] = results[index]
+            if only_reader:
+                results = function(only_reader(values))
+            else:
+                first = [] if body is None else [BodyFunction(body, work.arity, values, runner)]
+                results = function(*first, *[read(values) for read in readers])
+            for index, name in outputs:
+                values[name] = (results if isinstance(results, tuple) else (results,))[index]
         except MISFITS as error:
             raise misfit_error(error, step.origin) from error
         except TallowError as error:
@@ -83,23 +109,26 @@ def _widened(held: Any) -> Any:
 class BodyFunction:
     """A loop's body, from its own inputs to its outputs."""
 
-    def __init__(self, body: Program, arity: int, values: dict[str, Any], runner: Runner) -> None:
-        self._body, self._runner = body, runner
+    def __init__(self, body: BodyProgram, arity: int, values: dict[str, Any], runner: Runner) -> None:
+        self._body, self._run = body, runner.repeater(body)
         self._names = [info.name for info in body.inputs[:arity]]
+        self._outputs = [info.name for info in body.outputs]
         self._captured = {info.name: values[info.name] for info in body.inputs[arity:]}
 
     def _feeds(self, inputs: Sequence[Any]) -> dict[str, Any]:
-        return self._captured | dict(zip(self._names, inputs, strict=True))
+        feeds = self._captured.copy()
+        for at, name in enumerate(self._names):
+            feeds[name] = inputs[at]
+        return feeds
 
     def __call__(self, *inputs: Any) -> list[Any]:
-        self._runner.check_interrupt()
-        results = self._runner.run(self._body, self._feeds(inputs))
-        return [results[info.name] for info in self._body.outputs]
+        self._run(values := self._feeds(inputs))
+        return [values[name] for name in self._outputs]
 
     def output_types(self, *inputs: Any) -> list[TensorType | None]:
         """What a call would give, where that can be told without running the body."""
         try:
-            stage = self._body.entry.build(self._feeds(inputs))
+            stage = self._body.stage_with_outputs(self._feeds(inputs))
         except (InputError, ModelError):  # A body that never runs need not fit its inputs.
             return [None] * len(self._body.outputs)
         pairs = zip(stage.output_names, stage.graph.outputs, strict=True)
@@ -118,14 +147,15 @@ def output_action(info: TensorInfo, carried: StageValue, is_nested: bool) -> Act
         narrow = info.dtype is not None and is_half(info.dtype)
         return np.array(held, info.dtype if narrow else None)  # A copy, for the caller to keep.
 
+    read, name = _reader(carried, widens=False), info.name
+
     def run(values: dict[str, Any], runner: Runner) -> None:
-        held = fetch(carried, values)
-        values[info.name] = held if is_nested else deliver(held)
+        values[name] = read(values) if is_nested else deliver(read(values))
 
     return run
 
 
-def eagerly(step: ImportStep) -> OnHost:
+def eagerly(step: ImportStep, inputs: Sequence[Any]) -> OnHost:
     """Runs any node on strings, by importing it for the inputs at hand."""
     imported: Fifo[Callable[..., Any]] = Fifo(_MAX_EAGER_FORMS)
 
@@ -137,19 +167,35 @@ def eagerly(step: ImportStep) -> OnHost:
             elif type(held) is np.ndarray and held.size <= MAX_ELEMENTS:
                 key.append((held.dtype, held.shape, held.tobytes()))
             else:
-                return _import_eagerly(step, arrays, False)(*arrays)
+                return _import_eagerly(step, arrays)(*arrays)
         if (function := imported.get(tuple(key))) is None:
+            texts = [at for at, held in enumerate(arrays) if held is not None and held.dtype == STRING]
             try:
-                function = imported.put(tuple(key), _import_eagerly(step, arrays, True))
+                function = imported.put(tuple(key), _import_eagerly(step, arrays, texts))
             except NeedsValue:
-                function = _import_eagerly(step, arrays, False)
+                function = _import_eagerly(step, arrays)
         return function(*arrays)
 
-    return OnHost(run)
+    if not all(item is None or _is_small_constant(item) for item in inputs[1:]):
+        return OnHost(run)
+    # The usual case: constants, such as a shape or an index, say what to do with the first input.
+    constants, by_shape = [item and item.data for item in inputs[1:]], Fifo[Any](_MAX_EAGER_FORMS)
+
+    def run_on_first(x: Any) -> Any:
+        if type(x) is not np.ndarray or x.dtype != STRING:
+            return run(x, *constants)
+        if (function := by_shape.get(x.shape)) is None:
+            try:
+                function = by_shape.put(x.shape, _import_eagerly(step, [x, *constants], [0]))
+            except NeedsValue:
+                function = _import_eagerly(step, [x, *constants])
+        return function(x, *constants)
+
+    return OnHost(run_on_first, takes=1)
 
 
-def _import_eagerly(step: ImportStep, arrays: Sequence[Any], for_any_text: bool) -> Callable[..., Any]:
-    """A function of the inputs. They are imported as constants, but for the strings if `for_any_text`."""
+def _import_eagerly(step: ImportStep, arrays: Sequence[Any], texts: Sequence[int] = ()) -> Callable[..., Any]:
+    """A function of the inputs. They are imported as constants, but for those at `texts`."""
     g, variables = ImportContext(SizeFacts(), {}), {}
 
     def wrap(held: Any) -> Any:
@@ -162,9 +208,8 @@ def _import_eagerly(step: ImportStep, arrays: Sequence[Any], for_any_text: bool)
         return constant(held, STRING) if is_text(held) else constant(np.array(_widened(held)))
 
     items = list(map(wrap, arrays))
-    for position, item in enumerate(items):
-        if for_any_text and item and arrays[position].dtype == STRING:
-            items[position] = variables[position] = g.input("text", item.type)
+    for position in texts:
+        items[position] = variables[position] = g.input("text", items[position].type)
     results = g.run_importer(step, items)
     if isinstance(results, OnHost):
         return results.function
@@ -185,4 +230,16 @@ def _import_eagerly(step: ImportStep, arrays: Sequence[Any], for_any_text: bool)
             )
         return tuple(map(read, results))
 
+    if list(texts) == [0] and arrays[0].size <= _MAX_LISTED_POSITIONS and _only_moves(g, results):
+        (positions,) = map(np.array, run(np.arange(arrays[0].size).reshape(arrays[0].shape)))
+        if positions.dtype.kind == "i":  # Otherwise the strings are a constant's.
+            return lambda x, *_: x.take(positions)
     return run
+
+
+def _only_moves(g: ImportContext, results: tuple[Any, ...]) -> bool:
+    """Whether the one result is a few strings, picked from others."""
+    if len(results) != 1 or not isinstance(y := results[0], Value) or y.dtype != STRING or not y.rank:
+        return False
+    is_small = static([y.type.size])[0] <= _MAX_LISTED_POSITIONS
+    return is_small and all(isinstance(node.op, ViewOp | Gather) for node in g.nodes)

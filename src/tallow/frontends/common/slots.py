@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -48,6 +48,8 @@ StageValue: TypeAlias = Slot | Constant | Rows | list["StageValue"] | None
 class ArrayList:
     """A sequence that a call holds. A longer one shares its list, so that appending takes constant time."""
 
+    __slots__ = ("_items", "_length")
+
     def __init__(self, items: list[Any]) -> None:
         self._items, self._length = items, len(items)
 
@@ -89,6 +91,13 @@ def fetch(carried: StageValue, values: Mapping[str, Any]) -> Any:
         array = fetch(carried.array, values)
         return [array[row, ...] for row in range(len(array))]
     return carried and carried.value.data
+
+
+def stacked(rows: Sequence[np.ndarray], axis: int = 0) -> np.ndarray:
+    """As `np.stack`, without its microsecond for each row."""
+    if axis or not rows or rows[0].dtype.hasobject:
+        return np.stack(rows, axis)
+    return np.array(rows)
 
 
 def is_text(array: Any) -> bool:

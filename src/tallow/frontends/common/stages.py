@@ -30,6 +30,7 @@ from tallow.ir.guards import NeedsSizes, SizeFacts
 from tallow.ir.program import Stage, TensorInfo
 from tallow.ir.sizes import TooIntricate
 from tallow.ir.types import FLOAT32, STRING, is_half
+from tallow.ops.size_folding import is_small
 from tallow.support.checkpoints import checkpoint
 
 
@@ -75,12 +76,11 @@ class PendingSteps:
         return rest
 
     def structure(self, values: Mapping[str, Any]) -> Hashable:
-        return tuple(
-            [
-                each.dtype.hasobject if type(each) is np.ndarray else type(each).__name__
-                for each in map(values.get, self._uncertain_names)
-            ]
-        )
+        kinds: list[Hashable] = []
+        for name in self._uncertain_names:  # A comprehension would cost a call on every trip of a loop.
+            each = values.get(name)
+            kinds.append(each.dtype.hasobject if type(each) is np.ndarray else type(each).__name__)
+        return tuple(kinds)
 
     def build(
         self, values: Mapping[str, Any], *, guessed: bool = False, checked: Sequence[str] = ()
@@ -114,8 +114,12 @@ class Subprogram:
     overridable: Sequence[TensorInfo] = ()
 
     @staticmethod
-    def of(body: Body, arity: int, captured: Mapping[str, StageValue]) -> Subprogram:
-        own = {info.name: Slot(info.name, info.shape) for info in body.inputs[:arity]}
+    def of(body: Body, arity: int, captured: Mapping[str, StageValue], numbers: int = 0) -> Subprogram:
+        """Of the `arity` inputs that it is given, the first `numbers` are sure to be arrays of numbers."""
+        own = {
+            info.name: Slot(info.name, info.shape, is_tensor=at < numbers)
+            for at, info in enumerate(body.inputs[:arity])
+        }
         outer = dict.fromkeys(slot.name for each in captured.values() for slot in slots_in(each))
         outputs = [TensorInfo(info.name, None, None, info.container) for info in body.outputs]
         entry = PendingSteps(body.steps, {**captured, **carried_constants(body.constants), **own}, outputs)
@@ -124,6 +128,11 @@ class Subprogram:
 
     def guess(self) -> Stage | None:
         return None
+
+    def stage_with_outputs(self, values: Mapping[str, Any]) -> Stage:
+        entry: PendingSteps = copy.copy(self.entry)
+        entry.is_nested = False
+        return entry.build(values)
 
 
 class _StageImport:
@@ -174,7 +183,9 @@ class _StageImport:
             self.items[step.outputs[0]] = inputs[0]  # Whatever it is, even a slot.
             return True
         try:
-            results = eagerly(step) if _needs_python(step, inputs) else self.g.run_importer(step, inputs)
+            results = (
+                eagerly(step, inputs) if _needs_python(step, inputs) else self.g.run_importer(step, inputs)
+            )
         except NeedsValue:
             self.waiting.append(entry)
             return False
@@ -211,7 +222,7 @@ class _StageImport:
         self.g.facts.origin = None
         host = host_stage(actions + deliveries, [step for step, _ in self.on_host])
         if host:
-            host.conversions = conversions
+            host.conversions, host.has_bodies = conversions, any(work.body for _, work in self.on_host)
         graph = self.g.finish(list(self.results.values()))
         return Stage(graph, list(self.results), host, following, self.g.pinned)
 
@@ -247,7 +258,7 @@ class _StageImport:
         for info in self._new_outputs():
             if not self._has(info.name):
                 due.append(info)
-            elif isinstance(item := self._read(info.name), Value) and item.dtype != STRING:
+            elif isinstance(item := self._read(info.name), Value) and not self._passes_by(item):
                 self.g.facts.origin = item.node.origins[0] if item.node and item.node.origins else None
                 if info.dtype is not None and info.dtype != item.dtype:
                     item = self.g.widen(item)
@@ -263,12 +274,17 @@ class _StageImport:
                 deliveries.append(output_action(info, self._carry_name(info.name), self.todo.is_nested))
         return due, deliveries
 
+    def _passes_by(self, item: Value) -> bool:
+        """Whether Python hands an output on. A loop may carry even its weights from trip to trip."""
+        is_held = (item.is_constant and is_small(item.type)) or item in self.g.fed
+        return item.dtype == STRING or (self.todo.is_nested and is_held and not is_half(item.dtype))
+
     def _host_action(self, step: ImportStep, work: OnHost) -> Action:
         inputs = [self._carry_name(name) if name else None for name in step.inputs]
         if work.body is None:
             return node_action(step, work, inputs, None)
         captured = {name: self._carry_name(name) for name in work.body.captures}
-        return node_action(step, work, inputs, Subprogram.of(work.body, work.arity, captured))
+        return node_action(step, work, inputs, Subprogram.of(work.body, work.arity, captured, work.numbers))
 
     def _host_results(self, step: ImportStep, work: OnHost) -> dict[str, StageValue]:
         inputs = [self.items.get(name) for name in step.inputs]

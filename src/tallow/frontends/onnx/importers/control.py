@@ -20,7 +20,7 @@ from tallow.frontends.common.bodies import NeedsStages
 from tallow.frontends.common.host_steps import BodyFunction
 from tallow.frontends.common.importers import Flag, Ints
 from tallow.frontends.common.lowering import ImportContext, Inline, Item, NeedsValue, OnHost
-from tallow.frontends.common.slots import SEQUENCES
+from tallow.frontends.common.slots import SEQUENCES, stacked
 from tallow.frontends.common.steps import Body, alias
 from tallow.frontends.onnx.registry import importer
 from tallow.ir.graph import Value
@@ -94,22 +94,22 @@ def loop(
 
 def _loop_in_python(carried: int, *inputs: Any, body: Body) -> OnHost:
     counter_shape, truth_shape = ((1,) * len(info.shape or ()) for info in body.inputs[:2])
-    declared = body.outputs[1 + carried :]
+    declared, rank = body.outputs[1 + carried :], len(counter_shape)
 
     def run(step: BodyFunction, count: Any = None, condition: Any = None, *state: Any) -> tuple[Any, ...]:
         goes_on, true, history = condition is None or condition.item(), np.ones(truth_shape, bool), []
         for index in itertools.count() if count is None else range(count.item()):
             if not goes_on:
                 break
-            condition, *results = step(np.array(index, np.int64, ndmin=len(counter_shape)), true, *state)
-            goes_on, state = condition.item(), tuple(results[:carried])
+            results = step(np.array(index, np.int64, ndmin=rank), true, *state)
+            goes_on, state = results[0].item(), tuple(results[1 : 1 + carried])
             if declared:
-                history.append(results[carried:])
-        if not history:
+                history.append(results[1 + carried :])
+        if declared and not history:
             return *state, *_empty_stacks(step, declared, np.zeros(counter_shape, np.int64), true, *state)
-        return *state, *map(np.stack, zip(*history, strict=True))
+        return *state, *map(stacked, zip(*history, strict=True))
 
-    return OnHost(run, body=body, arity=2 + carried)
+    return OnHost(run, body=body, arity=2 + carried, numbers=2)
 
 
 def _per_tensor(g: ImportContext, given: Ints, count: int) -> Ints:
@@ -162,7 +162,7 @@ def scan(
             stacks = _empty_stacks(step, declared, *state, *(np.zeros(x.shape[1:], x.dtype) for x in scanned))
             return *state, *(np.moveaxis(y, 0, axis) for y, axis in zip(stacks, writes[0], strict=True))
         return *state, *(
-            np.stack(parts[:: -1 if backward else 1], axis)
+            stacked(parts[:: -1 if backward else 1], axis)
             for parts, axis, backward in zip(zip(*history, strict=True), *writes, strict=True)
         )
 

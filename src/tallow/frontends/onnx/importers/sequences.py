@@ -16,7 +16,7 @@ from tallow.errors import InputError, over_limit
 from tallow.frontends.common.importers import Flag
 from tallow.frontends.common.limits import MAX_PARTS
 from tallow.frontends.common.lowering import ImportContext, OnHost
-from tallow.frontends.common.slots import SEQUENCES, ArrayList, Slot
+from tallow.frontends.common.slots import SEQUENCES, ArrayList, Slot, stacked
 from tallow.frontends.common.stacks import Growing, Stack, as_row, extended, joined_rows
 from tallow.frontends.onnx.registry import importer
 from tallow.ir.graph import Value
@@ -136,7 +136,7 @@ def concat_from_sequence(
             else g.reshape(y, (*y.shape[:axis], y.shape[axis] * y.shape[axis + 1], *y.shape[axis + 2 :]))
         )
     if isinstance(items, Slot | Growing) or not all(isinstance(item, Value) for item in _listed(items)):
-        return OnHost(lambda items: (np.stack if new_axis else np.concatenate)(list(_listed(items)), axis))
+        return OnHost(lambda items: (stacked if new_axis else np.concatenate)(list(_listed(items)), axis))
     if not items:
         raise g.facts.error("the sequence is empty", "give it at least one tensor")
     axis = g.axis(axis, items[0].rank + new_axis)
