@@ -10,7 +10,7 @@ from onnx.numpy_helper import from_array
 import tallow
 from frontends.onnx.ml.checks import ml_agree, ml_node, ml_run, strings
 from frontends.onnx.ml.single_nodes import CASES, LINEAR, ODD, SVC2, SVC4, SVR, TEXT, TOKENS, X, numbers
-from frontends.onnx.models import ints, load, on_onnxruntime
+from frontends.onnx.models import assert_same, ints, load, on_onnxruntime, on_reference, one_node, parsed, run
 from tallow.ops.pairwise import Pairwise
 
 
@@ -125,3 +125,49 @@ def test_a_pattern_that_cannot_be_used_is_refused(pattern, message):
     pytest.importorskip("re2")
     with pytest.raises(tallow.ModelError, match=f"'the_node'.*{message}"):
         ml_run("Tokenizer", strings("ab"), tokenexp=pattern, **TOKENS)
+
+
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        "y = Gather <axis = 1> (x, places)",
+        "y = Gather(x, last)",
+        "y = Transpose(x)",
+        "y = Reshape(x, flat)",
+        "y = Slice(x, flat, start, axis, flat)",
+        "y = Tile(x, twice)",
+        "y = Concat <axis = 0> (x, x)",
+        "row = Gather(x, last)  y = Gather(row, last)",
+    ],
+)
+def test_strings_move_anew_on_every_call(nodes):
+    constants = {"places": ints(2, 0, -1), "last": np.int64(-1), "flat": ints(-1), "twice": ints(2, 1)}
+    model = parsed(f"(string[n, 3] x) => (y) {{ {nodes} }}", start=ints(-9), axis=ints(1), **constants)
+    loaded = load(model)
+    for call, rows in enumerate([1, 2, 2, 100, 1, 100]):
+        x = np.array([f"{call}-{at}" for at in range(3 * rows)], object).reshape(3, rows).T
+        assert_same(loaded.run({"x": x})["y"], np.asarray(on_reference(model, {"x": x})[0], object))
+
+
+@pytest.mark.parametrize("count", [3, 300])
+@pytest.mark.parametrize(
+    "x", [strings("2", "?", "0"), strings(["1"], ["1"]), strings(), np.array("1", object)]
+)
+def test_strings_of_any_shape_are_looked_up(count, x):
+    keys = [str(at) for at in range(count)]
+    hot = np.asarray(x[..., None] == np.array(keys, object), np.float32)
+    ml_agree("OneHotEncoder", x, cats_strings=keys, oracle=[hot])
+    values = np.arange(1, count + 1, dtype=np.float32)
+    options = {"keys_strings": keys, "values_floats": values.tolist(), "default_float": 0.0}
+    ml_agree("LabelEncoder", x, oracle=[np.asarray(hot @ values)], **options)
+
+
+def test_words_are_counted_in_rows_of_any_length():
+    options = {"ngram_counts": [0, 2], "ngram_indexes": [0, 1, 2], "pool_strings": [*"abab"], "mode": "TF"}
+    options |= {"min_gram_length": 1, "max_gram_length": 2, "max_skip_count": 0}
+    model, _ = one_node("TfIdfVectorizer", [strings(["a"])], **options)
+    loaded = load(model)
+    for x in strings(["a"]), strings([*"aba"], [*"bab"]), strings([*"abxab"]):
+        assert_same(list(loaded.run({"x0": x}).values()), on_onnxruntime(model, {"x0": x}))
+    with pytest.raises(tallow.InputError, match=r"'the_node'.*1 or 2 axes"):
+        run("TfIdfVectorizer", strings([["a"]]), **options)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -11,7 +10,13 @@ import numpy as np
 from tallow.errors import InputError
 from tallow.frontends.common.importers import NO_FLOATS, NO_INTS, Flag, FloatArray, IntArray, Strings
 from tallow.frontends.common.lowering import ImportContext, OnHost
-from tallow.frontends.onnx.importers.ml_shared import expect_numbers, is_strings, shape_with, strings_in
+from tallow.frontends.onnx.importers.ml_shared import (
+    Dictionary,
+    expect_numbers,
+    is_strings,
+    shape_with,
+    strings_in,
+)
 from tallow.frontends.onnx.registry import ML, importer
 from tallow.ir.formula import where
 from tallow.ir.graph import Value
@@ -25,20 +30,21 @@ _MAX_LISTED_CATEGORIES = 256
 Finder = Callable[[np.ndarray], np.ndarray]
 
 
+def _translator(keys: np.ndarray, rows: np.ndarray, default: np.ndarray) -> Finder:
+    dictionary = Dictionary(keys.tolist(), rows, default)
+    return lambda x: dictionary.look_up(strings_in(x), x.shape)
+
+
+def _expect_keys(g: ImportContext, x: Any, keys: np.ndarray) -> None:
+    if is_strings(x) != (keys.dtype == STRING):
+        kind = "strings" if keys.dtype == STRING else "numbers"
+        raise g.invalid(f"its keys are {kind}, and its input is not")
+
+
 def _finder(g: ImportContext, x: Any, keys: np.ndarray) -> Finder:
     """Gives each element's position among `keys`, or -1. The last of equal keys counts, and NaN finds NaN."""
-    if is_strings(x) != (keys.dtype == STRING):
-        raise g.invalid(
-            f"its keys are {'strings' if keys.dtype == STRING else 'numbers'}, and its input is not"
-        )
     if keys.dtype == STRING:
-        places = {key: place for place, key in enumerate(keys.tolist())}
-
-        def find_strings(x: np.ndarray) -> np.ndarray:
-            found = map(places.get, strings_in(x), itertools.repeat(-1))
-            return np.fromiter(found, np.int64).reshape(x.shape)
-
-        return find_strings
+        return _translator(keys, np.arange(len(keys)), np.array(-1))
     expect_numbers(g, x)
     order = keys.argsort(kind="stable")
     ordered = keys[order]
@@ -54,7 +60,11 @@ def _finder(g: ImportContext, x: Any, keys: np.ndarray) -> Finder:
 def _lookup(g: ImportContext, x: Any, keys: np.ndarray, values: np.ndarray, default: Any) -> Any:
     if len(keys) != len(values) or not len(keys):
         raise g.invalid(f"it has {len(keys):,} keys and {len(values):,} values")
-    find, table = _finder(g, x, keys), np.append(values, np.array([default], values.dtype))
+    _expect_keys(g, x, keys)
+    table = np.append(values, np.array([default], values.dtype))
+    if keys.dtype == STRING != values.dtype:
+        return OnHost(_translator(keys, values, table[-1:]), shape_with(x))
+    find = _finder(g, x, keys)
 
     def run(x: np.ndarray) -> np.ndarray:
         return table[find(x).ravel()].reshape(x.shape)
@@ -154,6 +164,7 @@ def one_hot_encoder(
     g: ImportContext, x: Any, *, cats_int64s: IntArray = NO_INTS, cats_strings: Strings = (), zeros: Flag = 1
 ) -> Value | OnHost:
     categories = _only(g, "categories", cats_int64s, cats_strings)
+    _expect_keys(g, x, categories)
     find, count = _finder(g, x, categories), len(categories)
 
     def places(x: np.ndarray) -> np.ndarray:
@@ -163,15 +174,20 @@ def one_hot_encoder(
             raise InputError(cause, remedy="feed known categories, or export it to ignore unknown ones")
         return found
 
-    rows = np.eye(count + 1, count, dtype=FLOAT32) if count <= _MAX_LISTED_CATEGORIES else None
-
     def encode(x: np.ndarray) -> np.ndarray:
-        if rows is not None:
-            return rows.take(places(x), 0)
         found, result = places(x).ravel(), np.zeros((x.size, count), FLOAT32)
         result[np.arange(x.size), found] = found >= 0
         return result.reshape(*x.shape, count)
 
+    def encode_by_rows(x: np.ndarray) -> np.ndarray:
+        try:
+            return rows.look_up_known(x.ravel().tolist(), x.shape)
+        except (KeyError, AttributeError):
+            return rows.look_up(strings_in(x), x.shape) if zeros else encode(x)
+
+    if is_strings(x) and count <= _MAX_LISTED_CATEGORIES:
+        rows = Dictionary(categories.tolist(), np.eye(count, dtype=FLOAT32), np.zeros(count, FLOAT32))
+        return OnHost(encode_by_rows, shape_with(x, count))
     if is_strings(x):
         return OnHost(encode, shape_with(x, count))
     column = g.reshape(x, (*x.shape, 1))

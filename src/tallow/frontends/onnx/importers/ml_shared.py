@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import math
+from collections.abc import Iterable
 from typing import Any, Literal
 
 import numpy as np
@@ -20,6 +22,7 @@ from tallow.ops.movement import Gather
 from tallow.ops.reductions import ArgReduce, Softmax
 
 Transform = Literal["NONE", "SOFTMAX", "LOGISTIC", "SOFTMAX_ZERO", "PROBIT"]
+_NO_BYTES = bytearray()  # What it joins is writable.
 
 
 def is_strings(x: Any) -> bool:
@@ -38,6 +41,24 @@ def strings_in(held: Any) -> list[str]:
         for odd in (each for each in strings if not isinstance(each, str)):
             raise TypeError(f"{odd!r:.60} is not a string")
     return strings
+
+
+class Dictionary:
+    """Gives each key's row of numbers. Rows are kept as bytes, which Python joins faster than it converts."""
+
+    def __init__(self, keys: Iterable[Any], rows: np.ndarray, default: np.ndarray) -> None:
+        """The last of equal keys counts."""
+        data, size = rows.tobytes(), default.nbytes
+        self._rows = {key: data[at * size : (at + 1) * size] for at, key in enumerate(keys)}
+        self._default, self._dtype, self._shape = default.tobytes(), rows.dtype, rows.shape[1:]
+
+    def look_up(self, keys: Iterable[Any], shape: tuple[int, ...]) -> np.ndarray:
+        found = _NO_BYTES.join(map(self._rows.get, keys, itertools.repeat(self._default)))
+        return np.ndarray(shape + self._shape, self._dtype, found)
+
+    def look_up_known(self, keys: Iterable[Any], shape: tuple[int, ...]) -> np.ndarray:
+        """Any other key raises KeyError."""
+        return np.ndarray(shape + self._shape, self._dtype, _NO_BYTES.join(map(self._rows.__getitem__, keys)))
 
 
 def expect_numbers(g: ImportContext, x: Any) -> None:

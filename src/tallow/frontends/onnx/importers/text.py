@@ -8,8 +8,10 @@ from typing import Any, Literal
 
 import numpy as np
 
+from tallow.errors import InputError
 from tallow.frontends.common.importers import Flag, Floats, Ints, Strings
 from tallow.frontends.common.lowering import ImportContext, OnHost
+from tallow.frontends.common.slots import Slot
 from tallow.frontends.onnx.registry import importer
 from tallow.ir.graph import Value
 from tallow.ir.types import FLOAT32, STRING, TensorType
@@ -102,10 +104,10 @@ def _count_grams(
     return counts.reshape(*x.shape[:-1], width)
 
 
-@importer("TfIdfVectorizer", runs="host")
+@importer("TfIdfVectorizer", runs="host", takes_containers=True)
 def tf_idf_vectorizer(
     g: ImportContext,
-    x: Value,
+    x: Value | Slot,
     *,
     max_gram_length: int,
     max_skip_count: int,
@@ -116,9 +118,7 @@ def tf_idf_vectorizer(
     pool_int64s: Ints = (),
     pool_strings: Strings = (),
     weights: Floats = (),
-) -> tuple[Value, ...]:
-    g.expect_rank(x, 1, 2)
-
+) -> tuple[Value, ...] | OnHost:
     def read_pool() -> tuple[dict[Any, int], list[int], int, np.ndarray]:
         pool: tuple[Any, ...] = pool_strings or pool_int64s
         bounds = [*ngram_counts, len(pool)]
@@ -136,7 +136,12 @@ def tf_idf_vectorizer(
     places, lengths, width, factors = g.kept("pool", read_pool)
 
     def run(x: np.ndarray) -> np.ndarray:
+        if x.ndim not in (1, 2):
+            raise InputError(f"it takes 1 or 2 axes, and is given {x.ndim}", remedy="give it rows of words")
         counts = _count_grams(x, places, lengths, max_skip_count, width)
         return counts if mode == "TF" else (counts if mode == "TFIDF" else counts > 0) * factors
 
+    if isinstance(x, Slot):  # One function serves every number of words.
+        return OnHost(run, [x.shape and (*x.shape[:-1], width)])
+    g.expect_rank(x, 1, 2)
     return g.host(run, [x], [TensorType(FLOAT32, (*x.shape[:-1], width))], pure=False)
