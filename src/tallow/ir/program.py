@@ -50,9 +50,8 @@ class HostStage:
     Whoever calls it has turned NumPy's floating-point warnings off.
     """
 
-    run: Callable[[dict[str, Any], Any], None]
+    run: Callable[[dict[str, Any], Runner], None]
     origin: Origin | None = None
-    has_bodies: bool = False  # Whether `run` needs a `Runner` after the values.
     # Set if `run` only makes outputs out of the graph's, as a classifier's labels and dicts are: by each
     # one's name, the graph's output and the function of it. Such a call needs no stages.
     conversions: Mapping[str, tuple[str, Callable[[np.ndarray], Any]]] | None = None

@@ -179,9 +179,9 @@ def _run_from(
             call.run_into(values, interrupt)
         else:
             values.update(call.run_by_name(values, interrupt, place))
-        if host := variant.stage.host:  # A loop comes here on every trip, so nothing is made in vain.
-            runner = _Nested(variant, variants, interrupt) if host.has_bodies else None
-            if trace.listeners:
+        if host := variant.stage.host:
+            runner = _Nested(variant, variants, interrupt)
+            if trace.listeners:  # Even an idle span would slow a loop's trips.
                 with trace.span("host steps", host.origin.kind if host.origin else "", host.origin):
                     host.run(values, runner)
             else:

@@ -1,6 +1,7 @@
 """If, Loop, Scan, functions and sequences."""
 
 import itertools
+from concurrent.futures import ThreadPoolExecutor
 import signal
 
 import numpy as np
@@ -132,6 +133,25 @@ def test_a_body_in_python_passes_on_inputs_and_constants(dtype, name):
         for result in results:
             assert not np.shares_memory(result, x.base)
             result.fill(0)  # The next call must not see this.
+
+
+def test_threads_share_the_calls_of_a_body_in_python():
+    model = load(parsed(PASSING_ON))
+
+    def check(seed):
+        x, a, b = floats(3, 1 + seed % 5, seed=seed)
+        grown = model.run({"x": x, "a": a, "b": b, "trips": np.array(seed % 7)})["grown"]
+        assert_same(grown, np.concatenate([x, *[a, b] * 3][: 1 + seed % 7]), 0)
+
+    with ThreadPoolExecutor(4) as threads:
+        list(threads.map(check, range(200)))
+
+
+def test_scan_outputs_that_differ_in_shape_are_refused():
+    model = load(parsed(PASSING_ON.replace("w = Identity(u)", "w = Identity(s)")))
+    x = floats(3)
+    with pytest.raises(tallow.InputError, match=r"Loop.*must have the same shape"):
+        model.run({"x": x, "a": x, "b": x, "trips": np.array(2)})
 
 
 def test_calls_of_one_shape_follow_their_contents_and_their_outputs():

@@ -67,19 +67,18 @@ def _reader(carried: StageValue, *, widens: bool = True) -> Callable[[dict[str, 
 def node_action(
     step: ImportStep, work: OnHost, inputs: Sequence[StageValue], body: BodyProgram | None
 ) -> Action:
-    readers, function = [_reader(each) for each in inputs[: work.takes]], work.function
+    readers, function = [_reader(each) for each in inputs], work.function
     outputs = [(index, name) for index, name in enumerate(step.outputs) if name]
-    only_reader = readers[0] if len(readers) == 1 and body is None else None
 
     def run(values: dict[str, Any], runner: Runner) -> None:
         try:
-            if only_reader:
-                results = function(only_reader(values))
-            else:
-                first = [] if body is None else [BodyFunction(body, work.arity, values, runner)]
-                results = function(*first, *[read(values) for read in readers])
+            arguments = [read(values) for read in readers]
+            if body is not None:
+                arguments.insert(0, BodyFunction(body, work.arity, values, runner))
+            results = function(*arguments)
+            results = results if isinstance(results, tuple) else (results,)
             for index, name in outputs:
-                values[name] = (results if isinstance(results, tuple) else (results,))[index]
+                values[name] = results[index]
         except MISFITS as error:
             raise misfit_error(error, step.origin) from error
         except TallowError as error:
@@ -155,7 +154,7 @@ def output_action(info: TensorInfo, carried: StageValue, is_nested: bool) -> Act
     return run
 
 
-def eagerly(step: ImportStep, inputs: Sequence[Any]) -> OnHost:
+def eagerly(step: ImportStep) -> OnHost:
     """Runs any node on strings, by importing it for the inputs at hand."""
     imported: Fifo[Callable[..., Any]] = Fifo(_MAX_EAGER_FORMS)
 
@@ -176,22 +175,7 @@ def eagerly(step: ImportStep, inputs: Sequence[Any]) -> OnHost:
                 function = _import_eagerly(step, arrays)
         return function(*arrays)
 
-    if not all(item is None or _is_small_constant(item) for item in inputs[1:]):
-        return OnHost(run)
-    # The usual case: constants, such as a shape or an index, say what to do with the first input.
-    constants, by_shape = [item and item.data for item in inputs[1:]], Fifo[Any](_MAX_EAGER_FORMS)
-
-    def run_on_first(x: Any) -> Any:
-        if type(x) is not np.ndarray or x.dtype != STRING:
-            return run(x, *constants)
-        if (function := by_shape.get(x.shape)) is None:
-            try:
-                function = by_shape.put(x.shape, _import_eagerly(step, [x, *constants], [0]))
-            except NeedsValue:
-                function = _import_eagerly(step, [x, *constants])
-        return function(x, *constants)
-
-    return OnHost(run_on_first, takes=1)
+    return OnHost(run)
 
 
 def _import_eagerly(step: ImportStep, arrays: Sequence[Any], texts: Sequence[int] = ()) -> Callable[..., Any]:

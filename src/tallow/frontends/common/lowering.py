@@ -60,8 +60,6 @@ class OnHost:
     shapes: Sequence[Pattern | None] = ()
     body: Body | None = None
     arity: int = 0
-    numbers: int = 0  # How many of the body's first inputs are sure to be arrays of numbers.
-    takes: int | None = None  # How many of the node's inputs `function` is given, if not all.
     folds: bool = False
     converts: bool = False
 

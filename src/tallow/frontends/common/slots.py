@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -95,9 +96,10 @@ def fetch(carried: StageValue, values: Mapping[str, Any]) -> Any:
 
 def stacked(rows: Sequence[np.ndarray], axis: int = 0) -> np.ndarray:
     """As `np.stack`, without its microsecond for each row."""
-    if axis or not rows or rows[0].dtype.hasobject:
-        return np.stack(rows, axis)
-    return np.array(rows)
+    if not axis and rows and isinstance(rows[0], np.ndarray) and not rows[0].dtype.hasobject:
+        with contextlib.suppress(ValueError):  # `np.stack` says why more plainly.
+            return np.array(rows)
+    return np.stack(rows, axis)
 
 
 def is_text(array: Any) -> bool:

@@ -114,12 +114,8 @@ class Subprogram:
     overridable: Sequence[TensorInfo] = ()
 
     @staticmethod
-    def of(body: Body, arity: int, captured: Mapping[str, StageValue], numbers: int = 0) -> Subprogram:
-        """Of the `arity` inputs that it is given, the first `numbers` are sure to be arrays of numbers."""
-        own = {
-            info.name: Slot(info.name, info.shape, is_tensor=at < numbers)
-            for at, info in enumerate(body.inputs[:arity])
-        }
+    def of(body: Body, arity: int, captured: Mapping[str, StageValue]) -> Subprogram:
+        own = {info.name: Slot(info.name, info.shape) for info in body.inputs[:arity]}
         outer = dict.fromkeys(slot.name for each in captured.values() for slot in slots_in(each))
         outputs = [TensorInfo(info.name, None, None, info.container) for info in body.outputs]
         entry = PendingSteps(body.steps, {**captured, **carried_constants(body.constants), **own}, outputs)
@@ -183,9 +179,7 @@ class _StageImport:
             self.items[step.outputs[0]] = inputs[0]  # Whatever it is, even a slot.
             return True
         try:
-            results = (
-                eagerly(step, inputs) if _needs_python(step, inputs) else self.g.run_importer(step, inputs)
-            )
+            results = eagerly(step) if _needs_python(step, inputs) else self.g.run_importer(step, inputs)
         except NeedsValue:
             self.waiting.append(entry)
             return False
@@ -222,7 +216,7 @@ class _StageImport:
         self.g.facts.origin = None
         host = host_stage(actions + deliveries, [step for step, _ in self.on_host])
         if host:
-            host.conversions, host.has_bodies = conversions, any(work.body for _, work in self.on_host)
+            host.conversions = conversions
         graph = self.g.finish(list(self.results.values()))
         return Stage(graph, list(self.results), host, following, self.g.pinned)
 
@@ -284,7 +278,7 @@ class _StageImport:
         if work.body is None:
             return node_action(step, work, inputs, None)
         captured = {name: self._carry_name(name) for name in work.body.captures}
-        return node_action(step, work, inputs, Subprogram.of(work.body, work.arity, captured, work.numbers))
+        return node_action(step, work, inputs, Subprogram.of(work.body, work.arity, captured))
 
     def _host_results(self, step: ImportStep, work: OnHost) -> dict[str, StageValue]:
         inputs = [self.items.get(name) for name in step.inputs]

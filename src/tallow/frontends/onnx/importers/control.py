@@ -109,7 +109,7 @@ def _loop_in_python(carried: int, *inputs: Any, body: Body) -> OnHost:
             return *state, *_empty_stacks(step, declared, np.zeros(counter_shape, np.int64), true, *state)
         return *state, *map(stacked, zip(*history, strict=True))
 
-    return OnHost(run, body=body, arity=2 + carried, numbers=2)
+    return OnHost(run, body=body, arity=2 + carried)
 
 
 def _per_tensor(g: ImportContext, given: Ints, count: int) -> Ints:
