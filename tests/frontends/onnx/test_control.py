@@ -1,8 +1,8 @@
 """If, Loop, Scan, functions and sequences."""
 
 import itertools
-from concurrent.futures import ThreadPoolExecutor
 import signal
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -152,6 +152,35 @@ def test_scan_outputs_that_differ_in_shape_are_refused():
     x = floats(3)
     with pytest.raises(tallow.InputError, match=r"Loop.*must have the same shape"):
         model.run({"x": x, "a": x, "b": x, "trips": np.array(2)})
+
+
+SLICED_BY_DATA = """(float[n, m] x, int64[k, 2] bounds, int64[1] row) => (part, doubled) {
+    pair = Gather(bounds, row)  start = Gather <axis = 1> (pair, zero)  end = Gather <axis = 1> (pair, one)
+    part = Slice(x, start, end, axis, step)  doubled = Add(part, part)
+}"""
+
+
+@pytest.mark.parametrize("name", ["float", "float16", "int64"])
+@pytest.mark.parametrize("axis, step", [(0, 1), (-1, 2), (0, -1), (1, -3)])
+def test_data_says_where_a_slice_starts(name, axis, step):
+    constants = {"zero": np.int64(0), "one": np.int64(1), "axis": ints(axis), "step": ints(step)}
+    model = parsed(SLICED_BY_DATA.replace("float", name), **constants)
+    bounds = np.array(list(itertools.product([-(2**63), -8, -2, 0, 3, 7, 2**30], repeat=2)))
+    x = np.arange(35).reshape(7, 5).astype("float32" if name == "float" else name)
+    calls = [{"x": x, "bounds": bounds, "row": ints(row)} for row in range(len(bounds))]
+    agree_on(model, *calls)
+    assert not np.shares_memory(load(model).run(calls[6 if step > 0 else -7])["part"], x)
+
+
+def test_slices_of_one_length_share_their_bindings():
+    constants = {"zero": np.int64(0), "one": np.int64(1), "axis": ints(0), "step": ints(1)}
+    model, x = load(parsed(SLICED_BY_DATA, **constants)), floats(40, 3)
+    counts = set()
+    for start in range(30):
+        results = model.run({"x": x, "bounds": np.tile([start, start + 4], (99, 1)), "row": ints(0)})
+        assert_same(results["doubled"], 2 * x[start : start + 4], 0)
+        counts.add(tallow.stats().bindings)
+    assert len(counts) == 1
 
 
 def test_calls_of_one_shape_follow_their_contents_and_their_outputs():

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from tallow.frontends.common.importers import Floats, Ints
-from tallow.frontends.common.lowering import ImportContext
+from tallow.frontends.common.lowering import ImportContext, OnHost
 from tallow.frontends.onnx.importers.slicing import slice_
 from tallow.frontends.onnx.registry import importer
 from tallow.ir.formula import scalar
@@ -60,5 +60,7 @@ def crop(g: ImportContext, x: Value, *, border: Ints, scale: Ints = ()) -> Value
 
 
 @importer("DynamicSlice")
-def dynamic_slice(g: ImportContext, x: Value, starts: Value, ends: Value, axes: Value | None = None) -> Value:
+def dynamic_slice(
+    g: ImportContext, x: Value, starts: Value, ends: Value, axes: Value | None = None
+) -> Value | OnHost:
     return slice_(g, x, starts, ends, axes)

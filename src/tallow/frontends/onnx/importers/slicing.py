@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
 
 from tallow.frontends.common.importers import Flag, Ints
-from tallow.frontends.common.lowering import ImportContext
+from tallow.frontends.common.lowering import ImportContext, NeedsValue, OnHost
 from tallow.frontends.onnx.registry import MICROSOFT, importer
 from tallow.ir.graph import Value
 from tallow.ir.guards import at_least
 from tallow.ir.sizes import Dim, ceil_div, minimum
-from tallow.ir.types import INT64
+from tallow.ir.types import INT64, is_half
 from tallow.ops.builder import constant
 from tallow.ops.compose import slicing
 from tallow.ops.compose.slicing import PadMode
@@ -21,7 +24,7 @@ def gather(g: ImportContext, x: Value, indices: Value, *, axis: int = 0) -> Valu
     return slicing.take(g, x, indices, g.axis(axis, x.rank))
 
 
-@importer("Slice")
+@importer("Slice", note="a view between two stages, if data decides where it starts")
 def slice_(
     g: ImportContext,
     x: Value,
@@ -33,11 +36,19 @@ def slice_(
     starts: Ints = (),
     ends: Ints = (),
     axes: Ints | None = None,
-) -> Value:
+) -> Value | OnHost:
     if g.opset >= 10 and (from_ is None or to is None):
         raise g.invalid("its starts or its ends are missing")
-    firsts: Sequence[Dim] = starts if from_ is None else g.dims(from_)
-    lasts: Sequence[Dim] = ends if to is None else g.dims(to)
+    try:
+        lasts: Sequence[Dim] = ends if to is None else g.dims(to)
+        firsts: Sequence[Dim] = starts if from_ is None else g.dims(from_)
+    except NeedsValue:
+        # Python would widen all of a 16-bit tensor for each slice.
+        if not from_ or not to or g.folded(from_).is_constant or is_half(g.declared_dtype(x)):
+            raise
+        if len(counts := {g.facts.concrete(each.type.size) for each in (from_, to)}) > 1:
+            raise g.facts.error(f"its starts are {from_.type}, but its ends {to.type}") from None
+        return _view_between_stages(g, x, counts.pop(), along, steps)
     chosen = g.axes(g.ints(along) if along else axes or range(len(firsts)), x.rank)
     strides = g.ints(steps) if steps else [1] * len(firsts)
     for axis, first, last, step in zip(chosen, firsts, lasts, strides, strict=True):
@@ -46,6 +57,23 @@ def slice_(
             first = 0
         x = slicing.python_slice(g, x, axis, first, last, step)
     return x
+
+
+def _view_between_stages(
+    g: ImportContext, x: Value, count: int, along: Value | None, steps: Value | None
+) -> OnHost:
+    """The next stage is then bound once for each length, and not for each start as well."""
+    chosen = g.axes(g.ints(along) if along else range(count), x.rank)
+    walks = list(enumerate(zip(chosen, g.ints(steps) if steps else [1] * count, strict=True)))
+    whole: list[Any] = [*[slice(None)] * x.rank, ...]
+
+    def view(x: np.ndarray, firsts: np.ndarray, lasts: np.ndarray, *_: Any) -> np.ndarray:
+        index = whole.copy()
+        for at, (axis, step) in walks:
+            index[axis] = slice(max(firsts.item(at), -x.shape[axis]), lasts.item(at), step)
+        return x[tuple(index)]
+
+    return OnHost(view, [tuple(None if axis in chosen else size for axis, size in enumerate(x.shape))])
 
 
 @importer("Split")
