@@ -14,6 +14,7 @@ from tallow.ops.builder import GraphBuilder, constant
 from tallow.ops.compose.slicing import flip, pad
 from tallow.ops.interpreter import interpret
 from tallow.ops.movement import Gather, Repeat
+from tallow.ops.quantized import to_byte
 from tallow.runtime.graph_runner import GraphRunner
 
 INTEGERS = ["int8", "uint8", "int16", "uint16", "int32", "uint32", "int64", "uint64"]
@@ -225,3 +226,30 @@ def test_movement_of_every_width(dtype):
 
     x = np.random.default_rng(0).integers(0, 2 if dtype == "bool" else 200, (3, 5, 37)).astype(dtype)
     assert_equal(range(11), both(build, x, np.array([[4, -5], [0, -1]])))
+
+
+@every_isa
+@pytest.mark.parametrize("dtype", ["bool", "uint8", "int8", "int16"])
+def test_narrow_integers_fill_whole_registers(isa, dtype):
+    random = np.random.default_rng(0)
+    for columns in 31, 64, 65, 203:
+        a, b = random.integers(-99, 99, (2, 3, columns)).clip(0 if dtype == "bool" else -99).astype(dtype)
+
+        def build(g, a, b, c):
+            y = g.pointwise(lambda a, b, c: where(a.equals(c), b, scalar("xor", a, b)), a, b, c)
+            return [g.concat([y, a], 1)]
+
+        ((actual, _),) = both(build, a, b, a[:, :1].copy(), isa=isa)
+        np.testing.assert_array_equal(actual, np.hstack([np.where(a == a[:, :1], b, a ^ b), a]), strict=True)
+
+
+@every_isa
+@pytest.mark.parametrize("dtype, zeros", [("uint8", [0, 131, 255]), ("int8", [-128, 3, 127])])
+def test_floats_are_rounded_to_bytes_four_vectors_at_a_time(isa, dtype, zeros):
+    numbers = np.float32([*SPECIAL, 3e9, -3e9, 7e4, -7e4, *np.arange(-260, 260, 0.5)])
+    zero, limits = np.array(zeros, dtype)[:, None], np.iinfo(dtype)
+    for columns in 63, 64, len(numbers):
+        x = np.stack([np.roll(numbers, 7 * row)[:columns] for row in range(3)])
+        ((actual, _),) = both(lambda g, x, zero: [g.pointwise(to_byte, x, zero)], x, zero, isa=isa)
+        wanted = np.nan_to_num(np.rint(x) + zero, nan=limits.min).clip(limits.min, limits.max)
+        np.testing.assert_array_equal(actual, wanted.astype(dtype), strict=True)

@@ -8,6 +8,7 @@ from typing import Literal
 from tallow.ir.formula import Formula
 from tallow.targets.cpu.codegen.builder import I32, I64, PTR, Type, Val
 from tallow.targets.cpu.codegen.formulas import from_memory, memory_type, render, to_memory
+from tallow.targets.cpu.codegen.saturating_packs import rounded_bytes
 from tallow.targets.cpu.kernel import Job, Kernel
 from tallow.targets.cpu.kernels.operands import Strided, each_unit, grid_parameters
 from tallow.targets.cpu.kernels.transposes import each_tile, spaced, transpose_tile
@@ -37,6 +38,8 @@ class Map(Kernel):
     formula: Formula
     access: tuple[Access, ...]  # The result's, then the inputs'.
     outer: int
+    packing: int = 1  # Elements that fit in a float's lane.
+    rounding: tuple[int, int] | None = None  # The formula's `rounding_at`, to store four vectors as one.
 
     def parameters(self) -> Parameters:
         return _block_parameters(
@@ -51,17 +54,41 @@ class Map(Kernel):
             top, left = row_block * block_rows, column_block * block_columns
             planes = [tensor.at(*outer) for tensor in tensors]
             with k.loop(top, k.min(top + block_rows, rows)) as row:
-                lines = [
-                    _Line(plane + row.index * tensor.strides[-2], tensor.strides[-1], access, lanes)
-                    for plane, tensor, access in zip(planes, tensors, self.access, strict=True)
-                ]
+                starts = [plane + row.index * x.strides[-2] for plane, x in zip(planes, tensors, strict=True)]
 
-                def vector(column: Val, mask: Val | None) -> None:
+                def lines_of(lanes: int) -> list[Line]:
+                    parts = zip(starts, tensors, self.access, strict=True)
+                    return [Line(start, tensor.strides[-1], access, lanes) for start, tensor, access in parts]
+
+                def computed(
+                    formula: Formula, lines: list[Line], column: Val, mask: Val | None = None
+                ) -> Val:
                     pairs = zip(lines[1:], formula.inputs, strict=True)
-                    inputs = [from_memory(line.load(column, mask), dtype) for line, dtype in pairs]
-                    lines[0].store(column, to_memory(render(k, formula, inputs), formula.dtype), mask)
+                    return render(
+                        k, formula, [from_memory(x.load(column, mask), dtype) for x, dtype in pairs]
+                    )
 
-                k.sweep(left, k.min(left + block_columns, columns), lanes, vector)
+                def vector(lines: list[Line], column: Val, mask: Val | None = None) -> None:
+                    result = computed(formula, lines, column, mask)
+                    lines[0].store(column, to_memory(result, formula.dtype), mask)
+
+                def quantized(x: int, zero: int, column: Val) -> None:
+                    unrounded = formula._replace(result=x)
+                    floats = [computed(unrounded, lines, column + at) for at in range(0, step, lanes)]
+                    lines[0].store(column, rounded_bytes(floats, lines[1 + zero].load(column, None)[0]), None)
+
+                lines, start, right = lines_of(lanes), left, k.min(left + block_columns, columns)
+                if self.packing > 1:  # Masks for so many lanes would be slow, so the rest goes as usual.
+                    step = lanes * self.packing
+                    start = left + ((right - left) & -step)
+                    body = (
+                        partial(quantized, *self.rounding)
+                        if self.rounding
+                        else partial(vector, lines_of(step))
+                    )
+                    with k.loop(left, start, step) as each:
+                        body(each.index)
+                k.sweep(start, right, lanes, partial(vector, lines))
 
 
 class MultiRowMap(Kernel):
@@ -116,7 +143,7 @@ class _Band:
     def __init__(self, start: Val, strides: list[Val], access: Access, rows: int, lanes: int) -> None:
         self.k, self.start, self.rows, self.lanes = start.k, start, rows, lanes
         self.is_woven = access == "woven"
-        self.lines = [_Line(start + strides[0] * row, strides[1], access, lanes) for row in range(rows)]
+        self.lines = [Line(start + strides[0] * row, strides[1], access, lanes) for row in range(rows)]
 
     def _run(self, column: Val, left: Val | None) -> list[tuple[Val, Val | None]]:
         """The pointers and masks of the vectors that cover these columns of woven rows."""
@@ -145,7 +172,7 @@ class _Band:
             pointer.store(_picked(rows, [(at % self.rows, at // self.rows) for at in places]), own)
 
 
-class _Line:
+class Line:
     """One row of a tensor. Whole strided vectors move lane by lane, which beats gather instructions."""
 
     def __init__(self, start: Val, stride: Val, access: Access, lanes: int) -> None:

@@ -7,14 +7,13 @@ from collections.abc import Callable, Sequence
 from tallow.ir.formula import Formula, Instruction
 from tallow.ir.types import FLOAT32
 from tallow.ops.quantized import rounding_at
-from tallow.targets.cpu.codegen.builder import I32, U8, Operand, Val
+from tallow.targets.cpu.codegen.builder import Operand, Val
+from tallow.targets.cpu.codegen.saturating_packs import PACKING_ISAS, rounded_bytes
 from tallow.targets.cpu.kernel import Job
 from tallow.targets.cpu.kernels.byte_tables import Lookup, look_up
-from tallow.targets.cpu.kernels.dots import I16
 from tallow.targets.cpu.kernels.operands import Epilogue, Output
 
 MAX_UNROLLED_COST = 28  # Enough for a residual connection, with its two roundings.
-_X86 = "avx512", "avx2"
 
 
 def joined(vectors: Sequence[Val]) -> Val:
@@ -59,8 +58,12 @@ class IntegerOutput(Output):
         self.is_light = epilogue.formula.cost <= MAX_UNROLLED_COST
         rounding = rounding_at(formula := self.epilogue.formula, formula.result)
         zero = rounding[1] - 1 if rounding else -1  # Among the operands.
-        packs = job.isa.name in _X86 and 0 <= zero < len(self.operands) and epilogue.modes[zero] == "scalar"
-        self.zero = self.operands[zero].start.load().to(I16) if packs else None
+        packs = (
+            job.isa.name in PACKING_ISAS
+            and 0 <= zero < len(self.operands)
+            and epilogue.modes[zero] == "scalar"
+        )
+        self.zero = self.operands[zero].start.load() if packs else None
         if rounding and packs:
             self.epilogue = self.epilogue._replace(formula=formula._replace(result=rounding[0]))
 
@@ -73,28 +76,10 @@ class IntegerOutput(Output):
 
     def _bytes(self, results: list[Val]) -> Val:
         """One register from up to four vectors of results."""
-        k, lanes = self.k, self.lanes
         if self.zero is None:
             register = joined(results + results[-1:] * (4 - len(results)))
         else:
-            convert, wide, narrow = {
-                16: ("avx512.mask.cvtps2dq.512", "avx512.packssdw.512", "avx512.pack{}swb.512"),
-                8: ("avx.cvt.ps2dq.256", "avx2.packssdw", "avx2.pack{}swb"),
-            }[lanes]
-            words = I32.times(lanes)
-            options = [k.lift(0, words), k.lift(-1, I16), k.lift(4, I32)] if lanes == 16 else []
-            # What is too large would convert to the lowest integer, as NaN does and should.
-            whole = [k.call(f"llvm.x86.{convert}", words, k.min(1000.0, x), *options) for x in results]
-            whole += whole[-1:] * (len(whole) % 2)
-            halves = [
-                k.call(f"llvm.x86.{wide}", I16.times(2 * lanes), *whole[at : at + 2])
-                for at in range(0, len(whole), 2)
-            ]
-            halves = [k.intrinsic("sadd.sat", x, k.splat(self.zero, 2 * lanes)) for x in halves]
-            narrow = narrow.format("u" if self.result.start.pointee.kind == "u" else "s")
-            woven = k.call(f"llvm.x86.{narrow}", U8.times(4 * lanes), halves[0], halves[-1]).bits_as(words)
-            order = [4 * part + vector for vector in range(4) for part in range(lanes // 4)]
-            register = k.shuffle(woven, woven, order).bits_as(U8.times(4 * lanes))
+            register = rounded_bytes(results, self.zero)
         return look_up(self.lookup, self.table, register) if self.lookup else register
 
     def row_writer(

@@ -9,7 +9,10 @@ from tallow.ir.formula import Formula, identity
 from tallow.ir.memory import View
 from tallow.ir.sizes import Dim
 from tallow.ops.pointwise import Pointwise
+from tallow.ops.quantized import rounding_at
 from tallow.targets.cpu.codegen.formulas import can_render
+from tallow.targets.cpu.codegen.saturating_packs import PACKING_ISAS
+from tallow.targets.cpu.isa import Isa
 from tallow.targets.cpu.kernel import Kernel
 from tallow.targets.cpu.kernels.elementwise import Access, Map, MultiRowMap, TransposingCopy
 from tallow.targets.cpu.lowering.context import Context, NoKernel, Task, strided
@@ -19,6 +22,7 @@ from tallow.targets.shared import strides
 from tallow.targets.shared.lowering import rearranged
 
 MAX_WOVEN_COST = 100  # The formula is written out for each row.
+MAX_PACKED_COST = 50  # And for each of four vectors that are rounded to bytes together.
 MAX_PICKED_STRIDE = 5
 TRANSPOSE_BLOCK = 128, 128
 
@@ -70,14 +74,15 @@ def add_map(
     assert woven == 1 or method == "transpose"
     merged = [view.permuted(order) for view in merged]
     *outer, rows, columns = merged[0].shape
-    cost, access = formula.cost + 3 * len(views), tuple(_access(view, context.isa.lanes) for view in merged)
-    kernel: Kernel = Map(formula, access, len(outer))
+    cost, access = formula.cost + 3 * len(views), tuple(access_of(view, context.isa.lanes) for view in merged)
+    kernel: Kernel = _map_kernel(formula, access, len(outer), context.isa)
     if method == "transpose":
         name, kernel = "transposing copy", TransposingCopy(len(outer), formula.dtype.itemsize, woven)
     elif method == "weave":
         assert isinstance(rows, int)
         access = tuple(
-            "woven" if view.strides[-2:] == (1, rows) else _access(view, context.isa.lanes) for view in merged
+            "woven" if view.strides[-2:] == (1, rows) else access_of(view, context.isa.lanes)
+            for view in merged
         )
         shared = False, *(view.strides[-2] == 0 for view in merged[1:])
         kernel, cost, rows = MultiRowMap(formula, access, len(outer), rows, shared), cost * rows, 1
@@ -95,6 +100,20 @@ def add_map(
     }
     arguments |= {"within": within} if method == "transpose" else {}
     context.step(name, kernel, arguments, jobs, touches=views if helper else None)
+
+
+def _map_kernel(formula: Formula, access: tuple[Access, ...], outer: int, isa: Isa) -> Map:
+    """Bytes and 16-bit integers fill a register only with more lanes than floats have."""
+    if not set(access) <= {"dense", "same"}:
+        return Map(formula, access, outer)
+    dtypes = {*formula.inputs, *(step.dtype for step in formula.instructions)}
+    if all(dtype.kind in "iub" for dtype in dtypes):
+        return Map(formula, access, outer, max(4 // max(dtype.itemsize for dtype in dtypes), 1))
+    if isa.name in PACKING_ISAS and formula.cost <= MAX_PACKED_COST:
+        x, zero = rounding_at(formula, formula.result) or (0, len(access))
+        if access[1 + zero : 2 + zero] == ("same",):
+            return Map(formula, access, outer, 4, (x, zero))
+    return Map(formula, access, outer)
 
 
 def _with_woven_columns(views: list[View]) -> tuple[list[View], int, Dim]:
@@ -137,7 +156,7 @@ def _arrange(formula: Formula, views: list[View], *, is_copy: bool) -> tuple[lis
     return ending(*long[-1:]), "map"
 
 
-def _access(view: View, lanes: int) -> Access:
+def access_of(view: View, lanes: int) -> Access:
     if isinstance(step := view.strides[-1], int) and 2 <= step <= min(MAX_PICKED_STRIDE, lanes // 2):
         return step
     return "dense" if strides.is_unit(view, -1) else "same" if view.strides[-1] == 0 else "strided"
