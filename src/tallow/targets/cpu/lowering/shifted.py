@@ -20,8 +20,11 @@ from tallow.ir.sizes import Dim, Shape
 from tallow.ir.types import FLOAT32, TensorType, replaced
 from tallow.ops.builder import constant
 from tallow.ops.windows import Conv, Pool, WindowOp
-from tallow.targets.cpu.lowering.context import Context, Task
-from tallow.targets.cpu.lowering.elementwise import add_map
+from tallow.targets.cpu.kernels.planar_pool import PlanarPool
+from tallow.targets.cpu.lowering.context import Context, Task, strided
+from tallow.targets.cpu.lowering.elementwise import access_of, add_map
+from tallow.targets.cpu.lowering.splits import ceil_div, grid
+from tallow.targets.cpu.parameters import Arguments
 from tallow.targets.shared import strides
 from tallow.targets.shared.layout import constant_view, temporary
 from tallow.targets.shared.lowering import copy, rearranged
@@ -29,6 +32,8 @@ from tallow.targets.shared.lowering import copy, rearranged
 MAX_PRODUCTS = 25  # For each output of a convolution.
 _MAX_TERMS, _RADIX = 7, 4  # A longer window is first pooled in fours.
 _MIN_ROW = 24
+_MAX_UNROLLED = 16  # Cells along each axis of a window that is pooled in one pass.
+_BAND_FLOATS = 2048
 
 
 def is_planar(x: View, result: TensorType) -> bool:
@@ -87,6 +92,41 @@ def _terms(
     return terms + [_cells(x, axis, i * dilation, count, stride) for i in range(size)]
 
 
+def _band_rows(rows: int, pitch: int) -> int:
+    """Equal bands, whose lines stay in L1."""
+    return max(ceil_div(rows, ceil_div(rows * pitch, _BAND_FLOATS) or 1), 1)
+
+
+def _pool_planes(
+    context: Context, task: Task, op: Pool, x: View, epilogue: Formula, operands: list[View], name: str
+) -> None:
+    lanes, (batch, channels, height, width) = context.isa.lanes, task.output.shape
+    result = context.layout.place(task.output, range(4), lambda view: strides.is_unit(view, -1))
+    operands = [strides.broadcast(operand, result.shape) for operand in operands]
+    kernel = PlanarPool(
+        "max" if op.kind == "max" else "sum",
+        (op.kernel_size[0], op.kernel_size[1]),
+        access_of(_cells(x, 3, 0, width, op.strides[1]), lanes),
+        op.dilations[1],
+        epilogue,
+        tuple(access_of(operand, lanes) for operand in operands),
+    )
+    pitch = (sizes.ceil_div(op.before[1] + x.shape[3] + op.after[1], lanes) + 1) * lanes
+    band_rows = sizes.call(_band_rows, height, pitch)
+    vectors = op.kernel_size[0] * (pitch // lanes) + op.kernel_size[1] * sizes.ceil_div(width, lanes)
+    bands = sizes.ceil_div(height, band_rows)
+    jobs, units = grid([batch, channels, bands], 2 * band_rows * vectors, context.threads)
+    arguments: Arguments = {"image": strided(x, -1), "tensors": list(map(strided, (result, *operands)))}
+    arguments |= {"height": x.shape[2], "width": x.shape[3], "output_height": height, "output_width": width}
+    arguments |= {"above": op.before[0], "before": op.before[1], "band_rows": band_rows, "pitch": pitch}
+    arguments |= {
+        "row_stride": op.strides[0],
+        "row_dilation": op.dilations[0],
+        "column_stride": op.strides[1],
+    }
+    context.step(name, kernel, arguments | {"grid": units}, jobs, scratch=4 * (band_rows + 1) * pitch)
+
+
 def lower_pool(
     context: Context,
     task: Task,
@@ -103,6 +143,8 @@ def lower_pool(
     order, name = strides.memory_order(x), "max pooling" if op.kind == "max" else "sum pooling"
     if is_thin(x, context.isa.lanes) and not strides.is_unit(x, -1):
         x = rearranged(context, x, order := tuple(range(len(shape))))
+    if len(shape) == 4 and x.strides[-1] == 1 and max(op.kernel_size) <= _MAX_UNROLLED:
+        return _pool_planes(context, task, op, x, epilogue, operands, name)
     join = functools.partial(scalar, "max" if op.kind == "max" else "add")
 
     def formula(count: int, last: Formula) -> Formula:
@@ -138,7 +180,7 @@ def suits_conv(context: Context, task: Task, op: Conv) -> bool:
     x, (_, depth, *kernel_size) = context.layout[task.inputs[0]], sizes.static(task.inputs[1].shape)
     taps = math.prod(kernel_size)
     is_small = op.groups > 1 and 0 < depth * taps <= MAX_PRODUCTS and is_planar(x, task.output.type)
-    return is_small and (taps == 1 or is_thin(x, context.isa.lanes))
+    return is_small and (taps == 1 or op.groups * depth < context.isa.lanes)
 
 
 def lower_conv(context: Context, task: Task, op: Conv) -> None:
