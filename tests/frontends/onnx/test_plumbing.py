@@ -178,6 +178,35 @@ def test_strings():
         run("Cast", np.array(["many"], object), to=1)
 
 
+@pytest.mark.parametrize("dtype, to", [("int64", 7), ("uint64", 13), ("int8", 3)])
+def test_many_integers_become_strings_and_come_back(dtype, to):
+    limits = np.iinfo(dtype)
+    numbers = np.random.default_rng(0).integers(limits.min, limits.max, (3, 1400), dtype).T
+    texts = numbers.astype(str).astype(object)
+    agree("Cast", numbers, to=8, oracle=[texts])
+    texts[-1, -1], numbers[-1, -1] = "12.7", 12
+    agree("Cast", texts, to=to, oracle=[numbers], tolerance=0)
+    agree("Cast", np.array([True, False]), to=8, oracle=[np.array(["1", "0"], object)])
+
+
+@pytest.mark.parametrize(
+    "options", [{"delimiter": ","}, {"delimiter": "é"}, {"delimiter": ",,"}, {"maxsplit": 1}]
+)
+def test_strings_are_split(options):
+    texts = np.array([["a,b c d", "", ","], [",é😀,,x", "é", "😀 b,"]], object)
+    rows = [text.split(options.get("delimiter"), options.get("maxsplit", -1)) for text in texts.flat]
+    lengths = np.array(list(map(len, rows))).reshape(2, 3)
+    padded = np.array([row + [""] * (lengths.max() - len(row)) for row in rows], object).reshape(2, 3, -1)
+    agree("StringSplit", texts, outputs=2, opset=20, oracle=[padded, lengths], **options)
+
+
+@pytest.mark.parametrize("dtype", ["int32", "int64"])
+@pytest.mark.parametrize("exponent", [1, 2, 3, 4, 5])
+def test_small_powers_of_integers_are_exact(dtype, exponent):
+    x = np.array([0, -1, 7, -46341, np.iinfo(dtype).max], dtype)
+    np.testing.assert_array_equal(run("Pow", x, np.int64(exponent))[0], x**exponent, strict=True)
+
+
 def test_lookalike_graphs_get_their_own_answers():
     for dtype, factor, size in itertools.product(["f4", "f8", "i4"], [3, 3.0000005], [7, 8]):
         x = np.arange(size).astype(dtype)

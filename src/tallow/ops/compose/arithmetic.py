@@ -57,8 +57,8 @@ def scaled(g: GraphBuilder, x: Value, factor: float) -> Value:
 def power(g: GraphBuilder, base: Value, exponent: Value) -> Value:
     """The result has the dtype of `base`."""
     if exponent.is_constant and exponent.type.size == 1 and exponent.rank <= base.rank:
-        cheap = CHEAP_POWERS.get(float(exponent.data.item()))
-        if cheap and base.dtype.kind == "f":
+        cheap = CHEAP_POWERS.get(number := float(exponent.data.item()))
+        if cheap and (base.dtype.kind == "f" or (exponent.dtype.kind in "iu" and number > 0)):
             return g.pointwise(cheap, base)
     dtype = FLOAT64 if base.dtype.kind in "iu" and exponent.dtype.kind == "f" else base.dtype
     return g.pointwise(lambda a, b: scalar("pow", a.cast(dtype), b.cast(dtype)).cast(a.dtype), base, exponent)

@@ -72,7 +72,10 @@ def _range_length(start: Any, limit: Any, delta: Any) -> int:
 def _float_range(start: np.ndarray, limit: np.ndarray, delta: np.ndarray) -> np.ndarray:
     length = _range_length(start.item(), limit.item(), delta.item())
     check_shape((length,))
-    return (start.item() + np.arange(length) * delta.item()).astype(start.dtype)
+    numbers = np.arange(length, dtype=np.float64)
+    numbers *= delta.item()
+    numbers += start.item()
+    return numbers.astype(start.dtype, copy=False)
 
 
 @importer("Range", note="a host step for floats that depend on data")

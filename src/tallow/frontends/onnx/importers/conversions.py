@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable, Iterator
+from itertools import chain
 
 import numpy as np
 
 from tallow.errors import InputError
 from tallow.ir.types import STRING, is_ordinary
 from tallow.support.checkpoints import stoppable
+
+_RUN = 4096
 
 
 def convert_array(
@@ -19,7 +23,7 @@ def convert_array(
     elif not is_ordinary(x.dtype):
         x = x.astype(np.int8 if "int" in x.dtype.name else np.float32)
     if dtype == STRING:
-        return np.array([_shown(number) for number in stoppable(x.flat)], object).reshape(x.shape)
+        return np.fromiter(chain.from_iterable(map(_shown, _parts(x))), object, x.size).reshape(x.shape)
     if is_ordinary(dtype) or dtype.name == "bfloat16":
         return x.astype(dtype)
     if "int" in dtype.name:
@@ -42,6 +46,12 @@ def _exponents(x: np.ndarray, saturate: bool, round_mode: str) -> np.ndarray:
     return np.where(np.isnan(x), 255, codes).astype(np.uint8)
 
 
+def _parts(x: np.ndarray) -> Iterator[np.ndarray]:
+    """The elements in runs, between which the call may stop."""
+    flat = x.ravel()
+    return stoppable(flat[at : at + _RUN] for at in range(0, flat.size, _RUN))
+
+
 def _parsed(texts: np.ndarray, dtype: np.dtype) -> np.ndarray:
     def number(text: str) -> float:
         try:
@@ -51,13 +61,22 @@ def _parsed(texts: np.ndarray, dtype: np.dtype) -> np.ndarray:
         except (ValueError, OverflowError):
             raise InputError(f"{text!r:.60} is not a {dtype} number", remedy="check the text") from None
 
-    numbers = [number(text) for text in stoppable(texts.flat)]
+    numbers: list[float] = []
+    for part in map(np.ndarray.tolist, _parts(texts)):
+        try:
+            numbers += list(map(int if dtype.kind in "iu" else float, part))
+        except ValueError:
+            numbers += map(number, part)
     return np.array(numbers, dtype if dtype.kind in "iu" else np.float64).reshape(texts.shape)
 
 
-def _shown(number: np.generic) -> str:
-    if not isinstance(number, np.floating):
-        return str(int(number.item()))
+def _shown(numbers: np.ndarray) -> Iterable[str]:
+    if numbers.dtype.kind == "f":
+        return map(_shown_float, numbers)
+    return map(str, (numbers.astype(np.uint8) if numbers.dtype == bool else numbers).tolist())
+
+
+def _shown_float(number: np.floating) -> str:
     if not math.isfinite(number):
         return "NaN" if math.isnan(number) else "INF" if number > 0 else "-INF"
     return str(number).removesuffix(".0")

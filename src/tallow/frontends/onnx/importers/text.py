@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, Literal
 
 import numpy as np
@@ -28,11 +28,25 @@ def padded_rows(rows: list[list[str]], fill: str) -> tuple[np.ndarray, np.ndarra
     lengths = np.fromiter(map(len, rows), np.int64, len(rows))
     if len(rows) == 1:
         return np.array(rows, STRING), lengths
-    result = np.full((len(rows), lengths.max(initial=0)), fill, STRING)
-    result[np.arange(result.shape[1]) < lengths[:, None]] = np.fromiter(
-        itertools.chain.from_iterable(rows), STRING
-    )
-    return result, lengths
+    return _padded(itertools.chain.from_iterable(rows), lengths, fill), lengths
+
+
+def _padded(words: Iterable[str], lengths: np.ndarray, fill: str) -> np.ndarray:
+    width, total = lengths.max(initial=0), lengths.sum()
+    result = np.empty((len(lengths), width), STRING)
+    result.fill(fill)
+    shifts = np.arange(len(lengths)) * width - (lengths.cumsum() - lengths)
+    result.reshape(-1)[np.arange(total) + shifts.repeat(lengths)] = np.fromiter(words, STRING, total)
+    return result
+
+
+def _split_together(texts: list[str], delimiter: str) -> tuple[np.ndarray, np.ndarray]:
+    """`padded_rows` for a delimiter of one character, without a list for each text."""
+    joined = delimiter.join(texts) + delimiter
+    codes = np.frombuffer(joined.encode("utf-32-le", "surrogatepass"), "<u4")
+    ends = (np.fromiter(map(len, texts), np.int64, len(texts)) + 1).cumsum()
+    lengths = np.diff(np.flatnonzero(codes == ord(delimiter)).searchsorted(ends), prepend=0)
+    return _padded(joined.split(delimiter), lengths, ""), lengths
 
 
 @importer("StringConcat", runs="host")
@@ -46,8 +60,11 @@ def string_split(g: ImportContext, x: Value, *, delimiter: str = "", maxsplit: i
     _expect_text(g, x)
 
     def run(x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        parts = [text.split(delimiter or None, maxsplit) for text in x.ravel().tolist()]
-        padded, lengths = padded_rows(parts, "")
+        texts = x.ravel().tolist()
+        if len(delimiter) == 1 and maxsplit < 0 and len(texts) > 1:
+            padded, lengths = _split_together(texts, delimiter)
+        else:
+            padded, lengths = padded_rows([text.split(delimiter or None, maxsplit) for text in texts], "")
         return padded.reshape(*x.shape, padded.shape[1]), lengths.reshape(x.shape)
 
     return OnHost(run)
