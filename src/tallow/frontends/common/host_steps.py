@@ -144,7 +144,7 @@ def output_action(info: TensorInfo, carried: StageValue, is_nested: bool) -> Act
         if held is None or isinstance(held, dict):
             return held
         narrow = info.dtype is not None and is_half(info.dtype)
-        return np.array(held, info.dtype if narrow else None)  # A copy, for the caller to keep.
+        return np.asarray(held, info.dtype if narrow else None)  # The runtime copies it for the caller.
 
     read, name = _reader(carried, widens=False), info.name
 

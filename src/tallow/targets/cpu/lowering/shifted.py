@@ -31,15 +31,20 @@ from tallow.targets.shared.lowering import copy, rearranged
 
 MAX_PRODUCTS = 25  # For each output of a convolution.
 _MAX_TERMS, _RADIX = 7, 4  # A longer window is first pooled in fours.
-_MIN_ROW = 24
+_MIN_ROW, _MIN_PICTURE = 24, 12
 _MAX_UNROLLED = 16  # Cells along each axis of a window that is pooled in one pass.
 _BAND_FLOATS = 2048
 
 
+def _has_long_rows(x: View, width: Dim, least: int) -> bool:
+    return x.strides[-1] == 1 and not (isinstance(width, int) and width < least)
+
+
 def is_planar(x: View, result: TensorType) -> bool:
-    """Whether the last axis is the one that is dense, and is long enough for vectors."""
-    width = result.shape[-1]
-    return x.strides[-1] == 1 and not (isinstance(width, int) and width < _MIN_ROW)
+    """Whether a pool's last axis is the one that is dense, and is long enough for vectors."""
+    if result.rank == 4:
+        return _has_long_rows(x, x.shape[-1], _MIN_PICTURE)
+    return _has_long_rows(x, result.shape[-1], _MIN_ROW)
 
 
 def is_thin(x: View, lanes: int) -> bool:
@@ -179,7 +184,7 @@ def lower_pool(
 def suits_conv(context: Context, task: Task, op: Conv) -> bool:
     x, (_, depth, *kernel_size) = context.layout[task.inputs[0]], sizes.static(task.inputs[1].shape)
     taps = math.prod(kernel_size)
-    is_small = op.groups > 1 and 0 < depth * taps <= MAX_PRODUCTS and is_planar(x, task.output.type)
+    is_small = op.groups > 1 and 0 < depth * taps <= MAX_PRODUCTS and _has_long_rows(x, task.output.shape[-1], _MIN_ROW)
     return is_small and (taps == 1 or op.groups * depth < context.isa.lanes)
 
 
