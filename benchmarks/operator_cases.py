@@ -218,6 +218,7 @@ def movement() -> Iterator[Case]:
     yield case("Concat", real(*MAP), real(*MAP), axis=1)
     yield case("Concat", *[real(100_000, 1)] * 4, axis=1)
     yield case("Concat", real(1, 12, 1023, 64), real(1, 12, 1, 64), axis=2)
+    yield case("Concat", *[real(1, 12, 1024, 64, dtype="float16")] * 2, axis=2)
     yield case("Split", real(4, 128, 2304), axis=2, num_outputs=3, outputs=3)
     yield case("Split", real(100_000, 4), axis=1, num_outputs=4, outputs=4)
     yield case("Slice", real(*PICTURE), [0, 0], [640, 640], [2, 3], [2, 2])
@@ -242,6 +243,7 @@ def movement() -> Iterator[Case]:
     yield case("DepthToSpace", real(1, 48, 128, 128), blocksize=4, mode="CRD")
     yield case("SpaceToDepth", real(*PICTURE), blocksize=2)
     yield case("Trilu", real(*SCORES))
+    yield case("Trilu", mask(0.5, 1024, 1024), upper=0)
     yield case("EyeLike", real(1024, 1024))
     yield case("OneHot", index(1000, 512), 1000, [0.0, 1.0])
     yield case("ConstantOfShape", Input((2,), "int64", lambda _: np.array([1024, 1024])))
@@ -296,6 +298,7 @@ def windows() -> Iterator[Case]:
     for op in "MaxPool", "AveragePool":
         yield case(op, real(*MAP), kernel_shape=[3, 3], strides=[2, 2], pads=[1] * 4)
         yield case(op, real(*MAP), kernel_shape=[2, 2], strides=[2, 2])
+        yield case(op, real(1, 80, 128, 128), kernel_shape=[3, 3], pads=[1] * 4)
         yield case(op, real(1, 256, 20, 20), kernel_shape=[13, 13], pads=[6] * 4)
         yield case(op, real(1, 1, 512, 512), kernel_shape=[9, 9], pads=[4] * 4)
         yield case(op, real(1, 32, 6000), kernel_shape=[100])
@@ -468,6 +471,8 @@ def classic() -> Iterator[Case]:
     words = Input((10_000,), "object", lambda random: random.integers(0, 500, 10_000).astype(str))
     names = list(map(str, range(500)))
     yield case("ai.onnx.ml.CategoryMapper", words, cats_strings=names, cats_int64s=list(range(500)))
+    yield case("Cast", words, to=1)
+    yield case("Cast", index(999, 10_000), to=8)
     yield case("StringConcat", words, words)
     yield case("StringSplit", words, delimiter="1", outputs=2)
     grams = {"ngram_counts": [0], "ngram_indexes": list(range(500)), "pool_strings": names}
