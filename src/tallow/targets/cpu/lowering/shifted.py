@@ -184,7 +184,11 @@ def lower_pool(
 def suits_conv(context: Context, task: Task, op: Conv) -> bool:
     x, (_, depth, *kernel_size) = context.layout[task.inputs[0]], sizes.static(task.inputs[1].shape)
     taps = math.prod(kernel_size)
-    is_small = op.groups > 1 and 0 < depth * taps <= MAX_PRODUCTS and _has_long_rows(x, task.output.shape[-1], _MIN_ROW)
+    is_small = (
+        op.groups > 1
+        and 0 < depth * taps <= MAX_PRODUCTS
+        and _has_long_rows(x, task.output.shape[-1], _MIN_ROW)
+    )
     return is_small and (taps == 1 or op.groups * depth < context.isa.lanes)
 
 
