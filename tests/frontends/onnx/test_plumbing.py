@@ -207,6 +207,14 @@ def test_small_powers_of_integers_are_exact(dtype, exponent):
     np.testing.assert_array_equal(run("Pow", x, np.int64(exponent))[0], x**exponent, strict=True)
 
 
+@pytest.mark.parametrize("diagonal", [-(2**63), -(2**32), -2, 0, 3, 2**32 + 1, 2**63 - 1])
+def test_a_triangle_takes_any_diagonal(diagonal):
+    x, distances = floats(5, 19), np.arange(19) - np.arange(5)[:, None]
+    for upper, kept in (1, distances >= diagonal), (0, distances <= diagonal):
+        for fed in 1, 2:
+            agree("Trilu", x, np.array(diagonal), upper=upper, fed=fed, oracle=[np.where(kept, x, 0)])
+
+
 def test_lookalike_graphs_get_their_own_answers():
     for dtype, factor, size in itertools.product(["f4", "f8", "i4"], [3, 3.0000005], [7, 8]):
         x = np.arange(size).astype(dtype)

@@ -7,16 +7,17 @@ from typing import Any, Literal
 
 import numpy as np
 
-from tallow.ir.formula import where
+from tallow.ir.formula import scalar, where
 from tallow.ir.graph import Value
 from tallow.ir.guards import at_least, equal
 from tallow.ir.sizes import Dim, ceil_div, is_static, minimum, static
-from tallow.ir.types import INT64, replaced
+from tallow.ir.types import INT32, INT64, replaced
 from tallow.ops.builder import GraphBuilder, constant
 from tallow.ops.host import Table
 from tallow.ops.movement import Gather, Pad
 from tallow.ops.views import Expand
 
+_FAR = 2**30  # Positions below this are compared as int32, which takes half the vectors.
 PadMode = Literal["constant", "reflect", "edge", "wrap"]
 _BEYOND_ANY_SIZE = 2**62
 
@@ -95,7 +96,12 @@ def full(g: GraphBuilder, shape: Sequence[Dim], fill: Any, dtype: np.dtype) -> V
 
 def triangle(g: GraphBuilder, x: Value, diagonal: Value, *, upper: bool) -> Value:
     """`numpy.triu` or `numpy.tril`."""
-    rows, columns = g.reshape(arange(g, x.shape[-2]), (x.shape[-2], 1)), arange(g, x.shape[-1])
+    height, width = x.shape[-2:]
+    dtype = INT32 if g.facts.decide(at_least(_FAR, height + width), guess=True) else INT64
+    rows, columns = g.reshape(arange(g, height, dtype=dtype), (height, 1)), arange(g, width, dtype=dtype)
+    if dtype == INT32:
+        diagonal = g.pointwise(lambda k: scalar("min", scalar("max", k.cast(INT64), -_FAR), _FAR), diagonal)
+    diagonal = g.cast(diagonal, dtype)
     kept = g.pointwise(lambda i, j, k: j - i >= k if upper else j - i <= k, rows, columns, diagonal)
     return g.pointwise(lambda kept, x: where(kept, x, 0), kept, x)
 
