@@ -58,6 +58,7 @@ def build(case: Case, symbolic: bool) -> tuple[bytes, dict[str, np.ndarray]]:
 
 
 def best_time(run: Callable[[], Any], seconds: float) -> float:
+    run()  # A first call could use up the time.
     laps: list[float] = []
     while len(laps) < 3 or sum(laps) < seconds:
         began = time.perf_counter()

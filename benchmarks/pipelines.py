@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import time
 import warnings
 from collections.abc import Iterator
 from typing import Any
@@ -63,9 +62,7 @@ def main() -> None:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = arguments.threads
     print("| Pipeline | Rows | tallow, ms | onnxruntime, ms | Speedup |\n|---|--:|--:|--:|--:|")
-    fitted = list(pipelines())
-    time.sleep(0.5)  # The threads that fitted them spin for a while.
-    for name, data, x in fitted:
+    for name, data, x in pipelines():
         for feeds in {"X": x[:1]}, {"X": x}:
             model = tallow.load(data, "cpu", threads=arguments.threads)
             ours = best_time(lambda model=model, feeds=feeds: model.run(feeds), arguments.seconds)
