@@ -49,10 +49,9 @@ def host_features() -> frozenset[str]:
 
 
 def has_spare_adders(isa: Isa) -> bool:
-    """Whether the CPU can add two vectors while it multiplies two, and has the registers to use that."""
-    import llvmlite.binding as llvm
-
-    return isa.name == "avx512" and llvm.get_host_cpu_name().startswith("znver")
+    """Whether the CPU can add two vectors while it multiplies two. Before Zen 3 they share ports."""
+    cpu = host().cpu
+    return isa.name in ("avx2", "avx512") and cpu.startswith("znver") and cpu not in ("znver1", "znver2")
 
 
 def available_isas() -> list[Isa]:

@@ -39,9 +39,9 @@ def split(
     width = kernel.vectors * lanes
     tiles, panels = ceil_div(rows, kernel.rows), ceil_div(columns, width)
     if isinstance(kernel, WinogradGemm):
-        row_length = staged = row_floats(taps * depth)
-        product, preparation = winograd_gemm.row_cycles(depth, taps, columns)
-        chunk = 1, winograd_gemm.chunk_depth(taps * depth)
+        row_length = staged = row_floats(taps * depth, lanes)
+        product, preparation = winograd_gemm.row_cycles(depth, taps, columns, lanes)
+        chunk = 1, winograd_gemm.chunk_depth(taps * depth, lanes)
     else:
         pairs_rows = kernel.is_bfloat16 and not kernel.space
         row_length = depth = ceil_div(depth, 2) if pairs_rows else depth
@@ -74,6 +74,6 @@ def split(
     row_blocks = min(sorted({min(tiles, round_up(fewest, count)) for count in counts}), key=cycles)
     height = ceil_div(tiles, row_blocks) * kernel.rows
     scratch = 4 * height * (PARTIAL_FLOATS * width + staged)
-    scratch += table_bytes(height, taps, kernel.space) if kernel.space else 0
+    scratch += table_bytes(height, taps, kernel.space) + 4 * kernel.rows * staged if kernel.space else 0
     across = panel_blocks(row_blocks)
     return batch * row_blocks * across, scratch, row_blocks, across, *chunk

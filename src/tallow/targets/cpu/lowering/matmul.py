@@ -15,7 +15,8 @@ from tallow.ops.linear import MatMul
 from tallow.targets.cpu.kernels import bfloat
 from tallow.targets.cpu.kernels.gemm import Gemm, pack_paired_panels, pack_panels
 from tallow.targets.cpu.kernels.operands import Epilogue
-from tallow.targets.cpu.kernels.winograd_gemm import ROWS, VECTORS, WinogradGemm
+from tallow.targets.cpu.kernels.winograd_gemm import WinogradGemm
+from tallow.targets.cpu.kernels.winograd_loops import PAIRINGS, VECTORS
 from tallow.targets.cpu.lowering import tiny_products, unpacked_matmul, winograd_gemm
 from tallow.targets.cpu.lowering.context import Context, Task, strided
 from tallow.targets.cpu.lowering.epilogues import arranged_input, destination
@@ -87,8 +88,8 @@ def float_product(
     """The kernel for a right side of [*batch, *depth, columns], and its panels."""
     batch, lanes = len(matrix.shape) - depth_axes - 1, context.isa.lanes
     if not is_bfloat16 and winograd_gemm.pays(context, matrix, depth_axes):
-        kernel = WinogradGemm(ROWS, VECTORS, epilogue, batch, space)
-        return kernel, winograd_gemm.scaled_panels(matrix, depth_axes)
+        kernel = WinogradGemm(PAIRINGS[lanes].heights[0], VECTORS, epilogue, batch, space)
+        return kernel, winograd_gemm.scaled_panels(matrix, depth_axes, VECTORS * lanes)
     block = best_block(context.isa.blocks, matrix.shape[-1], lanes)
     packing = matrix, depth_axes, block[1] * lanes
     packed = paired_panels(*packing) if is_bfloat16 else panels(context, *packing)

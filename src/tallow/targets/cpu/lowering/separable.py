@@ -18,7 +18,8 @@ from tallow.targets.cpu.kernels.block import LINE
 from tallow.targets.cpu.kernels.channelwise import Channelwise
 from tallow.targets.cpu.kernels.gemm import PARTIAL_FLOATS, Gemm
 from tallow.targets.cpu.kernels.separable import Separable
-from tallow.targets.cpu.kernels.winograd_gemm import ROWS, WinogradGemm, row_floats
+from tallow.targets.cpu.kernels.winograd_gemm import WinogradGemm, row_floats
+from tallow.targets.cpu.kernels.winograd_loops import MAX_ROWS
 from tallow.targets.cpu.lowering import channelwise, few_inputs, winograd_gemm
 from tallow.targets.cpu.lowering.context import Context, Draft, Task, core_of, strided
 from tallow.targets.cpu.lowering.convolution import has_few_outputs, is_matmul
@@ -159,7 +160,7 @@ def join(context: Context, chain: Chain, lowered: dict[Node, list[Any]]) -> None
         for task, product in ((chain.expand, kernel.expand), (chain.project, kernel.project))
         if task and product
     )
-    fixed += round_up(ROWS * partial, LINE)
+    fixed += round_up(MAX_ROWS * partial, LINE)
     shape = _Shape(pitch, op.strides[0], span, bool(chain.expand), bool(chain.project), fixed, partial)
     split = decide(_split, 6, x.shape[0], *x.shape[2:], *output.shape[2:], shape, context.threads)
     chosen, bands, step_rows, expanded, filtered, scratch = split
@@ -194,7 +195,8 @@ def join(context: Context, chain: Chain, lowered: dict[Node, list[Any]]) -> None
         arguments[name] = {"weights": packed, "operands": list(map(_picture, _operands(context, task)))}
         if task is not chain.depthwise:
             outer = task.inputs[1].shape[1 if task is chain.expand else 0]
-            arguments[name] |= {"outer_channels": outer, "chunk_depth": _chunk_depth(task, step.kernel)}
+            chunk_depth = _chunk_depth(task, step.kernel, context.isa.lanes)
+            arguments[name] |= {"outer_channels": outer, "chunk_depth": chunk_depth}
     work = Work(
         " + ".join("depthwise" if task is chain.depthwise else "1x1" for task in chain.tasks),
         tuple(origin for step in steps for origin in step.work.origins),
@@ -208,16 +210,17 @@ def join(context: Context, chain: Chain, lowered: dict[Node, list[Any]]) -> None
     context.steps.append(Draft(kernel, arguments, x.shape[0] * bands, work, scratch))
 
 
-def _chunk_depth(task: Task, product: Gemm) -> int:
+def _chunk_depth(task: Task, product: Gemm, lanes: int) -> int:
     depth = sizes.static(task.inputs[1].shape)[1]
-    return winograd_gemm.chunk_depth(depth) if isinstance(product, WinogradGemm) else chunk_size(depth)[1]
+    is_paired = isinstance(product, WinogradGemm)
+    return winograd_gemm.chunk_depth(depth, lanes) if is_paired else chunk_size(depth)[1]
 
 
 def _pixel_floats(task: Task, product: Gemm, lanes: int) -> int:
     depth, partials = sizes.static(task.inputs[1].shape)[1], PARTIAL_FLOATS * product.vectors * lanes
     if isinstance(product, WinogradGemm):
-        return partials + row_floats(depth)
-    return partials * (_chunk_depth(task, product) != depth)
+        return partials + row_floats(depth, lanes)
+    return partials * (_chunk_depth(task, product, lanes) != depth)
 
 
 def _between(chain: Chain) -> list[Value]:
