@@ -1,6 +1,7 @@
 import contextlib
 import os
 import shutil
+import signal
 import sys
 import tempfile
 
@@ -14,6 +15,7 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job ignores Ctrl-C.
     """A run has one cache, apart from the user's, which xdist's workers inherit.
 
     It starts empty, unless TALLOW_TEST_CACHE_DIR names a folder to keep between runs.

@@ -95,11 +95,11 @@ def test_so_is_one_whose_weights_were_only_read():
 
 
 def test_captured_tensors_are_computed_and_packed_once():
-    weight = tallow.ones(3, 2) + tallow.tensor(1.0)
+    weight = tallow.ones(30, 20) + tallow.tensor(1.0)
     function = tallow.compile(lambda x: x @ weight)
     before = tallow.stats().weights_packed
     for rows in (1, 2):
-        assert function(tallow.ones(rows, 3)).tolist() == [[6, 6]] * rows
+        assert function(tallow.ones(rows, 30)).tolist() == [[60] * 20] * rows
     assert weight.is_ready() and tallow.stats().weights_packed == before + 1
 
 

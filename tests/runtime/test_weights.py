@@ -30,12 +30,14 @@ def two_layers(seed):
         ("MatMul", "x w", "a", {}),
         ("Mul", "a scale", "b", {}),
         ("Transpose", "v", "t", {}),
-        ("MatMul", "b t", "y", {}),
+        ("Max", "b floor", "c", {}),  # Changes nothing, but keeps the layers from merging.
+        ("MatMul", "c t", "y", {}),
         ("Add", "y other", "z", {}),
     ]
     inputs = [declared("x", ["n", WIDTH]), declared("other", ["m", WIDTH])]
     outputs = [declared(name, [None, WIDTH]) for name in "yz"]
-    return model_of(nodes, inputs, outputs, w=w, v=v, scale=np.full(WIDTH, 2, np.float32)), 2 * w @ v.T
+    constants = {"scale": np.full(WIDTH, 2, np.float32), "floor": np.float32([-100])}
+    return model_of(nodes, inputs, outputs, w=w, v=v, **constants), 2 * w @ v.T
 
 
 def test_plans_of_one_model_pack_each_weight_once():

@@ -6,6 +6,7 @@ from kernel_checks import conv, whole
 
 from tallow import DeviceError
 from tallow.ops.builder import constant
+from tallow.ops.compose.activations import relu
 from tallow.ops.linear import MatMul
 from targets.gpu.checks import Check
 
@@ -43,7 +44,7 @@ def test_weights_and_activations_take_half_the_memory(gpu):
 def test_sums_are_float32_and_what_lies_between_layers_is_float16():
     weights = [constant(np.ones((4099, 17), "f4")), constant(np.eye(17, dtype="f4"))]
     check = Check(
-        lambda g, x: g.apply(MatMul(), g.apply(MatMul(), x, weights[0]), weights[1]),
+        lambda g, x: g.apply(MatMul(), relu(g, g.apply(MatMul(), x, weights[0])), weights[1]),
         (3, 4099),
         precision="f16",
     )
@@ -60,7 +61,9 @@ def test_convolutions_on_odd_images():
 def test_short_sums_keep_their_digits():
     def build(g, x):
         return g.apply(
-            MatMul(), g.apply(MatMul(), x, constant(np.float32([[4097, 1]]))), constant(np.eye(2, dtype="f4"))
+            MatMul(),
+            relu(g, g.apply(MatMul(), x, constant(np.float32([[4097, 1]])))),
+            constant(np.eye(2, dtype="f4")),
         )
 
     Check(build, (3, 1), precision="f16").at()

@@ -14,7 +14,7 @@ def with_l2(monkeypatch, size):
 
 def block(expands, projects, residual=False, activation=activations.relu, **depthwise):
     def build(g, x):
-        x = y = conv(g, x, 13 if expands else 51, (1, 3))
+        x = y = activations.relu(g, conv(g, x, 13 if expands else 51, (1, 3)))
         if expands:
             y = activation(g, conv(g, y, 51, (1, 1)))
         y = activation(g, conv(g, y, 51, groups=51, **depthwise))
@@ -61,7 +61,8 @@ def test_joining_changes_no_bit(monkeypatch):
 @every_isa
 def test_joined_products_of_several_chunks_change_no_bit(isa, monkeypatch):
     def build(g, x):
-        return inside(g, conv(g, conv(g, conv(g, conv(g, x, 530), 13, (1, 1)), 13, groups=13), 12, (1, 1)))
+        wide = activations.relu(g, conv(g, x, 530))
+        return inside(g, conv(g, conv(g, conv(g, wide, 13, (1, 1)), 13, groups=13), 12, (1, 1)))
 
     def deep_projection(g, x):
         return inside(g, conv(g, conv(g, conv(g, x, 530), 530, groups=530), 13, (1, 1)))
