@@ -25,11 +25,17 @@ from tallow.targets.cpu.parameters import SIZE, Address, Parameters, named_sizes
 # A spare cache line after each plane keeps the planes out of each other's cache sets.
 _SKEW = LINE
 STEP = 4  # Channels in one pass of the innermost loop. Filters are padded to a multiple of it.
+MIN_UNITS = 16  # Whole register blocks for each thread, with which one more hardly counts.
 
 
 def tile_quantum(rows: int) -> int:
     """Register blocks come in every multiple of this up to `rows`."""
     return next(rows // parts for parts in (3, 2, rows) if rows % parts == 0)
+
+
+def block_unit(tiles: int, rows: int, threads: int) -> int:
+    """Low register blocks are slow, so they only serve to share out a few tiles evenly."""
+    return rows if tiles >= MIN_UNITS * rows * threads else tile_quantum(rows)
 
 
 def shared_bytes(points: int, tiles: int, room: int) -> int:
@@ -73,6 +79,7 @@ class Winograd(Kernel):
             **dict.fromkeys(("input_size", "output_size", "before", "dilations"), [SIZE] * 2),
             **named_sizes("depth", "columns"),  # A group's input and output channels.
             **named_sizes("tiles", "tile_blocks", "panel_blocks"),
+            "unit": SIZE,  # Blocks begin at multiples of so many tiles: see `block_unit`.
             "is_far": SIZE,  # Whether the input is too large to be in cache.
             "groups": SIZE,
             "filters": Address(),
@@ -115,18 +122,19 @@ class _Emitter:
         panel_blocks, self.is_far, groups, self.filters = a.panel_blocks, a.is_far, a.groups, a.filters
         self.output = Output(job, spec.epilogue)
 
-        k, quantum = job.k, tile_quantum(spec.rows)
+        k, quantum, unit = job.k, tile_quantum(spec.rows), a.unit
         panel_block, tile_block, group = unravel(job.index, [panel_blocks, tile_blocks, groups])
-        quanta = (tiles + (quantum - 1)) // quantum
-        first, stop = share(job, quanta, tile_blocks, tile_block)
-        self.slots = (stop - first) * quantum  # Slots past the last tile hold rubbish that nobody reads.
+        units = (tiles + unit - 1) // unit
+        first, stop = share(job, units, tile_blocks, tile_block)
+        self.tiles = k.min(stop * unit, tiles) - first * unit
+        # Slots past the last tile hold rubbish that nobody reads.
+        self.slots = (self.tiles + (quantum - 1)) // quantum * quantum
         # The slots of the largest block. All blocks are laid out alike, so that one can fetch the next.
-        self.pitch = (quanta + tile_blocks - 1) // tile_blocks * quantum
-        self.tiles = k.min(self.slots, tiles - first * quantum)
+        self.pitch = (units + tile_blocks - 1) // tile_blocks * unit
         self.grid = [tiles]  # A place in it is an image and then, along y and x, a cell and a phase.
         for size, tiling, dilation in zip(self.size, spec.tile, self.dilations, strict=True):
             self.grid += [(size + dilation * tiling.outputs - 1) // (dilation * tiling.outputs), dilation]
-        self.first_tile = unravel(first * quantum, self.grid)
+        self.first_tile = unravel(first * unit, self.grid)
         self.steps = (self.depth + (STEP - 1)) & -STEP
         panels = (self.columns + (self.width - 1)) // self.width
         self.panels = share(job, panels, panel_blocks, panel_block)

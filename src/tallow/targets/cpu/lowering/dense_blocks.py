@@ -12,7 +12,7 @@ from tallow.ir.memory import Buffer, View
 from tallow.ir.sizes import Dim, call
 from tallow.ir.types import FLOAT32
 from tallow.targets.cpu.kernels.block import LINE
-from tallow.targets.cpu.kernels.winograd import STEP, Winograd, scratch_bytes, shared_bytes, tile_quantum
+from tallow.targets.cpu.kernels.winograd import STEP, Winograd, block_unit, scratch_bytes, shared_bytes
 from tallow.targets.cpu.lowering.context import Context, Draft
 from tallow.targets.cpu.lowering.splits import ceil_div, decide, round_up
 
@@ -21,12 +21,12 @@ MAX_SHARED_BYTES = 12 << 20
 MIN_TILES, BLOCK_TILES = 24, 36
 
 
-def _split(tiles: int, points: int, quantum: int, room: int, threads: int) -> tuple[int, ...]:
+def _split(tiles: int, points: int, rows: int, room: int, threads: int) -> tuple[int, ...]:
     """1 if sharing pays, and then the tile blocks, the slots of each, and the bytes to keep."""
     if tiles < MIN_TILES * threads:
         return 0, 0, 0, 0
-    blocks = round_up(ceil_div(tiles, BLOCK_TILES), threads)
-    slots = ceil_div(ceil_div(tiles, quantum), blocks) * quantum
+    blocks, unit = round_up(ceil_div(tiles, BLOCK_TILES), threads), block_unit(tiles, rows, threads)
+    slots = ceil_div(ceil_div(tiles, unit), blocks) * unit
     size = blocks * shared_bytes(points, slots, room)
     return (1, blocks, slots, size) if size <= MAX_SHARED_BYTES else (0, 0, 0, 0)
 
@@ -45,7 +45,7 @@ def _share(context: Context, readers: list[Draft]) -> None:
     first, tiles = readers[0].kernel, readers[0].arguments["tiles"]
     assert isinstance(first, Winograd)
     room = round_up(max(reader.arguments["depth"] for reader in readers), LINE)
-    split = decide(_split, 4, tiles, first.points, tile_quantum(first.rows), room, context.threads)
+    split = decide(_split, 4, tiles, first.points, first.rows, room, context.threads)
     shares, blocks, slots, size = split
     if shares == 0:
         return

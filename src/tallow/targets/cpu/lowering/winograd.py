@@ -11,7 +11,7 @@ from tallow.ops.windows import Conv
 from tallow.support import system
 from tallow.targets.cpu.kernels.block import LINE
 from tallow.targets.cpu.kernels.summation import Summation
-from tallow.targets.cpu.kernels.winograd import STEP, Winograd, scratch_bytes, tile_quantum
+from tallow.targets.cpu.kernels.winograd import STEP, Winograd, block_unit, scratch_bytes, tile_quantum
 from tallow.targets.cpu.kernels.winograd_tilings import UPSAMPLED, Tile, pack_filters
 from tallow.targets.cpu.lowering.context import Context, Task, strided
 from tallow.targets.cpu.lowering.epilogues import arranged_input, destination, fits
@@ -138,16 +138,16 @@ def _choose(
 
 
 def _split(tiles: int, layer: Layer, kernel: Winograd, lanes: int, threads: int) -> tuple[int, ...]:
-    """Tile blocks, panel blocks, whether to fetch the input ahead, and scratch bytes."""
+    """Tile blocks, their unit, panel blocks, whether to fetch the input ahead, and scratch bytes."""
     if not tiles:
-        return 0, 0, 0, 0
+        return 0, 1, 0, 0, 0
     groups, depth, outputs, width = layer.groups, layer.depth, layer.outputs, kernel.vectors * lanes
-    points, quantum = kernel.points, tile_quantum(kernel.rows)
-    quanta, panels = ceil_div(tiles, quantum), ceil_div(outputs, width)
+    points, unit = kernel.points, block_unit(tiles, kernel.rows, threads)
+    units, panels = ceil_div(tiles, unit), ceil_div(outputs, width)
     # Every block reads all the weights. Unless they stay in L2, blocks must be tall enough to wait for them.
     is_small = 4 * points * (depth * outputs + BLOCK_TILES * (depth + width)) < system.cache_sizes().l2
     tallness = (1 if is_small else 2) * max(24 // points, 1)
-    tile_blocks = ceil_div(quanta, BLOCK_TILES * tallness // quantum)
+    tile_blocks = ceil_div(units, BLOCK_TILES * tallness // unit)
     cycles = groups * tiles * points * panels * width * (depth + 16) // lanes
     # With one job each, all would wait for a weak core. More cost the repeated work that is named below.
     sharers = ceil_div(
@@ -156,11 +156,11 @@ def _split(tiles: int, layer: Layer, kernel: Winograd, lanes: int, threads: int)
     # Splitting the panels repeats the input transform; splitting the tiles repeats reading the weights.
     by_panels = tiles < 2 * BLOCK_TILES * sharers and outputs > 2 * tiles
     panel_blocks = min(panels, sharers) if by_panels else 1
-    tile_blocks = min(quanta, round_up(tile_blocks, ceil_div(sharers, panel_blocks)))
+    tile_blocks = min(units, round_up(tile_blocks, ceil_div(sharers, panel_blocks)))
     is_far = groups == 1 and 4 * tiles * kernel.tile[0].outputs * kernel.tile[1].outputs * depth > NEAR_BYTES
-    slots = ceil_div(quanta, tile_blocks) * quantum
+    slots = ceil_div(units, tile_blocks) * unit
     scratch = scratch_bytes(points, slots, depth, width, len(kernel.epilogue.modes))
-    return tile_blocks, panel_blocks, int(is_far), scratch
+    return tile_blocks, unit, panel_blocks, int(is_far), scratch
 
 
 def lower_winograd(context: Context, task: Task, op: Conv) -> Dim:
@@ -188,8 +188,8 @@ def lower_winograd(context: Context, task: Task, op: Conv) -> Dim:
     for tile, chosen in zip(candidates, flags[1:], strict=True):
         tiles = layer.tile_count(tile, images, *size)
         kernel = Winograd(tile, block_rows, vectors, output.epilogue, *ragged, summation, task.pooled)
-        split = decide(_split, 4, tiles, layer, kernel, isa.lanes, context.threads)
-        tile_blocks, panel_blocks, is_far, scratch = split
+        split = decide(_split, 5, tiles, layer, kernel, isa.lanes, context.threads)
+        tile_blocks, unit, panel_blocks, is_far, scratch = split
         packing = tile, vectors * isa.lanes, STEP, layer.groups, layer.merged
         arguments = {
             "zeros": Zeros(4 * layer.depth),
@@ -202,6 +202,7 @@ def lower_winograd(context: Context, task: Task, op: Conv) -> Dim:
             "columns": layer.outputs,
             "tiles": tiles,
             "tile_blocks": tile_blocks,
+            "unit": unit,
             "panel_blocks": panel_blocks,
             "is_far": is_far,
             "groups": layer.groups,
