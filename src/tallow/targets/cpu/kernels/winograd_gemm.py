@@ -103,9 +103,8 @@ def _pack(matrix: np.ndarray, packed: np.ndarray, depth: int, width: int, *, is_
         sizes = np.sqrt(np.einsum("kj,kj->j", panel, panel) / depth)
         panel *= 1 / _power_of_two(sizes)
         scales *= _power_of_two(sizes) * (sizes != 0)
-        for part, sums, start in zip(
-            np.hsplit(panel, VECTORS), np.split(pairs, VECTORS), pairing.starts, strict=True
-        ):
+        vectors = np.hsplit(panel, VECTORS), np.split(pairs, VECTORS)
+        for part, sums, start in zip(*vectors, pairing.starts, strict=True):
             firsts, seconds = part[start :: pairing.period], part[start + 1 :: pairing.period]
             sums[:] = np.einsum("kj,kj->j", firsts, seconds, dtype=np.float64)
         large += int(np.count_nonzero(np.abs(panel) >= TINY))
@@ -136,19 +135,15 @@ class _Driver(Driver):
         self.length_of_row = self.depth * self.taps
         self.depth, self.taps = padded_depth(self.length_of_row, self.lanes), k.lift(1)
         self.pitch, self.scaled = row_floats(self.length_of_row, self.lanes), self.past_partials
-        self.gathered = (
-            self.scaled + self.tiles * spec.rows * self.pitch
-        )  # A convolution's rows, before that.
+        self.gathered = self.scaled + self.tiles * spec.rows * self.pitch  # A tile's taps, side by side.
         self.past_partials = self.gathered + bool(spec.space) * spec.rows * self.pitch
         columns = (self.columns + (self.width - 1)) // self.width * self.width
         self.by_column = self.weights + columns * self.depth
         flag = self.by_column + 2 * columns
         self.is_dense, self.by_step = flag.load().differs(0), flag + LINE
         # Bytes of the next chunk that a row fetches in each pass. One tile streams well by itself.
-        rows = (self.height + 1) & -2
-        self.row_fetch = k.select(
-            self.tiles > 1, (rows + (4 * self.pairing.steps * self.width - 1)) // rows, 0
-        )
+        rows, pass_bytes = (self.height + 1) & -2, 4 * self.pairing.steps * self.width
+        self.row_fetch = k.select(self.tiles > 1, (rows + (pass_bytes - 1)) // rows, 0)
 
     def _heights(self) -> Sequence[int]:
         return self.pairing.heights
@@ -225,9 +220,7 @@ class _Driver(Driver):
         with k.when(is_zero.bits_as(Type("u", is_zero.type.lanes)).differs(0), [is_zero]) as sure:
             with k.loop(0, self.depth, lanes, block.zeros(self.job, count), nonempty=True) as at:
                 xs = [self._place(tile, first + i, at.index).load(lanes) for i in range(count)]
-                at.carried = [
-                    k.select(x.differs(0), 1.0, seen) for x, seen in zip(xs, at.carried, strict=True)
-                ]
+                at.carried = [k.select(x.differs(0), 1.0, y) for x, y in zip(xs, at.carried, strict=True)]
             sure.carried = [sum_each(at.carried).equals(0)]  # The squares of tiny numbers are zero too.
         (is_zero,) = sure.carried
 
@@ -249,6 +242,7 @@ class _Driver(Driver):
                 place.store(place.load(lanes) * factor)
 
     def _fetch_ahead(self, row: Val) -> None:
+        """The next panel's scales and sums of pairs lie apart from its weights."""
         super()._fetch_ahead(row)
         with self.k.when(row.equals(0)):
             for at in range(0, 2 * self.width, LINE):
@@ -282,9 +276,8 @@ class _Driver(Driver):
             state = [self.chunk, cursor, *block.zeros(self.job, height * vectors)]
             with k.loop(self.start, self.start + self.length, 1, state, nonempty=True) as step:
                 weights, cursor, *totals = step.carried
-                totals = self._add_steps(
-                    totals, [self._place(row, i, step.index) for i in range(height)], weights, 1
-                )
+                scalars = [self._place(row, i, step.index) for i in range(height)]
+                totals = self._add_steps(totals, scalars, weights, 1)
                 step.carried = [weights + self.width, block.prefetch_ahead(cursor, self.fetch_step), *totals]
             totals = step.carried[2:]
             masks = [k.splat(is_plain[i], self.lanes) for i in range(height) for _ in range(vectors)]
@@ -292,19 +285,16 @@ class _Driver(Driver):
         return mended.carried
 
     def _by_pairs(self, row: Val, cursor: Val, totals: list[Val]) -> list[Val]:
-        k, height = self.k, len(totals) // self.spec.vectors
+        k, height, steps = self.k, len(totals) // self.spec.vectors, self.pairing.steps
         end, line = (self.chunk + self.length * self.width).pointing_to(U8), self._place(row, 0, self.start)
         if self.pairing.interleaves:
-            operands = totals, [self.chunk, cursor, line], [end, self.fetch_step]
-            often, seldom = (
-                functools.partial(self.pairing.run, *operands, fetches_often=x) for x in (True, False)
+            run = functools.partial(
+                self.pairing.run, totals, [self.chunk, cursor, line], [end, self.fetch_step]
             )
-            is_needed = self.fetch_step * self.pairing.steps > LINE_BYTES
+            often, seldom = (functools.partial(run, fetches_often=flag) for flag in (True, False))
+            is_needed = self.fetch_step * steps > LINE_BYTES
             return k.either(is_needed, often, seldom) if height == self.spec.rows else often()
-        fetch, cursor = (
-            self.row_fetch * height,
-            end + self.length // self.pairing.steps * self.row_fetch * row,
-        )
+        fetch, cursor = self.row_fetch * height, end + self.length // steps * self.row_fetch * row
         given = [end, k.max((fetch + (LINE_BYTES - 1)) // LINE_BYTES, 1), k.min(fetch, LINE_BYTES)]
         given += [self.pitch * (4 * odd) for odd in range(1, height, 2)]
         return self.pairing.run(totals, [self.chunk, cursor, line], given)

@@ -43,15 +43,10 @@ class Pairing(NamedTuple):
         constraints += [*map(str, range(len(changed)))] + ["r"] * len(given)
         numbers = [*range(count, len(changed)), *range(2 * len(changed), len(constraints))]
         code = ";".join(self.code(count // VECTORS, *(f"${n}" for n in numbers), **options))
-        constraints += [f"~{{{kind}{n}}}" for n in range(count, registers)] + [
-            "~{rax}",
-            "~{memory}",
-            "~{flags}",
-        ]
-        results, operands = (
-            "{" + ", ".join(str(x.type) for x in changed) + "}",
-            ", ".join(map(str, changed + given)),
-        )
+        constraints += [f"~{{{kind}{n}}}" for n in range(count, registers)]
+        constraints += ["~{rax}", "~{memory}", "~{flags}"]
+        results = "{" + ", ".join(str(x.type) for x in changed) + "}"
+        operands = ", ".join(map(str, changed + given))
         call = k.emit(F32, f'call {results} asm sideeffect "{code}", "{",".join(constraints)}"({operands})')
         return [k.emit(x.type, f"extractvalue {results} {call.name}, {n}") for n, x in enumerate(totals)]
 
@@ -101,7 +96,8 @@ def _avx2(
 ) -> Iterator[str]:
     """While one vector goes by a pair the other goes plainly, which needs only two spare registers.
 
-    They take turns, as two plain steps in a row wait for each other. It prefetches in each step or pass.
+    They take turns, as two plain steps in a row wait for each other. Loads are the limit, so it
+    prefetches in each step only if once in a pass is too little.
     """
     totals = [(f"%ymm{2 * i}", f"%ymm{2 * i + 1}") for i in range(rows)]
     ws, xs, steps = (("%ymm10", "%ymm11"), ("%ymm12", "%ymm13")), ("%ymm14", "%ymm15"), AVX2.steps

@@ -23,7 +23,7 @@ MIN_SAVING = 0.08
 
 def row_cycles(depth: int, taps: int, columns: int, lanes: int) -> tuple[float, float]:
     """To multiply a row, and to scale it. A plain product of two vectors counts as one."""
-    # With AVX-512 two thirds is the limit, but another thread on the same core takes some of that gain.
+    # The limit is two thirds with AVX-512 and three quarters with AVX2. Loads and other threads take a share.
     product = (taps * depth * 0.8 + 6) * round_up(columns, PAIRINGS[lanes].width) / lanes
     return product, 25 + taps * ceil_div(depth, lanes) * (8 if taps == 1 else 11)
 
