@@ -121,6 +121,6 @@ def _avx2(
 
 
 AVX512 = Pairing(lanes=16, heights=(8, 6, 4, 2), period=3, starts=(0, 0), steps=3, code=_avx512)
-AVX2 = Pairing(lanes=8, heights=(5, 3), period=4, starts=(0, 2), steps=8, code=_avx2)
+AVX2 = Pairing(lanes=8, heights=(5, 3, 1), period=4, starts=(0, 2), steps=8, code=_avx2)
 PAIRINGS = {each.lanes: each for each in (AVX512, AVX2)}
 MAX_ROWS = max(each.heights[0] for each in PAIRINGS.values())
