@@ -13,7 +13,6 @@ multiplied plainly.
 
 from __future__ import annotations
 
-import functools
 import itertools
 from collections.abc import Sequence
 from typing import TypeVar
@@ -288,12 +287,15 @@ class _Driver(Driver):
         k, height, steps = self.k, len(totals) // self.spec.vectors, self.pairing.steps
         end, line = (self.chunk + self.length * self.width).pointing_to(U8), self._place(row, 0, self.start)
         if self.pairing.interleaves:
-            run = functools.partial(
-                self.pairing.run, totals, [self.chunk, cursor, line], [end, self.fetch_step]
-            )
-            often, seldom = (functools.partial(run, fetches_often=flag) for flag in (True, False))
-            is_needed = self.fetch_step * steps > LINE_BYTES
-            return k.either(is_needed, often, seldom) if height == self.spec.rows else often()
+
+            def run(fetches: int, *more: int) -> list[Val]:
+                """With the fewest prefetches that leave out no line."""
+                stride = self.fetch_step * (steps // fetches)
+                if more:
+                    return k.either(stride > LINE_BYTES, lambda: run(*more), lambda: run(fetches))
+                return self.pairing.run(totals, [self.chunk, cursor, line], [end, stride], fetches=fetches)
+
+            return run(1, 2, 4, steps) if height == self.spec.rows else run(4, steps)
         fetch, cursor = self.row_fetch * height, end + self.length // steps * self.row_fetch * row
         given = [end, k.max((fetch + (LINE_BYTES - 1)) // LINE_BYTES, 1), k.min(fetch, LINE_BYTES)]
         given += [self.pitch * (4 * odd) for odd in range(1, height, 2)]

@@ -34,7 +34,7 @@ class Pairing(NamedTuple):
         """Whether a tile's rows take turns in memory, a vector each: one stream is read faster than five."""
         return self.steps == self.lanes
 
-    def run(self, totals: list[Val], changed: list[Val], given: list[Val], **options: bool) -> list[Val]:
+    def run(self, totals: list[Val], changed: list[Val], given: list[Val], **options: int) -> list[Val]:
         """The totals are the first registers."""
         k, count = totals[0].k, len(totals)
         kind, registers = ("zmm", 32) if self.lanes == 16 else ("ymm", 16)
@@ -92,12 +92,12 @@ def _avx512(
 
 
 def _avx2(
-    rows: int, weights: str, cursor: str, line: str, end: str, stride: str, *, fetches_often: bool
+    rows: int, weights: str, cursor: str, line: str, end: str, stride: str, *, fetches: int
 ) -> Iterator[str]:
     """While one vector goes by a pair the other goes plainly, which needs only two spare registers.
 
-    They take turns, as two plain steps in a row wait for each other. Loads are the limit, so it
-    prefetches in each step only if once in a pass is too little.
+    They take turns, as two plain steps in a row wait for each other. A pass has so many
+    `fetches`, each `stride` further, and they take the turn of loads.
     """
     totals = [(f"%ymm{2 * i}", f"%ymm{2 * i + 1}") for i in range(rows)]
     ws, xs, steps = (("%ymm10", "%ymm11"), ("%ymm12", "%ymm13")), ("%ymm14", "%ymm15"), AVX2.steps
@@ -106,16 +106,14 @@ def _avx2(
         paired = AVX2.starts.index(step % AVX2.period)
         for n, w in enumerate(itertools.chain(*ws), step * VECTORS):
             yield f"vmovups {32 * n}({weights}), {w}"
+        due = sum(at % (steps // fetches) == 0 for at in (step, step + 1))
+        yield from [f"prefetcht1 ({cursor})", f"addq {stride}, {cursor}"] * due
         for i, row in enumerate(totals):
             for n, x in enumerate(xs):
                 yield f"vpbroadcastd {4 * (i * steps + step + n)}({line}), {x}"
                 yield f"vfmadd231ps {x}, {ws[n][1 - paired]}, {row[1 - paired]}"
                 yield f"vaddps {x}, {ws[1 - n][paired]}, {x}"
             yield f"vfmadd231ps {', '.join(xs)}, {row[paired]}"
-            yield from [f"prefetcht1 ({cursor})"] * (i == 0 and (fetches_often or step == 0))
-        if fetches_often:
-            yield from (f"prefetcht1 ({cursor},{stride})", f"leaq ({cursor},{stride},2), {cursor}")
-    yield from [f"leaq ({cursor},{stride},{steps}), {cursor}"] * (not fetches_often)
     yield from (f"addq $${32 * steps * VECTORS}, {weights}", f"addq $${4 * steps * AVX2.heights[0]}, {line}")
     yield from (f"cmpq {end}, {weights}", "jb 1b")
 
