@@ -273,11 +273,13 @@ class _Driver(Driver):
             paired.carried = self._by_pairs(row, cursor, first.carried)
         with k.when(plain_rows.differs(0), paired.carried) as mended:
             state = [self.chunk, cursor, *block.zeros(self.job, height * vectors)]
-            with k.loop(self.start, self.start + self.length, 1, state, nonempty=True) as step:
+            unroll = self.pairing.period if self.pairing.interleaves else 1  # Its places cost more to find.
+            with k.loop(self.start, self.start + self.length, unroll, state, nonempty=True) as step:
                 weights, cursor, *totals = step.carried
                 scalars = [self._place(row, i, step.index) for i in range(height)]
-                totals = self._add_steps(totals, scalars, weights, 1)
-                step.carried = [weights + self.width, block.prefetch_ahead(cursor, self.fetch_step), *totals]
+                totals = self._add_steps(totals, scalars, weights, unroll)
+                cursor = block.prefetch_ahead(cursor, self.fetch_step, unroll)
+                step.carried = [weights + unroll * self.width, cursor, *totals]
             totals = step.carried[2:]
             masks = [k.splat(is_plain[i], self.lanes) for i in range(height) for _ in range(vectors)]
             mended.carried = [k.select(*choice) for choice in zip(masks, totals, mended.carried, strict=True)]
