@@ -61,11 +61,10 @@ def test_spelt_out_attention(seed):
         return matmul(g, g.apply(Softmax(scores.rank - 1), scores), v)
 
     check = draft.check(build, tolerance=1e-5)
-    product = next(node for node in check.graph.nodes if node.op.name == "MatMul")
-    # Scores that a mask or the values repeat are computed once, and so stay apart.
-    assert ("softmax" not in check.algorithms) == (
-        product.output.type.size * width == check.graph.outputs[0].type.size * keys
-    )
+    products = [node.output.type.size for node in check.graph.nodes if node.op.name == "MatMul"]
+    # A batch of dot products is a sum. Scores that a mask or the values repeat are computed once.
+    fuses = len(products) == 2 and products[0] * width == products[1] * keys
+    assert ("softmax" not in check.algorithms) == fuses
 
 
 @pytest.mark.parametrize("seed", SEEDS)
