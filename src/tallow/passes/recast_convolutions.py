@@ -12,6 +12,7 @@ from tallow.ops.builder import GraphBuilder, constant
 from tallow.ops.compose.arithmetic import add
 from tallow.ops.movement import Pad
 from tallow.ops.windows import Conv
+from tallow.passes.rewriting import replace_nodes
 
 FEW_CHANNELS = 4
 MAX_PLANES = 11  # That the kernel for first layers takes.
@@ -20,20 +21,12 @@ MAX_PIECES = 64  # Each is a step.
 
 
 def recast_convolutions(graph: Graph) -> None:
-    renamed: dict[Value, Value] = {}
-    nodes: list[Node] = []
-    for node in graph.nodes:
-        node.inputs = tuple(renamed.get(value, value) for value in node.inputs)
-        g = GraphBuilder(graph.facts)
-        result = _recast(g, node.op, *node.inputs) if isinstance(node.op, Conv) else None
-        if result is None:
-            nodes.append(node)
-            continue
-        renamed[node.output] = g.reshape(result, node.output.shape)
-        for part in g.nodes:
-            part.origins = node.origins
-        nodes += g.nodes
-    graph.nodes, graph.outputs = nodes, [renamed.get(value, value) for value in graph.outputs]
+    def build(g: GraphBuilder, node: Node) -> list[Value] | None:
+        assert isinstance(node.op, Conv)
+        result = _recast(g, node.op, *node.inputs)
+        return None if result is None else [g.reshape(result, node.output.shape)]
+
+    replace_nodes(graph, lambda node: isinstance(node.op, Conv), build)
 
 
 def _recast(g: GraphBuilder, op: Conv, x: Value, weight: Value) -> Value | None:

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from tallow.ir.graph import Graph, Node, Op, Value
 from tallow.ir.sizes import product
+from tallow.ops.builder import GraphBuilder
 from tallow.ops.views import Transpose
 
 
@@ -30,6 +31,27 @@ def rewrite(node: Node, op: Op, inputs: Iterable[Value], absorbed: Sequence[Node
     node.op, node.inputs = op, tuple(inputs)
     node.origins = tuple(dict.fromkeys(origin for part in (*absorbed, node) for origin in part.origins))
     node.declined = tuple(reason for part in (*absorbed, node) for reason in part.declined)
+
+
+def replace_nodes(
+    graph: Graph,
+    is_candidate: Callable[[Node], bool],
+    build: Callable[[GraphBuilder, Node], Sequence[Value] | None],
+) -> bool:
+    """`build` gives a candidate's outputs by other nodes, or None to keep it. True if any was replaced."""
+    renamed: dict[Value, Value] = {}
+    nodes: list[Node] = []
+    for node in graph.nodes:
+        node.inputs = tuple(renamed.get(value, value) for value in node.inputs)
+        if not is_candidate(node) or (results := build(g := GraphBuilder(graph.facts), node)) is None:
+            nodes.append(node)
+            continue
+        for part in g.nodes:
+            part.origins = node.origins
+        nodes += g.nodes
+        renamed.update(zip(node.outputs, results, strict=True))
+    graph.nodes, graph.outputs = nodes, [renamed.get(value, value) for value in graph.outputs]
+    return bool(renamed)
 
 
 def decline(node: Node, reason: str) -> None:

@@ -5,6 +5,7 @@ import pytest
 from kernel_checks import Check, best_isa, every_isa, whole
 from targets.cpu.sequence.checks import TypedCheck
 
+from tallow.ops.builder import constant
 from tallow.ops.compose.arithmetic import add, elementwise, matmul, swap_last
 from tallow.ops.compose.einsum import einsum
 
@@ -42,6 +43,15 @@ def test_a_batch_of_matrices_by_a_few_vectors(isa, rows):
         check.at(b=b, k=k, n=n)
     for size in range(1, 34):
         check.at(b=2, k=size, n=35 - size)
+    assert "matrix by vector" in check.algorithms
+
+
+@pytest.mark.parametrize("batch", [1, 2])
+def test_a_few_fixed_vectors(batch):
+    def build(g, x):
+        return matmul(g, constant(whole(batch, 3, 37)), swap_last(g, x))
+
+    check = Check(build, (batch, "n", 37)).at(n=11).at(n=1)
     assert "matrix by vector" in check.algorithms
 
 

@@ -45,6 +45,7 @@ class Type(NamedTuple):
 
 
 BIT, U8, I32, I64 = Type("b", 1), Type("u", 8), Type("i", 32), Type("i", 64)
+I8, I16 = Type("i", 8), Type("i", 16)
 F32, F64, PTR = Type("f", 32), Type("f", 64), Type("p", 64)
 
 Operand: TypeAlias = Union["Val", int, float]

@@ -40,6 +40,14 @@ def side_by_side(job: Job, start: Val, count: int) -> list[Val]:
     return [start + j * job.isa.lanes for j in range(count)]
 
 
+def joined(vectors: Sequence[Val]) -> Val:
+    """End to end. Their number is a power of two."""
+    while len(vectors) > 1:
+        pairs = zip(vectors[::2], vectors[1::2], strict=True)
+        vectors = [a.k.shuffle(a, b, range(2 * a.type.lanes)) for a, b in pairs]
+    return vectors[0]
+
+
 def sum_each(vectors: list[Val]) -> Val:
     """A vector whose lane i is the sum of the lanes of vectors[i]. Their number is a power of two."""
     k, count = vectors[0].k, len(vectors)

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 from typing import Literal
 
-from tallow.targets.cpu.codegen.builder import I32, Type, Val
+from tallow.targets.cpu.codegen.builder import I8, I16, I32, Val
 from tallow.targets.cpu.isa import Isa, host_features
 
 # "vnni" multiplies four unsigned bytes by four signed ones, and "sdot" takes both as signed. x86's older
 # "pmaddubsw" saturates unless the weights are small; the others take pairs of 16 bits.
 Dot = Literal["vnni", "sdot", "pmaddubsw", "pmaddwd", "portable"]
-I8, I16 = Type("i", 8), Type("i", 16)
 MAX_UNSATURATED_WEIGHT = 2**15 // (2 * 255)
 
 

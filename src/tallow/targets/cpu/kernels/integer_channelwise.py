@@ -14,12 +14,13 @@ import numpy as np
 from tallow.targets.cpu.codegen.builder import I32, PTR, U8, Type, Val
 from tallow.targets.cpu.kernel import Job
 from tallow.targets.cpu.kernels import block
+from tallow.targets.cpu.kernels.block import joined
 from tallow.targets.cpu.kernels.byte_tables import Lookup
 from tallow.targets.cpu.kernels.channelwise import Channelwise, Run
 from tallow.targets.cpu.kernels.dots import Dot, add_products, steps_per_word
 from tallow.targets.cpu.kernels.integer_gemm import as_operand, minus_zero_point
 from tallow.targets.cpu.kernels.operands import Output
-from tallow.targets.cpu.kernels.requantize import IntegerOutput, joined
+from tallow.targets.cpu.kernels.requantize import IntegerOutput
 from tallow.targets.cpu.parameters import Address, Parameters
 
 Load = Callable[[Val, int], Val]  # From a line of the window and a column of its reach, the bytes there.

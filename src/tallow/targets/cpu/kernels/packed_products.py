@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from tallow.ir.storage import Blocks
-from tallow.targets.cpu.codegen.builder import BIT, F32, I32, Type, Val
+from tallow.targets.cpu.codegen.builder import BIT, F32, I8, I16, I32, Type, Val
 from tallow.targets.cpu.isa import Isa
-from tallow.targets.cpu.kernels.dots import I8, I16, Dot, add_products, pair_sums
+from tallow.targets.cpu.kernels.dots import Dot, add_products, pair_sums
 from tallow.targets.cpu.kernels.packed_panels import STEP, U32, Numbers, PanelBlock
 from tallow.targets.cpu.kernels.packed_rows import RowLayout
 

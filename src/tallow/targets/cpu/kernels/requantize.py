@@ -10,18 +10,11 @@ from tallow.ops.quantized import rounding_at
 from tallow.targets.cpu.codegen.builder import Operand, Val
 from tallow.targets.cpu.codegen.saturating_packs import PACKING_ISAS, rounded_bytes
 from tallow.targets.cpu.kernel import Job
+from tallow.targets.cpu.kernels.block import joined
 from tallow.targets.cpu.kernels.byte_tables import Lookup, look_up
 from tallow.targets.cpu.kernels.operands import Epilogue, Output
 
 MAX_UNROLLED_COST = 28  # Enough for a residual connection, with its two roundings.
-
-
-def joined(vectors: Sequence[Val]) -> Val:
-    """End to end. Their number is a power of two."""
-    while len(vectors) > 1:
-        pairs = zip(vectors[::2], vectors[1::2], strict=True)
-        vectors = [a.k.shuffle(a, b, range(2 * a.type.lanes)) for a, b in pairs]
-    return vectors[0]
 
 
 def _without_round_trips(formula: Formula) -> Formula:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from tallow.targets.cpu.codegen.builder import Operand, Val
+from tallow.targets.cpu.kernels.block import joined
 
 
 def transpose_square(vectors: list[Val]) -> list[Val]:
@@ -23,18 +24,11 @@ def transpose_square(vectors: list[Val]) -> list[Val]:
     return vectors
 
 
-def _joined(parts: list[Val]) -> Val:
-    while len(parts) > 1:
-        picks = range(2 * parts[0].type.lanes)
-        parts = [a.k.shuffle(a, b, picks) for a, b in zip(parts[::2], parts[1::2], strict=True)]
-    return parts[0]
-
-
 def transpose_tile(reads: list[Val], writes: list[Val]) -> None:
     """From the lines at `reads` to those at `writes`. Both numbers are powers of two."""
     height, width = len(writes), len(reads)
     side, lines = min(height, width), [pointer.load(height) for pointer in reads]
-    vectors = transpose_square([_joined(lines[first::side]) for first in range(side)])
+    vectors = transpose_square([joined(lines[first::side]) for first in range(side)])
     for row, pointer in enumerate(writes):
         vector, start = vectors[row % side], row // side * width
         pointer.store(vector.k.shuffle(vector, vector, range(start, start + width)))

@@ -32,7 +32,7 @@ from tallow.targets.cpu.kernels.winograd_loops import MAX_ROWS, PAIRINGS, VECTOR
 TINY, MAX_TINY_SHARE = 1 / 64, 0.125
 # A sum of pairs may be this many times the root of their number. More means two outliers side by side, whose
 # product would swamp the sum. Of normal weights, at most one column in millions comes so far by chance.
-MAX_PAIRS = 10.4
+MAX_PAIRS = 6 * 3**0.5
 _SAFE_SQUARES = 2.0**-80, 2.0**80
 _Size = TypeVar("_Size", int, Val)
 

@@ -29,7 +29,7 @@ from tallow.targets.cpu.lowering.epilogues import (
     fits,
 )
 from tallow.targets.cpu.lowering.images import pair, picture, pixels_last
-from tallow.targets.cpu.lowering.matmul import panels
+from tallow.targets.cpu.lowering.panels import panels
 from tallow.targets.cpu.lowering.splits import ceil_div, grid, round_up
 from tallow.targets.cpu.parameters import Arguments
 from tallow.targets.cpu.steps import Packed

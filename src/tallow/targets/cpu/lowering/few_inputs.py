@@ -15,7 +15,8 @@ from tallow.targets.cpu.kernels.summation import Summation
 from tallow.targets.cpu.lowering.context import Context, Task, strided
 from tallow.targets.cpu.lowering.epilogues import destination, with_dense_rows
 from tallow.targets.cpu.lowering.images import pair, picture
-from tallow.targets.cpu.lowering.matmul import best_block, panels
+from tallow.targets.cpu.lowering.matmul import best_block
+from tallow.targets.cpu.lowering.panels import panels
 from tallow.targets.cpu.lowering.splits import ceil_div, decide, job_count, round_up
 from tallow.targets.cpu.lowering.winograd import MIN_INPUTS, WIDEST_WINDOW
 from tallow.targets.cpu.steps import Packed

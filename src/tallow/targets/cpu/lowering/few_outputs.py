@@ -8,17 +8,15 @@ from collections.abc import Sequence
 from tallow.ir import sizes
 from tallow.ir.memory import View
 from tallow.ir.sizes import Dim
-from tallow.ir.types import FLOAT32, TensorType
 from tallow.targets.cpu.kernels.few_outputs import FewOutputs
 from tallow.targets.cpu.kernels.summation import MAX_RUN, Summation
 from tallow.targets.cpu.kernels.taps import table_bytes
 from tallow.targets.cpu.lowering.context import Context, Task, strided
 from tallow.targets.cpu.lowering.epilogues import Destination, destination, with_dense_rows
+from tallow.targets.cpu.lowering.panels import panels
 from tallow.targets.cpu.lowering.splits import ceil_div, decide, job_count
 from tallow.targets.cpu.parameters import Arguments
 from tallow.targets.shared import strides
-from tallow.targets.shared.layout import temporary
-from tallow.targets.shared.lowering import copy
 from tallow.targets.shared.steps import is_packable
 
 FEW_OUTPUTS = 4
@@ -85,27 +83,14 @@ def matrix_and_vector(context: Context, a: View, b: View) -> tuple[View, View] |
     return None
 
 
-def _interleaved(context: Context, vectors: View) -> Arguments:
-    """[batch, vectors, depth] in the order of `pack_filters`."""
-    (batch, count, depth), lanes = vectors.shape, context.isa.lanes
-    if count == 1:
-        return strided(with_dense_rows(context, vectors), 1)
-    packed = temporary(TensorType(FLOAT32, (batch, sizes.ceil_div(depth, lanes), count, lanes)))
-    (outer, line, step), whole = vectors.strides, depth // lanes
-    for first, parts, width in (0, whole, lanes), (whole, 1, depth % lanes):
-        target = strides.narrowed(strides.narrowed(packed, 1, first, parts), 3, 0, width)
-        steps = outer, step * lanes, line, step
-        copy(context, strides.with_axes(vectors, target.shape, steps, first * lanes * step), target)
-    return strided(packed, 1)
-
-
 def lower_matrix_by_vector(context: Context, task: Task, matrix: View, vectors: View) -> None:
     rank, (batch, rows, depth), (count,) = task.output.rank, matrix.shape, sizes.static(vectors.shape[1:2])
     if count > 1:
         groups = [range(rank - 2), [rank - 2], [rank - 1]]
+        filters = panels(context, vectors, 1, context.isa.lanes)  # The order of `pack_filters`.
     else:
+        filters = strided(with_dense_rows(context, vectors), 1)
         groups = [[], [], range(rank)] if batch == 1 else [range(rank - 2), [], [rank - 2, rank - 1]]
-    filters = _interleaved(context, vectors)
     output = destination(context, task, range(rank), lambda view: strides.grouped(view, groups))
     add_step(
         context, "matrix by vector", (batch, count, rows), depth, (), filters, strided(matrix, -1), output

@@ -10,10 +10,10 @@ from tallow.ir import sizes
 from tallow.ir.formula import identity
 from tallow.ir.memory import View, dense_strides
 from tallow.ir.sizes import Dim
-from tallow.ir.types import FLOAT32, TensorType
+from tallow.ir.types import FLOAT32
 from tallow.ops.linear import MatMul
 from tallow.targets.cpu.kernels import bfloat
-from tallow.targets.cpu.kernels.gemm import Gemm, pack_paired_panels, pack_panels
+from tallow.targets.cpu.kernels.gemm import Gemm, pack_paired_panels
 from tallow.targets.cpu.kernels.operands import Epilogue
 from tallow.targets.cpu.kernels.winograd_gemm import WinogradGemm
 from tallow.targets.cpu.kernels.winograd_loops import PAIRINGS, VECTORS
@@ -22,12 +22,11 @@ from tallow.targets.cpu.lowering.context import Context, Task, strided
 from tallow.targets.cpu.lowering.epilogues import arranged_input, destination
 from tallow.targets.cpu.lowering.few_outputs import lower_matrix_by_vector, matrix_and_vector
 from tallow.targets.cpu.lowering.gemm_split import BLOCK_ROWS, split
+from tallow.targets.cpu.lowering.panels import panels
 from tallow.targets.cpu.lowering.splits import ceil_div, decide, round_up
 from tallow.targets.cpu.parameters import Arguments
 from tallow.targets.cpu.steps import Packed
 from tallow.targets.shared import strides
-from tallow.targets.shared.layout import temporary
-from tallow.targets.shared.lowering import copy
 from tallow.targets.shared.steps import is_packable
 
 MIN_USES = 64  # With so many products for each element, a copy costs less than reading the weights again.
@@ -44,23 +43,6 @@ def best_block(blocks: Sequence[tuple[int, int]], columns: Dim, lanes: int) -> t
         )
 
     return min(blocks, key=cost)
-
-
-def panels(context: Context, matrix: View, depth_axes: int, width: int) -> Arguments:
-    """[*batch, *depth, columns] as panels: the arguments of a `Strided` over the batch."""
-    batch, columns = len(matrix.shape) - depth_axes - 1, matrix.shape[-1]
-    shape = (*matrix.shape[:batch], sizes.ceil_div(columns, width), *matrix.shape[batch:-1], width)
-    packed = temporary(TensorType(matrix.dtype, shape))
-    if is_packable(matrix):
-        return {"start": Packed(matrix, pack_panels, (depth_axes, width)), "strides": packed.strides[:batch]}
-    # The lanes past the last column stay undefined; their products are never stored.
-    whole, step = columns // width, matrix.strides[-1]
-    source_strides = (*matrix.strides[:batch], step * width, *matrix.strides[batch:])
-    rest = columns % width
-    for first, count, lanes in ((0, whole, width), (whole, 1, rest)):
-        target = strides.narrowed(strides.narrowed(packed, batch, first, count), len(shape) - 1, 0, lanes)
-        copy(context, strides.with_axes(matrix, target.shape, source_strides, first * width * step), target)
-    return strided(packed, batch)
 
 
 def uses_bfloat(context: Context, matrix: View) -> tuple[bool, list[str]]:

@@ -18,7 +18,8 @@ from tallow.targets.cpu.lowering.context import Context, Task, require_dtype, st
 from tallow.targets.cpu.lowering.epilogues import with_dense_rows
 from tallow.targets.cpu.lowering.integer_products import integer_block, integer_panels
 from tallow.targets.cpu.lowering.jumps import begin_loop, end_loop
-from tallow.targets.cpu.lowering.matmul import best_block, panels
+from tallow.targets.cpu.lowering.matmul import best_block
+from tallow.targets.cpu.lowering.panels import panels
 from tallow.targets.cpu.lowering.quantized import dot_for
 from tallow.targets.cpu.lowering.splits import MAX_JOB, ceil_div, decide, job_count
 from tallow.targets.shared import strides
